@@ -1,0 +1,2 @@
+# No entries. Add yours: +data.train.NAME.path=PATH +data.train.NAME.task=TASK
+train: {}

@@ -1,0 +1,56 @@
+"""The cache folder, and writes that are whole or absent."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_dir
+
+from lit_mm.errors import LitMMError, StorageError
+
+
+def cache_folder(name: str) -> Path:
+    folder = Path(os.environ.get("LIT_MM_CACHE") or user_cache_dir("lit_mm")).expanduser().absolute() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"cannot create {folder}: {error.strerror}. Set LIT_MM_CACHE to a writable folder."
+        ) from None
+    return folder
+
+
+def lock_for(target: Path) -> FileLock:
+    """A lock that the system releases when its holder dies."""
+    return FileLock(f"{target}.lock")
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path beside `target`, which takes its place only if the block ends well."""
+    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        with open(draft, "rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        if isinstance(error, LitMMError):
+            raise
+        raise StorageError(f"cannot write {target}: {error}. Any earlier copy is untouched.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(target: Path) -> None:
+    """Delete what killed writers of `target` left. The caller must be its only writer."""
+    for draft in target.parent.glob(f".{target.name}.*.partial"):
+        draft.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with replacing(target) as draft:
+        draft.write_text(text, encoding="utf-8")

@@ -1,0 +1,97 @@
+"""Build the DataModule, the model and the Trainer from a run's settings."""
+
+import inspect
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lit_mm import components
+from lit_mm.cli.composing import Settings
+from lit_mm.datamodule import MultimodalDataModule
+from lit_mm.errors import ConfigError, located, unknown
+from lit_mm.models.checkpoints import AtomicCheckpointIO, SaveLast
+from lit_mm.models.module import VisionLanguageModule
+from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary
+from lit_mm.models.seeded_steps import SeededSteps
+from lit_mm.models.tuning import Tuning
+
+TUNING_KEYS = [item.name for item in fields(Tuning)]
+
+
+def build_recipe(settings: Settings) -> tuple[Recipe, Tuning]:
+    values = dict(settings["model"])
+    kind = values.pop("kind")
+    with located("model"):
+        tuning = components.construct(
+            Tuning, {key: values.pop(key) for key in TUNING_KEYS if key in values}, "model", {}
+        )
+        return components.construct(
+            components.factory_of(kind, RECIPES, "model kind"), values, f"{kind} model", {}
+        ), tuning
+
+
+def build_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
+    values = {"run_dir": settings["run_dir"], **settings["data"]}
+    return MultimodalDataModule(**{**values, "processor": values.get("processor") or (lambda: recipe.processor)})
+
+
+def build_module(recipe: Recipe, tuning: Tuning, data: MultimodalDataModule, seed: int) -> VisionLanguageModule:
+    torch.manual_seed(seed)
+    return VisionLanguageModule(fit_vocabulary(recipe.build(), data.tokenizer), tuning)
+
+
+def _instantiated(value: Any) -> Any:
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    if not (isinstance(value, dict) and "_target_" in value):
+        return value
+    try:
+        return instantiate(value, _convert_="all")
+    except InstantiationException as error:
+        raise ConfigError(" ".join(str(error).split())) from None
+
+
+def _precision(accelerator: str) -> str:
+    if accelerator == "cpu" or not torch.cuda.is_available():
+        return "32-true"
+    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+
+def build_trainer(settings: Settings, validating: bool) -> Trainer:
+    folder, saving = Path(settings["run_dir"]), settings["checkpoint"]
+    options = {key: _instantiated(value) for key, value in settings["trainer"].items()}
+    for key in options:
+        if key not in inspect.signature(Trainer).parameters:
+            raise unknown("trainer option", key, inspect.signature(Trainer).parameters)
+    options["precision"] = options.get("precision") or _precision(options["accelerator"])
+    if options["max_steps"] == -1 and options["max_epochs"] is None:
+        options["max_epochs"] = settings["default_epochs"]
+    stored = {"model": settings["model"], "data": settings["data"]}
+    callbacks: list[Callback] = [
+        SeededSteps(settings["seed"]),
+        *map(_instantiated, options.pop("callbacks", None) or ()),
+    ]
+    if validating:
+        watched = {
+            "monitor": saving["monitor"],
+            "mode": "min" if saving["monitor"].endswith(("loss", "cer", "wer")) else "max",
+        }
+        if settings["early_stopping"]:
+            callbacks.append(
+                EarlyStopping(**watched, patience=settings["early_stopping"], check_on_train_epoch_end=False)
+            )
+        best = {"dirpath": folder / "checkpoints", "filename": "best", "enable_version_counter": False}
+        callbacks.append(ModelCheckpoint(**watched, **best, save_on_train_epoch_end=False))
+    callbacks.append(SaveLast(folder / "checkpoints" / "last.ckpt", stored, saving["every_n_steps"]))
+    loggers = [_instantiated({**logger, "save_dir": str(folder)}) for logger in settings["logger"].values()]
+    defaults = {"logger": loggers or False, "default_root_dir": folder, "plugins": [AtomicCheckpointIO()]}
+    try:
+        return Trainer(**{**defaults, **options}, callbacks=callbacks)
+    except (ValueError, TypeError, MisconfigurationException) as error:
+        raise ConfigError(f"trainer: {error}") from None

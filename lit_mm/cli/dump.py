@@ -1,0 +1,82 @@
+"""`lit-mm dump`: what a reader understood, one JSON line per sample."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from lit_mm.errors import BadSample, ConfigError, warn
+from lit_mm.samples import ImageRef, Sample
+from lit_mm.sources.formats.llava import LITERAL_MARKER
+from lit_mm.sources.headers import measure
+from lit_mm.sources.opening import open_source, vouch_for
+from lit_mm.sources.source import Source
+
+
+def _present(**values: Any) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None and value is not False and value not in ((), [])
+    }
+
+
+def _image(image: ImageRef) -> dict[str, Any]:
+    return _present(path=str(image), width=image.width, height=image.height)
+
+
+def describe(sample: Sample) -> dict[str, Any]:
+    return _present(
+        key=sample.key,
+        images=[_image(image) for image in sample.images],
+        captions=sample.captions,
+        turns=[
+            _present(
+                role=turn.role, text=turn.text.replace(LITERAL_MARKER, "<image>"), boxes=turn.boxes, points=turn.points
+            )
+            for turn in sample.turns
+        ],
+        question=sample.question,
+        answers=[{"text": answer.text, "weight": answer.weight} for answer in sample.answers],
+        objects=[
+            _present(
+                category=o.category, box=o.box, quad=o.quad, crowd=o.crowd, difficult=o.difficult, phrases=o.phrases
+            )
+            for o in sample.objects
+        ],
+        points=sample.points,
+        words=[_present(text=word.text, box=word.box, confidence=word.confidence) for word in sample.words],
+        document=sample.document and json.loads(sample.document),
+        parallels=[_image(image) for image in sample.parallels],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="lit-mm dump", description=__doc__)
+    parser.add_argument("path", help="an annotation file, a folder, a glob or an fsspec URL")
+    parser.add_argument("--format", help="default: detected")
+    parser.add_argument("--images", metavar="DIR", help="default: the format's usual places")
+    parser.add_argument("--split")
+    parser.add_argument("--columns", nargs="+", default=[], metavar="ROLE=FIELD", help="such as image=file")
+    arguments = parser.parse_args()
+    if not all("=" in pair for pair in arguments.columns):
+        raise ConfigError("--columns takes ROLE=FIELD pairs, such as image=file.")
+    columns = dict(pair.split("=", 1) for pair in arguments.columns)
+    source = Source(arguments.path, arguments.images, arguments.split, columns)
+    _, _, index = open_source(source, arguments.format)
+    vouch_for(source, index)
+    unread = []
+    try:
+        for sample in index:
+            try:
+                sample = measure(sample)
+            except BadSample as error:
+                unread.append(f"{sample.key}: {error}")
+            line = json.dumps(describe(sample), ensure_ascii=False) + "\n"
+            sys.stdout.buffer.write(line.encode("utf-8", "backslashreplace"))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if unread:
+        warn(f"the images of {len(unread):,} samples cannot be used (see --images). The first is {unread[0]}")

@@ -1,0 +1,140 @@
+"""One run, from its settled config. `python -m lit_mm.cli.job RUN/config.yaml` is the command line of every rank."""
+
+import json
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import Trainer
+
+from lit_mm.cache import write_text
+from lit_mm.cli import plain_messages
+from lit_mm.cli.building import TUNING_KEYS, build_data, build_module, build_recipe, build_trainer
+from lit_mm.cli.composing import Settings
+from lit_mm.console import show, show_table
+from lit_mm.datamodule import MultimodalDataModule
+from lit_mm.errors import ConfigError, LitMMWarning, check_choice
+from lit_mm.models.checkpoints import read_checkpoint
+from lit_mm.models.module import VisionLanguageModule
+from lit_mm.models.recipes import RECIPES
+
+_ENCODING_KEYS = ("template", "codec", "processor")
+_NOISE = (
+    r".*sync_dist=True",  # Our values are the same on every rank already.
+    r".*Checkpoint directory .* exists",
+    r".*Experiment logs directory .* exists",
+    r".*smaller than the logging interval",
+    r".*Couldn't infer the batch indices",
+    r".*predict returned None",
+    r".*LeafSpec",
+    r"the codec added",  # The model is resized here.
+)
+
+
+def settled(settings: Settings) -> Settings:
+    """The settings with what a checkpoint decides: the model's shape, the template and the codec."""
+    mode, model, data = settings["mode"], settings["model"], dict(settings["data"])
+    check_choice("mode", mode, ("fit", "test", "predict"))
+    if settings["ckpt"] and settings["init_from"]:
+        raise ConfigError("`ckpt` resumes a run and `init_from` starts a new one. Give one of them.")
+    if path := settings["ckpt"] or settings["init_from"]:
+        stored = read_checkpoint(path)["lit_mm"]
+        kind = stored["model"]["kind"]
+        if kind not in RECIPES and kind != model["kind"]:  # A checkpoint must not choose what code is run.
+            raise ConfigError(f"{path} holds a model of the kind {kind!r}. If you trust it, pass model.kind={kind}.")
+        tuning = {key: model[key] for key in TUNING_KEYS if key in model and model["kind"] == kind and key != "lora"}
+        model = {**stored["model"], **tuning}
+        data |= {key: stored["data"][key] for key in _ENCODING_KEYS if key in stored["data"]}
+        if mode != "fit" and data.get("max_tiles") is None:
+            data["max_tiles"] = stored["data"].get("max_tiles")
+    if mode != "fit":
+        data |= {"train": {}, "val": {}, "predict" if mode == "test" else "test": {}}
+    stage = "train" if mode == "fit" else mode
+    if not any((data.get(stage) or {}).values()):
+        raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with +data.{stage}.NAME.path=PATH.")
+    return {**settings, "model": model, "data": data}
+
+
+def is_distributed(settings: Settings) -> bool:
+    trainer = settings["trainer"]
+    devices = trainer["devices"]
+    if devices in ("auto", -1, "-1"):
+        devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count()
+    if isinstance(devices, str):
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    count = devices if isinstance(devices, int) else len(devices)
+    return count * trainer["num_nodes"] > 1 or trainer["strategy"] != "auto"
+
+
+def check(settings: Settings) -> None:
+    """Build the indexes and find the user's mistakes once, before there are ranks to repeat each message."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LitMMWarning)
+        build_data(settings, build_recipe(settings)[0]).prepare_data()
+
+
+def run(settings: Settings) -> None:
+    for message in _NOISE:
+        warnings.filterwarnings("ignore", message)
+    for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    recipe, tuning = build_recipe(settings)
+    data = build_data(settings, recipe)
+    data.prepare_data()
+    trainer = build_trainer(settings, validating=bool(data.names("val")))
+    module = build_module(recipe, tuning, data, settings["seed"])
+    if settings["init_from"]:
+        module.load_state_dict(read_checkpoint(settings["init_from"])["state_dict"])
+    weights = settings["ckpt"]
+    if settings["mode"] == "fit":
+        if settings["validate_first"] and data.names("val") and not weights:
+            trainer.validate(module, data, verbose=False)
+            module.results = {key.replace("val", "before", 1): value for key, value in module.results.items()}
+        weights = _fit(trainer, module, data, weights)
+    if settings["mode"] == "predict":
+        trainer.predict(module, data, ckpt_path=weights, return_predictions=False)
+    elif data.names("test"):
+        if trainer.is_global_zero:
+            show(f"Testing {weights or settings['init_from'] or 'the model as it was built'}")
+        trainer.test(module, data, ckpt_path=weights, verbose=False)
+    if trainer.is_global_zero:
+        _report(module.results, Path(settings["run_dir"]))
+
+
+def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataModule, resume: str | None) -> str | None:
+    """Train, and return the checkpoint to test: the best if there was a validation, else the last."""
+    trainer.fit(module, datamodule=data, ckpt_path=resume)
+    folder = Path(trainer.default_root_dir) / "checkpoints"
+    best = next(
+        (
+            callback.best_model_path
+            for callback in trainer.checkpoint_callbacks
+            if getattr(callback, "best_model_path", "")
+        ),
+        None,
+    )  # type: ignore[attr-defined]
+    found = next((str(path) for path in (best, folder / "last.ckpt", resume) if path and Path(path).is_file()), None)
+    found = trainer.strategy.broadcast(found)
+    # Without a shared disk the other nodes lack the file; all ranks then test the weights that they hold.
+    return found if trainer.strategy.reduce_boolean_decision(bool(found and Path(found).is_file())) else None
+
+
+def _report(results: dict[str, Any], folder: Path) -> None:
+    write_text(folder / "metrics.json", json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    rows = []
+    for key, value in results.items():
+        stage, name, metric = (*key.split("/", 2), "")[:3]
+        quiet = metric in ("bad_samples", "bad", "truncated", "reached_max_new_tokens", "unparsed") and not value
+        if metric and not quiet:
+            rows.append([f"{stage}.{name}", metric, f"{value:,}" if isinstance(value, int) else f"{value:.4f}"])
+    show_table("Results", ["entry", "metric", "value"], rows, text_columns=2)
+    show(f"The run is in {folder}")
+
+
+if __name__ == "__main__":
+    with plain_messages():
+        run(yaml.safe_load(Path(sys.argv[1]).read_text(encoding="utf-8")))

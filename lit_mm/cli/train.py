@@ -1,0 +1,70 @@
+"""`lit-mm train` and `python train.py`. Hydra only composes the config; `job` does the work."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from lit_mm.cache import write_text
+from lit_mm.cli import plain_messages
+from lit_mm.cli.composing import Settings, conf_folder, resolved
+from lit_mm.errors import LitMMError
+
+
+def _ranks_exist() -> bool:
+    """Whether torchrun, srun or mpirun started this process as one of a job's ranks."""
+    under_srun = "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1
+    return under_srun or "TORCHELASTIC_RUN_ID" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ
+
+
+def _start(settings: Settings) -> None:
+    from lit_mm.cli import job
+
+    settings = job.settled(settings)
+    saved = Path(settings["run_dir"]) / "config.yaml"
+    if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        write_text(saved, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    if _ranks_exist() or not job.is_distributed(settings):
+        return job.run(settings)
+    # Lightning makes the other ranks by running this process's command line again, and a sweep's would sweep again.
+    # So the ranks come from a fresh process, whose command line is just the saved config.
+    job.check(settings)
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.getcwd(), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        [sys.executable, "-m", job.__name__, str(saved)], env={**os.environ, "PYTHONPATH": paths}
+    ) as ranks:
+        previous = signal.signal(signal.SIGTERM, lambda *_: ranks.terminate())
+        code = ranks.wait()
+        signal.signal(signal.SIGTERM, previous)
+    if code == 128 + signal.SIGTERM:
+        raise SystemExit(code)
+    if code:
+        raise LitMMError(f"the job in {saved.parent} ended with exit code {code}; the cause is above.")
+
+
+def _run_job(config: DictConfig) -> None:
+    state = HydraConfig.get()
+    folder = Path(state.runtime.output_dir).absolute()
+    with plain_messages():
+        try:
+            _start({**resolved(config), "run_dir": str(folder)})
+        except Exception as error:
+            if state.mode != RunMode.MULTIRUN:
+                raise
+            # Hydra runs the other jobs and raises this at the end.
+            write_text(folder / "error.txt", f"{error}\n")
+            print(f"error: {error}", file=sys.stderr)
+            raise RuntimeError(f"the job in {folder} failed: {error}") from (
+                None if isinstance(error, LitMMError) else error
+            )
+
+
+def main() -> None:
+    hydra.main(config_path=conf_folder(), config_name="config", version_base="1.3")(_run_job)()

@@ -1,0 +1,114 @@
+"""What a task makes of a sample. Parts stay structured until they are encoded, so text is never a control token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lit_mm.errors import BadSample
+from lit_mm.samples import Answer, Box, ImageRef, Object
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """An image in a turn. A bare `ImageRef` stands for a picture with the defaults."""
+
+    image: ImageRef
+    hidden: tuple[Box, ...] = ()
+    """Regions painted black before any geometry."""
+    keep: tuple[Box, ...] = ()
+    """Regions that must stay wholly in view."""
+    crop: Object | None = None
+    """Show only this object, upright and with a little context, in one tile."""
+    vary: bool = False
+    """Jitter the crop, so that it is no pixel copy of a part of the query image."""
+
+
+@dataclass(frozen=True, slots=True)
+class Boxes:
+    """Boxes in the latest picture that the text depends on: a view that loses one is drawn again."""
+
+    objects: tuple[Object, ...]
+    oriented: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Points:
+    """Points in the latest picture. As with `Boxes`, all must stay in view."""
+
+    points: tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """Those of `objects` that are in view in the latest picture, by category and in reading order."""
+
+    objects: tuple[Object, ...]
+    oriented: bool = False
+    labelled: bool = True
+    incomplete: frozenset[str] = frozenset()
+    """Categories of which the picture holds more than is listed. The end of their list carries no loss."""
+
+
+Part = str | Picture | Boxes | Points | Listing
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: str
+    parts: tuple[Part, ...]
+
+
+def user(*parts: Part | ImageRef) -> Turn:
+    return _turn("user", parts)
+
+
+def assistant(*parts: Part) -> Turn:
+    return _turn("assistant", parts)
+
+
+def system(text: str) -> Turn:
+    return _turn("system", [text])
+
+
+def _turn(role: str, parts: Sequence[Part | ImageRef]) -> Turn:
+    return Turn(role, tuple(Picture(part) if isinstance(part, ImageRef) else part for part in parts if part != ""))
+
+
+@dataclass(frozen=True, init=False)
+class Conversation:
+    """An optional system turn, then user and assistant turns in alternation, and the truth to score against."""
+
+    turns: tuple[Turn, ...]
+    references: tuple[Answer, ...]
+    """Every right answer to the last question. Default: the last turn's text."""
+    objects: tuple[Object, ...]
+    """The true objects, ignored ones too, for tasks that are scored by their boxes."""
+    categories: tuple[str, ...]
+    """The categories that the last question is about."""
+    supervise: str
+    """`all` answers, or only the `last`."""
+
+    def __init__(
+        self,
+        *turns: Turn,
+        references: Sequence[str | Answer] = (),
+        objects: Sequence[Object] = (),
+        categories: Sequence[str] = (),
+        supervise: str = "all",
+    ) -> None:
+        _check_order(turns)
+        answers = tuple(Answer(item) if isinstance(item, str) else item for item in references)
+        vars(self).update(turns=turns, references=answers, objects=tuple(objects), categories=tuple(categories))
+        vars(self).update(supervise=supervise)
+
+
+def _check_order(turns: Sequence[Turn]) -> None:
+    start = 1 if turns and turns[0].role == "system" else 0
+    for number, turn in enumerate(turns[start:]):
+        if turn.role == "system":
+            raise BadSample("a system turn stands after the first turn.")
+        if turn.role != ("user", "assistant")[number % 2]:
+            raise BadSample(f"two {turn.role} turns in a row." if number else "the first turn is not the user's.")
+        if turn.role == "assistant" and any(isinstance(part, Picture) for part in turn.parts):
+            raise BadSample("an assistant turn holds an image.")
+    if len(turns) == start or turns[-1].role != "assistant":
+        raise BadSample("the conversation has no answer.")

@@ -1,0 +1,89 @@
+"""Scenes of one to three coloured shapes, and true things to say about them."""
+
+from dataclasses import dataclass
+
+from numpy.random import Generator
+from PIL import Image, ImageDraw
+
+from lit_mm.tasks.prompts import pick
+
+SIDE = 96
+COLOURS = {
+    "red": (225, 40, 40),
+    "green": (40, 175, 60),
+    "blue": (45, 75, 230),
+    "yellow": (240, 225, 45),
+    "cyan": (50, 220, 225),
+    "magenta": (230, 55, 220),
+    "orange": (245, 140, 25),
+    "purple": (120, 40, 165),
+}
+BACKGROUNDS = {"black": (15, 15, 15), "grey": (125, 125, 125), "white": (240, 240, 240)}
+KINDS = ("circle", "square", "triangle")
+_COUNTS = ("one", "two", "three")
+
+
+@dataclass(frozen=True)
+class Shape:
+    colour: str
+    kind: str
+    box: tuple[int, int, int, int]
+
+    @property
+    def name(self) -> str:
+        return f"{self.colour} {self.kind}"
+
+    @property
+    def side(self) -> str:
+        return "left" if self.box[0] + self.box[2] < SIDE else "right"
+
+    @property
+    def level(self) -> str:
+        return "top" if self.box[1] + self.box[3] < SIDE else "bottom"
+
+
+@dataclass(frozen=True)
+class Scene:
+    background: str
+    shapes: tuple[Shape, ...]
+    """In reading order, each of another colour and in another quarter."""
+
+    def draw(self) -> Image.Image:
+        image = Image.new("RGB", (SIDE, SIDE), BACKGROUNDS[self.background])
+        pen = ImageDraw.Draw(image)
+        for shape in self.shapes:
+            x0, y0, x1, y1 = shape.box
+            if shape.kind == "triangle":
+                pen.polygon([(x0, y1 - 1), (x1 - 1, y1 - 1), ((x0 + x1 - 1) / 2, y0)], COLOURS[shape.colour])
+            else:
+                (pen.ellipse if shape.kind == "circle" else pen.rectangle)(
+                    (x0, y0, x1 - 1, y1 - 1), COLOURS[shape.colour]
+                )
+        return image
+
+    def caption(self) -> str:
+        names = " and ".join(f"{'an' if shape.colour == 'orange' else 'a'} {shape.name}" for shape in self.shapes)
+        return f"{names.capitalize()} on {self.background}."
+
+    def questions(self, rng: Generator) -> list[tuple[str, str, str]]:
+        """Kind, question and answer, one of each kind."""
+        shape, other = pick(rng, self.shapes), pick(rng, self.shapes)
+        present = [item.colour for item in self.shapes]
+        asked = pick(rng, present if rng.random() < 0.5 else [name for name in COLOURS if name not in present])
+        return [
+            ("colour", f"What colour is the shape at the {shape.level} {shape.side}?", shape.colour),
+            ("count", "How many shapes are there?", _COUNTS[len(self.shapes) - 1]),
+            ("presence", f"Is there any {asked} shape?", "yes" if asked in present else "no"),
+            ("side", f"On which side is the {other.colour} shape?", other.side),
+            ("background", "What colour is the background?", self.background),
+        ]
+
+
+def random_scene(rng: Generator) -> Scene:
+    count, half, shapes = int(rng.integers(1, 4)), SIDE // 2, []
+    quarters = sorted(rng.permutation(4)[:count].tolist())
+    for quarter, colour in zip(quarters, rng.permutation(list(COLOURS)).tolist(), strict=False):
+        size = int(rng.integers(24, 45))
+        x, y = (half * corner + int(rng.integers(0, half - size + 1)) for corner in (quarter % 2, quarter // 2))
+        shapes.append(Shape(colour, pick(rng, KINDS), (x, y, x + size, y + size)))
+    return Scene(pick(rng, list(BACKGROUNDS)), tuple(shapes))

@@ -1,0 +1,129 @@
+"""Plan a conversation's tokens and views so that they fit, and later render its tiles."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lit_mm.conversation import Conversation, Picture, Turn
+from lit_mm.encoding.framing import Framed, Framer, owners, write_region
+from lit_mm.encoding.language import Language
+from lit_mm.errors import BadSample
+from lit_mm.text.masking import ImageText, Text, Tokens
+from lit_mm.vision import rendering
+from lit_mm.vision.decoding import Pixels
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    tokens: Tokens
+    pictures: list[Framed]
+    turns: Sequence[Turn]
+    """Those that fitted."""
+    question: str
+    answer: str
+    """The last of each, as text with its boxes."""
+    truncated: bool = False
+
+    @property
+    def tiles(self) -> int:
+        return sum(picture.tiling.count for picture in self.pictures)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    language: Language
+    framer: Framer
+    max_length: int
+    max_tiles: int | None = None
+    template: str | None = None
+    exact_pixels: bool = False
+    training: bool = True
+
+    def plan(self, conversation: Conversation, seed: int) -> Plan:
+        """What is too long loses trailing turns, then tiles, then the tail of its answer."""
+        turns = conversation.turns
+        plan = self.draft(conversation, turns, self.max_tiles, seed)
+        if self._fits(plan):
+            return self._cut(plan)
+        ends = range(2 + (turns[0].role == "system"), len(turns) + 1, 2)
+        if len(ends) > 1:
+            fitting = bisect_left(
+                ends, True, key=lambda end: not self._fits(self.draft(conversation, turns[:end], self.max_tiles, seed))
+            )
+            turns = turns[: ends[max(0, fitting - 1)]]
+            plan = self.draft(conversation, turns, self.max_tiles, seed)
+        cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
+        while not self._fits(plan) and cap > 1:
+            cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
+            plan = self.draft(conversation, turns, cap, seed)
+        return self._cut(replace(plan, truncated=True))
+
+    def _fits(self, plan: Plan) -> bool:
+        """In evaluation only the prompt counts: it must not depend on the length of the answer."""
+        if self.training:
+            return not plan.tokens.supervised[self.max_length :].any()
+        return plan.tokens.answer_start < self.max_length
+
+    def _cut(self, plan: Plan) -> Plan:
+        tokens = plan.tokens
+        if len(tokens.ids) > self.max_length and (self.training or self._fits(plan)):
+            lost = bool(tokens.supervised[self.max_length :].any())
+            tokens = Tokens(tokens.ids[: self.max_length], tokens.supervised[: self.max_length], tokens.answer_start)
+            plan = replace(plan, tokens=tokens, truncated=plan.truncated or lost)
+        if not tokens.supervised.any():
+            if tokens.answer_start < self.max_length:
+                raise BadSample("no token of the answer carries a loss.")
+            raise BadSample(f"the prompt alone has {tokens.answer_start} tokens, and max_length is {self.max_length}.")
+        return plan
+
+    def draft(self, conversation: Conversation, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> Plan:
+        """The plan of these turns, whatever its length."""
+        framed = self.framer(turns, max_tiles, seed)
+        pictures, owner_of = iter(framed), iter(owners([part for turn in turns for part in turn.parts]))
+        written: list[tuple[str, list[Text | ImageText]]] = []
+        for turn in turns:
+            pieces: list[Text | ImageText] = []
+            for part, owner in zip(turn.parts, owner_of, strict=False):
+                if isinstance(part, str):
+                    pieces.append(Text(part))
+                elif isinstance(part, Picture):
+                    pieces.append(self.language.family.image_text(next(pictures).tiling))
+                else:
+                    pieces += write_region(part, framed[owner or 0].view, self.language.codec)
+            written.append((turn.role, pieces))
+        tokens = self.language.encoder(self.template)(written, conversation.supervise)
+        question, answer = (
+            "".join(p.text for p in pieces if isinstance(p, Text)).strip() for _, pieces in written[-2:]
+        )
+        return Plan(tokens, framed, turns, question, answer)
+
+    def render(self, plan: Plan) -> list[Pixels]:
+        return [tile for framed in plan.pictures for tile in self._tiles(framed)]
+
+    def _tiles(self, framed: Framed) -> list[Pixels]:
+        picture, view, tiling, family = framed.picture, framed.view, framed.tiling, self.language.family
+        red, green, blue = (int(255 * value) for value in family.layout.mean)
+        fill = red, green, blue
+        decoded = rendering.load(picture.image, view, picture.hidden, full_scale=self.exact_pixels)
+        if self.exact_pixels:
+            staged = self._recoloured(rendering.render(decoded, framed.staged, fill), framed)
+            tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)
+            if tiles is not None and len(tiles) == tiling.count:
+                return tiles
+        canvas = self._recoloured(rendering.render(decoded, view, fill), framed)
+        tiles = rendering.cut(canvas, tiling)
+        if tiling.thumbnail and (self.framer.augmentation.photometric or canvas.size < decoded.pixels.size):
+            tiles.append(rendering.resize(canvas, tiling.tile))
+        elif tiling.thumbnail:
+            tiles.append(rendering.render(decoded, view.resized(*tiling.tile), fill))
+        return tiles
+
+    def _recoloured(self, pixels: Pixels, framed: Framed) -> Pixels:
+        if not self.framer.augmentation.photometric:
+            return pixels
+        planes = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
+        return self.framer.augmentation.recolour(planes, framed.seed).permute(1, 2, 0).numpy()

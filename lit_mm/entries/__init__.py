@@ -1,0 +1,1 @@
+"""A named dataset entry: its settings, its samples and its task."""

@@ -1,0 +1,122 @@
+"""An entry's settings, checked before any file is opened."""
+
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lit_mm import components
+from lit_mm.errors import ConfigError, check_count, check_positive, located, unknown
+from lit_mm.sources.formats import FORMATS
+from lit_mm.tasks import TASKS
+
+STAGES = ("train", "val", "test", "predict")
+
+
+@dataclass(frozen=True)
+class EntryConfig:
+    path: Any
+    """An annotation file, a folder, a glob or an fsspec URL."""
+    format: Any = None
+    """Default: detected, when the files leave no doubt."""
+    images: str | None = None
+    """Default: the format's usual places."""
+    split: str | None = None
+    task: Any = None
+    """Default: the format's natural task."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """Field names in JSON, CSV and Parquet records, by role."""
+    weight: float | None = None
+    """The entry's relative share of the mix; on all train entries or none."""
+    repeat: float | None = None
+    """Without weights: multiplies the entry's natural size."""
+    holdout: float | None = None
+    """A share or a count that moves to a val entry of the same name."""
+    group_by: str | None = None
+    """The field whose values `holdout` keeps together. Default: the image."""
+    augment: Any = None
+    limit: int | None = None
+    """Use a seeded subset of this many samples."""
+    metrics: list[Any] | None = None
+    """Default: the task's own."""
+    report_by: str | None = None
+    """Also give the scores for each value of this field."""
+    max_new_tokens: int | None = None
+    """Default: a little more than the entry's longest answer."""
+    template: str | None = None
+    max_tiles: int | None = None
+    prompt: str | None = None
+    """The one prompt to use, or the question for images that come without one."""
+    task_options: Mapping[str, Any] = field(default_factory=dict)
+    """Options of the task that were written beside it."""
+
+    def __post_init__(self) -> None:
+        for name in ("weight", "repeat", "holdout"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        for name in ("limit", "max_new_tokens", "max_tiles"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if self.holdout is not None and self.holdout >= 1:
+            check_count("holdout, unless it is a share below 1,", self.holdout)
+        if self.weight is not None and self.repeat is not None:
+            raise ConfigError("`repeat` has no effect beside `weight`. Remove one.")
+        if self.metrics is not None and not isinstance(self.metrics, list | tuple):
+            object.__setattr__(self, "metrics", [self.metrics])
+        if self.format is not None:
+            components.factory_of(self.format, FORMATS, "format")
+
+
+_KEYS = [item.name for item in fields(EntryConfig) if item.name != "task_options"]
+
+
+def _task_keys(task: Any) -> set[str]:
+    factories = TASKS.values() if task is None else [components.factory_of(task, TASKS, "task")]
+    if task is not None and components.is_built(task):
+        return set()
+    return {name for factory in factories for name in inspect.signature(factory).parameters} - {"stage", "references"}
+
+
+def parse_entry(values: Any, stage: str) -> EntryConfig:
+    if isinstance(values, str | os.PathLike):
+        values = {"path": values}
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"an entry is a mapping with a `path`, not {values!r}.")
+    values = {
+        key: value if key == "path" else components.plain(value) for key, value in values.items() if value is not None
+    }
+    task_keys = _task_keys(values.get("task"))
+    for key in values:
+        if key not in _KEYS and key not in task_keys:
+            raise unknown("key", key, [*_KEYS, *(task_keys if "task" in values else ())])
+        if key in ("weight", "repeat", "holdout") and stage != "train":
+            raise ConfigError(f"`{key}` belongs on train entries only. Remove it.")
+    if "path" not in values:
+        raise ConfigError("`path` is missing. Set it to an annotation file, a folder or a glob.")
+    own = {key: value for key, value in values.items() if key in _KEYS}
+    return EntryConfig(**own, task_options={key: value for key, value in values.items() if key not in _KEYS})
+
+
+def parse_entries(given: Mapping[str, Any]) -> dict[str, dict[str, EntryConfig]]:
+    """The entries of each stage, by name. An entry set to null is left out."""
+    parsed: dict[str, dict[str, EntryConfig]] = {stage: {} for stage in STAGES}
+    for stage, entries in given.items():
+        if entries is not None and (
+            not isinstance(entries, Mapping) or isinstance(entries.get("path"), str | os.PathLike)
+        ):
+            raise ConfigError(f"{stage} must map names to entries, as in {stage}: {{mine: {{path: ...}}}}.")
+        for name, values in (entries or {}).items():
+            with located(f"{stage}.{name}"):
+                if not re.fullmatch(r"\w[\w.+ -]*", str(name)):
+                    raise ConfigError("an entry's name becomes a file name: use letters, digits, `_`, `-` and `.`.")
+                if values is not None:
+                    parsed[stage][str(name)] = parse_entry(values, stage)
+    unweighted = [name for name, config in parsed["train"].items() if config.weight is None]
+    if 0 < len(unweighted) < len(parsed["train"]):
+        raise ConfigError(f"train.{unweighted[0]}: `weight` is missing. Give one to all train entries, or to none.")
+    for name, config in parsed["train"].items():
+        if config.holdout and name in parsed["val"]:
+            raise ConfigError(f"train.{name}: `holdout` makes the entry val.{name}, which exists. Rename one.")
+    return parsed

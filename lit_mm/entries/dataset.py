@@ -1,0 +1,116 @@
+"""An entry's samples: its index, and the rows of it that the entry uses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lit_mm import components
+from lit_mm.entries.config import STAGES, EntryConfig
+from lit_mm.errors import ConfigError, DataError, located, warn
+from lit_mm.samples import Sample
+from lit_mm.sources.headers import measure
+from lit_mm.sources.index import Index
+from lit_mm.sources.opening import open_source, vouch_for
+from lit_mm.sources.source import Source
+from lit_mm.stream.selection import Rows, field_of, group_hashes, hold_out, limited
+from lit_mm.tasks import TASKS
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    stage: str
+    config: EntryConfig
+    format: str
+    task: Any
+    """As the user gave it, or the format's natural one."""
+    index: Index
+    rows: Rows
+    categories: tuple[str, ...]
+    """Those that questions may name."""
+    adjust: Callable[[Sample], Sample] | None = None
+    """Applied to each sample that is read, as few-shot phases do to hide objects."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.stage}.{self.name}"
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def key(self, number: int) -> str:
+        return f"{self.name}/{self.index.key(int(self.rows[number]))}"
+
+    def __getitem__(self, number: int) -> Sample:
+        sample = measure(self.index[int(self.rows[number])])
+        return sample if self.adjust is None else self.adjust(sample)
+
+
+Datasets = dict[str, dict[str, Dataset]]
+"""By stage, then by name."""
+
+
+def _needs(task: Any) -> tuple[str, ...]:
+    return () if task is None else tuple(getattr(components.factory_of(task, TASKS, "task"), "needs", ()))
+
+
+def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = True) -> Dataset:
+    """Without `strict`, records that cannot be read are left for the caller to find in the index's summary."""
+    source = Source(config.path, config.images, config.split, config.columns)
+    format, reader, index = open_source(source, config.format, _needs(config.task))
+    summary = index.summary
+    if strict:
+        vouch_for(source, index, f"{stage}.{name}")
+    if summary.missing_images and not summary.found_images:
+        raise DataError(
+            f"no image was found, such as {summary.first_missing!r}. Set `images` to the folder that holds it."
+        )
+    task = config.task or (
+        "vqa" if stage == "predict" and config.prompt and "turns" not in summary.provides else reader.task
+    )
+    needs = _needs(task)
+    if stage != "predict" and needs and not set(needs) & set(summary.provides):
+        fitting = [other for other in TASKS if set(_needs(other)) & set(summary.provides)]
+        fix = (
+            f"Set `task` to one of: {', '.join(fitting)}." if fitting else "Without answers it can be a predict entry."
+        )
+        raise ConfigError(
+            f"the task {components.name_of(task)!r} needs {' or '.join(needs)}, and this {format} data has none. {fix}"
+        )
+    if config.report_by and len(index):
+        field_of(index[0].fields, config.report_by, index.key(0))
+    return Dataset(name, stage, config, format, task, index, np.arange(len(index)), tuple(sorted(summary.categories)))
+
+
+def open_datasets(configs: Mapping[str, Mapping[str, EntryConfig]], *, strict: bool = True) -> Datasets:
+    """Every entry, with `holdout` and then `limit` applied. Neither depends on the run's seed."""
+    opened: Datasets = {stage: {} for stage in STAGES}
+    held = {}
+    for stage, entries in configs.items():
+        for name, config in entries.items():
+            with located(f"{stage}.{name}"):
+                dataset = open_dataset(name, stage, config, strict=strict)
+                rows = dataset.rows
+                if config.holdout:
+                    rows, out = hold_out(group_hashes(dataset.index, config.group_by), config.holdout)
+                    held[name] = replace(dataset, stage="val", rows=out)
+                opened[stage][name] = replace(
+                    dataset, rows=limited(dataset.index, rows, config.limit) if config.limit else rows
+                )
+    opened["val"] |= held
+    return opened
+
+
+def shared_images(first: Dataset, second: Dataset) -> int:
+    ours, theirs = (dataset.index.numbers("path_hash")[dataset.rows] for dataset in (first, second))
+    theirs = np.unique(theirs[theirs != 0])
+    return len(np.unique(ours[np.isin(ours, theirs)]))
+
+
+def warn_of_overlap(datasets: Datasets) -> None:
+    for train in datasets["train"].values():
+        for other in (*datasets["val"].values(), *datasets["test"].values()):
+            if count := shared_images(train, other):
+                warn(f"{other.label} shares {count:,} images with {train.label}, so its scores may flatter the model.")

@@ -1,0 +1,73 @@
+"""Errors and warnings for faults that the user can fix. The command line prints them without a traceback."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+
+class LitMMError(Exception):
+    """A fault in the user's configuration, data or storage. The message says where, what and what to do."""
+
+
+class ConfigError(LitMMError, ValueError):
+    """An option is unknown, missing or out of range."""
+
+
+class DataError(LitMMError, ValueError):
+    """A file cannot be read as its format."""
+
+
+class BadSample(DataError):
+    """One sample cannot be used; the rest of its dataset may be fine."""
+
+
+class StorageError(LitMMError, OSError):
+    """A disk or server failed. This says nothing about the data, so it never counts as a bad sample."""
+
+
+class LitMMWarning(UserWarning):
+    """The run goes on, but its result may not be what the user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, LitMMWarning, stacklevel=2)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    """The error for a misspelt name, with the nearest right ones."""
+    names = sorted(known)
+    folded = {candidate.casefold(): candidate for candidate in names}
+    near = [repr(folded[match]) for match in difflib.get_close_matches(str(name).casefold(), folded, n=3)]
+    hint = f" Did you mean {' or '.join(near)}?" if near else ""
+    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return ConfigError(f"unknown {kind} {name!r}.{hint} Choose from: {listed or '(none)'}.")
+
+
+def check_choice(kind: str, name: object, known: Collection[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        raise unknown(kind, name, known)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
+        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def check_share(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise ConfigError(f"{name} must be a number from 0 to 1, not {value!r}.")
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any of our errors raised inside."""
+    try:
+        yield
+    except LitMMError as error:
+        raise type(error)(f"{where}: {error}") from None

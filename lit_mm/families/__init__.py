@@ -1,0 +1,1 @@
+"""How a family of models turns images into tiles and tokens."""

@@ -1,0 +1,75 @@
+"""Idefics3 and SmolVLM: the image is stretched to a grid, and each tile is announced by its row and column."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image
+
+from lit_mm.families.family import Family, PixelLayout, layout_values, processed, side_of
+from lit_mm.samples import Size
+from lit_mm.text.masking import ImageText
+from lit_mm.vision.decoding import Pixels
+from lit_mm.vision.tiling import Tiling
+
+if TYPE_CHECKING:
+    from lit_mm.batching import Batch
+
+_FENCE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
+
+
+@dataclass(frozen=True)
+class _Layout(PixelLayout):
+    def inputs(self, batch: "Batch", text: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+        """The model flattens (rows, tiles) at once, so all tiles go as one row and none has to be padding."""
+        return text if batch.images is None else {**text, "pixel_values": batch.pixel_values(dtype)[None]}
+
+
+class Idefics3(Family):
+    def __init__(self, processor: Any) -> None:
+        self.tokenizer = processor.tokenizer
+        self.template = processor.chat_template or self.tokenizer.chat_template
+        self.image_token = str(processor.image_token)
+        self.reserved = (_FENCE, _GLOBAL, *(f"<row_{r}_col_{c}>" for r in range(1, 7) for c in range(1, 7)))
+        self._images = processor.image_processor
+        self.layout = _Layout(*layout_values(self._images))
+        self._tokens = int(processor.image_seq_len)
+        self._tile = side_of(self._images.max_image_size, "longest_edge") or 364
+        self._edge = side_of(self._images.size, "longest_edge") or self._tile
+
+    def _grid(self, size: Size, edge: int) -> tuple[int, int]:
+        """The processor's arithmetic, with its order of divisions and roundings, which decides borderline sizes."""
+        long, short = max(size), min(size)
+        wide = size[0] >= size[1]
+
+        def shorter(long_now: int, short_now: int, long_next: int) -> int:
+            return int(long_next / (long_now / short_now)) if wide else int(long_next * (short_now / long_now))
+
+        if self._images.do_resize:
+            short = shorter(long, short, edge)
+            long, short = edge, max(1, short + short % 2)
+        along = math.ceil(long / self._tile)
+        across = max(1, math.ceil(shorter(long, short, along * self._tile) / self._tile))
+        return (along, across) if wide else (across, along)
+
+    def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
+        """Under a cap, the grid is the one that the processor makes with a shorter `longest_edge`."""
+        edges = [self._edge, *range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)]
+        grids = (self._grid(size, edge) for edge in edges if self._images.do_image_splitting)
+        columns, rows = next((grid for grid in grids if not max_tiles or grid[0] * grid[1] <= max_tiles), (1, 1))
+        return Tiling((self._tile, self._tile), columns, rows, thumbnail=columns * rows > 1)
+
+    def image_text(self, tiling: Tiling) -> ImageText:
+        grid = "".join(
+            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{self.image_token}" for column in range(tiling.columns))
+            + "\n"
+            for row in range(tiling.rows)
+        )
+        whole = f"{_FENCE}{_GLOBAL}{self.image_token}{_FENCE}"
+        return ImageText(f"{grid}\n{whole}" if tiling.thumbnail else whole, (self._tokens,) * tiling.count)
+
+    def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
+        if tiling.count == 1:
+            return processed(self._images, image, do_image_splitting=False)
+        return processed(self._images, image, size={"longest_edge": min(self._edge, max(tiling.canvas))})

@@ -1,0 +1,64 @@
+"""A model described by hand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lit_mm.errors import ConfigError, check_choice, check_count
+from lit_mm.families.family import Family, PixelLayout
+from lit_mm.samples import Size
+from lit_mm.text.masking import ImageText
+from lit_mm.vision.tiling import FITS, Tiling, nearest_grid
+
+
+@dataclass
+class ModelSpec(Family):
+    """Serves a model that has no Hugging Face processor. Pass it as the DataModule's `processor`."""
+
+    tokenizer: Any = None
+    """A fast Hugging Face tokenizer, or its name or folder. Default: the tiny model's."""
+    template: str | None = None
+    """A built-in template's name or a Jinja file. Default: the tokenizer's own."""
+    image_size: int = 224
+    """The side of a tile, in pixels."""
+    mean: Sequence[float] = (0.5, 0.5, 0.5)
+    std: Sequence[float] = (0.5, 0.5, 0.5)
+    image_token: str = "<image>"
+    """Added to the tokenizer if it is not there."""
+    tokens_per_tile: int | None = None
+    """None writes one marker per image, for a model that expands it itself."""
+    max_tiles: int = 1
+    thumbnail: bool = True
+    """Add the whole image as a last tile when there are several."""
+    fit: str = "pad"
+    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
+
+    def __post_init__(self) -> None:
+        check_count("image_size", self.image_size)
+        check_count("max_tiles", self.max_tiles)
+        check_choice("fit", self.fit, FITS)
+        if self.tokens_per_tile is not None:
+            check_count("tokens_per_tile", self.tokens_per_tile)
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(self.mean) > 1:
+            raise ConfigError("mean and std must be three numbers each, for pixels from 0 to 1, with std above 0.")
+        if self.tokenizer is None:
+            from lit_mm.families.tiny import tiny_tokenizer
+
+            self.tokenizer = tiny_tokenizer()
+        elif isinstance(self.tokenizer, str):
+            from lit_mm.families.hub import load
+
+            self.tokenizer = load("AutoTokenizer", self.tokenizer)
+        if self.image_token not in self.tokenizer.get_added_vocab():
+            self.tokenizer.add_tokens([self.image_token], special_tokens=True)
+        self.template = self.template or self.tokenizer.chat_template
+        self.layout = PixelLayout(tuple(self.mean), tuple(self.std))
+
+    def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
+        columns, rows = nearest_grid(size, self.image_size, max_tiles or self.max_tiles)
+        return Tiling(
+            (self.image_size, self.image_size), columns, rows, self.thumbnail and columns * rows > 1, self.fit
+        )
+
+    def image_text(self, tiling: Tiling) -> ImageText:
+        return ImageText(self.image_token, (self.tokens_per_tile * tiling.count if self.tokens_per_tile else 1,))

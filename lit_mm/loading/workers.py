@@ -1,0 +1,63 @@
+"""Run a dataset of whole batches in DataLoader workers."""
+
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lit_mm.errors import LitMMError
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int = 0
+    prefetch: int = 2
+    pin_memory: bool = False
+    start_method: str | None = None
+
+    def run(self, dataset: Dataset[Any]) -> Iterator[Any]:
+        """The dataset's items. It hands over our errors as items, so that they arrive without a worker's traceback."""
+        options: dict[str, Any] = {}
+        if self.count:
+            shield = partial(_outlive_sigterm, _running(os.getpid()))
+            options = {
+                "prefetch_factor": self.prefetch,
+                "multiprocessing_context": self.start_method,
+                "worker_init_fn": shield,
+            }
+        loader = DataLoader(
+            dataset,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self.count,
+            pin_memory=self.pin_memory,
+            generator=torch.Generator(),  # Else each start would draw from, and move, the model's generator.
+            **options,
+        )
+        for item in loader:
+            if isinstance(item, LitMMError):
+                raise item
+            yield item
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+@cache
+def _running(pid: int) -> torch.Tensor:
+    """A shared flag that is cleared as this process exits, just before multiprocessing terminates its children."""
+    flag = torch.ones(1, dtype=torch.uint8).share_memory_()
+    Finalize(None, flag.zero_, exitpriority=0)
+    return flag
+
+
+def _outlive_sigterm(running: torch.Tensor, worker: int) -> None:
+    """Schedulers send SIGTERM to every process of a job, and the trainer needs its workers until it has saved."""
+    signal.signal(signal.SIGTERM, lambda *_: None if running.item() else os._exit(0))

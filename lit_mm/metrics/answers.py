@@ -1,0 +1,85 @@
+"""Scores for short answers."""
+
+import re
+
+from rapidfuzz.distance import Levenshtein
+
+from lit_mm.metrics.mean import MeanScore
+from lit_mm.results import Prediction, Target
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
+_CONTRACTED = """ain't aren't can't could've couldn't didn't doesn't don't hadn't hasn't haven't he'd he's how'd how'll
+how's isn't it'd it'll ma'am mightn't might've mustn't must've needn't o'clock oughtn't shan't should've shouldn't
+somebody'll somebody's someone'd someone'll someone's something'd something'll that's there'd there're there's they'd
+they'll they're they've wasn't we've weren't what'll what're what's what've when's where'd where's where've who'd
+who'll who's who've why'll why're why's won't would've wouldn't y'all you'd you'll you're you've"""
+_SPELLINGS = {
+    "none": "0",
+    **{word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())},
+    **{word.replace("'", ""): word for word in _CONTRACTED.split()},
+}
+
+
+def normalise(text: str) -> str:
+    """The VQA challenge's clean-up: case, punctuation, articles, numbers in words and contractions."""
+    text = spaced = " ".join(text.lower().split())
+    grouped_digits = re.search(r"\d,\d", spaced) is not None
+    for mark in _PUNCTUATION:
+        text = text.replace(mark, "" if grouped_digits or f"{mark} " in spaced or f" {mark}" in spaced else " ")
+    words = [_SPELLINGS.get(word, word) for word in re.sub(r"\.(?!\d)", "", text).split()]
+    # An answer that is nothing but an article, such as the choice "A", must not equal an empty one.
+    return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or spaced
+
+
+def _matches(prediction: Prediction, target: Target) -> float:
+    return float(normalise(prediction.text) in {normalise(answer.text) for answer in target.answers})
+
+
+class ExactMatch(MeanScore):
+    """The normalised prediction is one of the normalised answers."""
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        return _matches(prediction, target)
+
+
+class VqaAccuracy(MeanScore):
+    """min(people who gave the prediction / 3, 1), averaged over leaving out each person in turn."""
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        said, weights = normalise(prediction.text), [answer.weight for answer in target.answers]
+        if any(answer.votes for answer in target.answers):
+            votes = [float(answer.votes) for answer in target.answers]
+        elif abs(sum(weights) - 1) < 1e-3:  # Shares of the challenge's ten people.
+            votes = [10 * weight for weight in weights]
+        elif max(weights, default=0) > 1:
+            votes = weights
+        else:  # Soft scores, which are this rule's results already.
+            return max((answer.weight for answer in target.answers if normalise(answer.text) == said), default=0.0)
+        people = sum(votes)
+        agree = sum(
+            count for count, answer in zip(votes, target.answers, strict=True) if normalise(answer.text) == said
+        )
+        return (agree * min(max(agree - 1, 0) / 3, 1) + (people - agree) * min(agree / 3, 1)) / people
+
+
+class Accuracy(VqaAccuracy):
+    """The challenge's rule where many people answered; exact match for one answer or a few accepted spellings."""
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        people, distinct = sum(answer.votes for answer in target.answers), len(target.answers)
+        weighted = not people and len({answer.weight for answer in target.answers}) > 1
+        if weighted or people >= 10 or people > max(distinct, 3):
+            return super().score(prediction, target)
+        return _matches(prediction, target)
+
+
+class Anls(MeanScore):
+    """DocVQA's score: 1 less the edit distance per character to the nearest answer, or 0 if that is not above 0.5."""
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        said, *answers = (
+            " ".join(text.lower().split()) for text in (prediction.text, *(a.text for a in target.answers))
+        )
+        best = max((Levenshtein.normalized_similarity(said, answer) for answer in answers), default=0.0)
+        return best if best > 0.5 else 0.0

@@ -1,0 +1,37 @@
+"""A metric that is one sum over another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lit_mm.results import Prediction, Target
+
+
+class MeanScore(Metric):
+    """The mean of `score` over the samples. Subclass it for a metric of your own."""
+
+    full_state_update = False
+    total: torch.Tensor
+    count: torch.Tensor
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in ("total", "count"):
+            self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        raise NotImplementedError
+
+    def weight(self, target: Target) -> float:
+        """What the sample adds to the divisor."""
+        return 1.0
+
+    def update(self, predictions: Sequence[Prediction | str], targets: Sequence[Target]) -> None:
+        for prediction, target in zip(predictions, targets, strict=True):
+            self.total += self.score(Prediction(prediction) if isinstance(prediction, str) else prediction, target)
+            self.count += self.weight(target)
+
+    def compute(self) -> torch.Tensor:
+        return self.total / self.count.clamp(min=1)

@@ -1,0 +1,91 @@
+"""Checkpoints that are whole or absent, and that are saved before a scheduler's SIGTERM ends the run."""
+
+import signal
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from lit_mm.cache import remove_drafts, replacing
+from lit_mm.console import show
+from lit_mm.errors import ConfigError, StorageError
+
+VERSION = 1
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Nothing is unpickled, and the weights are mapped and not read."""
+    if not Path(path).is_file():
+        raise ConfigError(f"{path} is not a file. Give the path of a checkpoint, such as RUN/checkpoints/last.ckpt.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # torch raises a different type for each kind of damage.
+        raise ConfigError(f"{path} is not a readable checkpoint: {str(error).splitlines()[0][:200]}") from None
+    stored = checkpoint.get("lit_mm") if isinstance(checkpoint, dict) else None
+    if not isinstance(stored, dict):
+        raise ConfigError(f"{path} was not written by `lit-mm train`.")
+    if stored.get("version") != VERSION:
+        raise ConfigError(f"{path} has the format version {stored.get('version')}, not {VERSION}. Upgrade lit_mm.")
+    return checkpoint
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and renames. Lightning's own write goes through /tmp, which may be another disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        remove_drafts(Path(path))
+        with replacing(Path(path)) as draft:
+            try:
+                torch.save(checkpoint, draft)
+            except RuntimeError as error:
+                raise StorageError(f"cannot write {path}; is the disk full? Any earlier copy is untouched.") from error
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+class SaveLast(Checkpoint):
+    """Keeps `last.ckpt` current: every so many optimizer steps, after each epoch, and on SIGTERM.
+
+    It also puts the run's `settings` into every checkpoint, and has the run's last step followed by a validation.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], every_n_steps: int | None = None) -> None:
+        self.path, self.settings, self.every_n_steps = path, settings, every_n_steps
+        self._signalled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        # Lightning's handler ends the run in mid-step, and on each rank at another moment.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        stopping = trainer.strategy.reduce_boolean_decision(self._signalled, all=False)
+        if stopping or (self.every_n_steps and self._step % self.every_n_steps == 0):
+            trainer.save_checkpoint(self.path, weights_only=False)
+        if stopping:
+            if trainer.is_global_zero:
+                show(f"Stopped by SIGTERM after step {self._step}. Resume with ckpt={self.path}")
+            # A child that exits with an error has Lightning kill the other ranks.
+            raise SystemExit(128 + signal.SIGTERM if trainer.is_global_zero else 0)
+        if self._step == trainer.max_steps:
+            trainer.should_stop = True
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.path, weights_only=False)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lit_mm"] = {"version": VERSION, **self.settings}

@@ -1,0 +1,168 @@
+"""Recipes give a model's processor cheaply, so that the data can be checked before any weights load."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+
+from lit_mm.errors import ConfigError
+from lit_mm.families.family import layout_values
+from lit_mm.families.hub import load
+from lit_mm.families.llava import input_side
+from lit_mm.families.spec import ModelSpec
+from lit_mm.families.tiny import IMAGE_SIZE, PATCH_SIZE, tiny_spec
+
+
+class Recipe(Protocol):
+    @property
+    def processor(self) -> Any:
+        """What the DataModule takes as `processor`."""
+
+    def build(self) -> Any:
+        """The transformers model, in float32."""
+
+
+@dataclass
+class Tiny:
+    """A small LLaVA with random weights."""
+
+    image_size: int = IMAGE_SIZE
+    patch_size: int = PATCH_SIZE
+    width: int = 96
+    vision_layers: int = 2
+    language_layers: int = 2
+    fit: str = "pad"
+    thumbnail: bool = True
+
+    @cached_property
+    def processor(self) -> ModelSpec:
+        return tiny_spec(self.image_size, self.patch_size, fit=self.fit, thumbnail=self.thumbnail)
+
+    def build(self) -> Any:
+        from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
+
+        tokenizer = self.processor.tokenizer
+        shape = {"hidden_size": self.width, "intermediate_size": 2 * self.width, "num_attention_heads": 4}
+        vision = CLIPVisionConfig(
+            image_size=self.image_size, patch_size=self.patch_size, num_hidden_layers=self.vision_layers, **shape
+        )
+        text = LlamaConfig(
+            vocab_size=len(tokenizer),
+            num_hidden_layers=self.language_layers,
+            max_position_embeddings=4096,
+            initializer_range=0.05,
+            bos_token_id=None,
+            eos_token_id=tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id,
+            **shape,
+        )
+        config = LlavaConfig(
+            vision_config=vision,
+            text_config=text,
+            image_token_index=tokenizer.convert_tokens_to_ids(self.processor.image_token),
+            image_seq_length=self.processor.tokens_per_tile,
+            vision_feature_layer=-1,
+        )
+        return _without_idle_weights(LlavaForConditionalGeneration(config), self.image_size)
+
+
+@dataclass
+class Pretrained:
+    """A vision-language checkpoint, by hub name or folder."""
+
+    name: str
+    attention: str | None = None
+    """transformers' `attn_implementation`, such as `flash_attention_2`."""
+
+    @cached_property
+    def processor(self) -> Any:
+        return load("AutoProcessor", self.name)
+
+    def build(self) -> Any:
+        model = load("AutoModelForImageTextToText", self.name, dtype=torch.float32, attn_implementation=self.attention)
+        if model.config.model_type == "llava":
+            return _without_idle_weights(model, input_side(self.processor.image_processor))
+        return model
+
+
+@dataclass
+class Composed:
+    """A vision transformer and a causal language model, joined by a new two-layer projector as in LLaVA."""
+
+    vision: str
+    language: str
+    image_size: int | None = None
+    """Default: the size that the vision model's processor gives."""
+    feature_layer: int = -2
+    fit: str = "pad"
+    thumbnail: bool = True
+    attention: str | None = None
+
+    @cached_property
+    def _vision_config(self) -> Any:
+        config = load("AutoConfig", self.vision)
+        return getattr(config, "vision_config", None) or config
+
+    @cached_property
+    def processor(self) -> ModelSpec:
+        from transformers import AutoModel
+
+        images = load("AutoImageProcessor", self.vision)
+        side, (mean, std) = self.image_size or input_side(images), layout_values(images)
+        with torch.device("meta"):  # Counts the tokens of a tile without weights or work.
+            tower = AutoModel.from_config(self._vision_config, attn_implementation="eager").eval()
+            features = tower(torch.zeros(1, 3, side, side), output_hidden_states=True).hidden_states[self.feature_layer]
+        if features.ndim != 3:
+            raise ConfigError(
+                f"{self.vision} gives feature maps, not a sequence of tokens. Choose a vision transformer."
+            )
+        self._drops_first = math.isqrt(features.shape[1]) ** 2 != features.shape[1]
+        tokens = features.shape[1] - self._drops_first
+        return ModelSpec(
+            self.language, None, side, mean, std, tokens_per_tile=tokens, thumbnail=self.thumbnail, fit=self.fit
+        )
+
+    def build(self) -> Any:
+        from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+        spec = self.processor
+        tower = load("AutoModel", self.vision, config=self._vision_config, dtype=torch.float32)
+        language = load("AutoModelForCausalLM", self.language, dtype=torch.float32, attn_implementation=self.attention)
+        config = LlavaConfig(
+            vision_config=tower.config,
+            text_config=language.config,
+            image_token_index=spec.tokenizer.convert_tokens_to_ids(spec.image_token),
+            image_seq_length=spec.tokens_per_tile,
+            vision_feature_layer=self.feature_layer,
+            vision_feature_select_strategy="default" if self._drops_first else "full",
+        )
+        with torch.device("meta"):
+            model = LlavaForConditionalGeneration._from_config(config, attn_implementation=self.attention)
+        model.model.vision_tower, model.model.language_model = tower, language.base_model
+        model.lm_head = language.get_output_embeddings()
+        model.model.multi_modal_projector = type(model.model.multi_modal_projector)(config)
+        return _without_idle_weights(fit_vocabulary(model, spec.tokenizer), spec.image_size)
+
+
+def fit_vocabulary(model: Any, tokenizer: Any) -> Any:
+    """Make room for tokens that were added for the image or for boxes."""
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        pretrained = bool(model.config.name_or_path or model.config.get_text_config().name_or_path)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=pretrained)
+    return model
+
+
+def _without_idle_weights(model: Any, side: int) -> Any:
+    """Freeze what LLaVA never runs, such as the tower's last layer and norm: DDP would wait for their gradients."""
+    weights = [weight for weight in model.model.vision_tower.parameters() if weight.requires_grad]
+    with torch.enable_grad():
+        features = model.get_image_features(torch.ones(1, 3, side, side)).pooler_output[0]
+        gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.requires_grad_(gradient is not None)
+    return model
+
+
+RECIPES = {"tiny": Tiny, "pretrained": Pretrained, "composed": Composed}

@@ -1,0 +1,97 @@
+"""Gather the outcomes of an evaluation from all ranks once, and score them."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torchmetrics import MetricCollection
+
+from lit_mm.cache import write_text
+from lit_mm.results import Prediction, Target
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one sample."""
+
+    order: tuple[int, int]
+    """Its batch's number over all ranks, and its place in that batch."""
+    target: Target
+    loss: float = 0.0
+    """Summed over its supervised tokens."""
+    tokens: int = 0
+    prediction: Prediction | None = None
+    truncated: bool = False
+    error: str | None = None
+
+
+def gathered(items: list[T]) -> list[T]:
+    """The lists of all ranks, joined."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return items
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def score(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollection]) -> dict[str, float]:
+    """The entry's scores, and again for each `report_by` group as `METRIC/GROUP`."""
+    good = [outcome for outcome in outcomes if outcome.error is None]
+    scores = _scores(good, new_metrics())
+    for group in sorted({outcome.target.group for outcome in good if outcome.target.group is not None}):
+        part = [outcome for outcome in good if outcome.target.group == group]
+        scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items()}
+    scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
+    if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
+        scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)
+        if any(outcome.target.objects for outcome in good):
+            scores["unparsed"] = sum(not item.parsed for item in predictions) / len(predictions)
+    return scores
+
+
+def _scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    if tokens := sum(outcome.tokens for outcome in outcomes):
+        scores["loss"] = math.fsum(outcome.loss for outcome in outcomes) / tokens
+    if len(metrics) and (generated := [outcome for outcome in outcomes if outcome.prediction]):
+        for metric in metrics.values():
+            metric._to_sync = metric.sync_on_compute = False  # Every rank holds every outcome already.
+        metrics.update([outcome.prediction for outcome in generated], [outcome.target for outcome in generated])
+        scores |= {name: float(value) for name, value in metrics.compute().items()}
+    return {**scores, "samples": len(outcomes)}
+
+
+def write_predictions(path: Path, outcomes: Sequence[Outcome]) -> None:
+    write_text(path, "".join(json.dumps(_line(outcome), ensure_ascii=False) + "\n" for outcome in outcomes))
+
+
+def _line(outcome: Outcome) -> Mapping[str, Any]:
+    target, prediction = outcome.target, outcome.prediction
+    if prediction is None:
+        return {"key": target.key, "prediction": None, "error": outcome.error}
+    line: dict[str, Any] = {
+        "key": target.key,
+        "image": target.image,
+        "prompt": target.prompt,
+        "prediction": prediction.text,
+    }
+    boxes = [
+        {"category": item.category, "box": _rounded(item.box), **({"quad": _rounded(item.quad)} if item.quad else {})}
+        for item in prediction.objects
+    ]
+    more = {
+        "boxes": boxes,
+        "points": list(map(_rounded, prediction.points)),
+        "answers": [a.text for a in target.answers],
+    }
+    return line | {name: value for name, value in more.items() if value}
+
+
+def _rounded(values: Sequence[float] | None) -> list[float]:
+    return [round(value, 2) for value in values or ()]

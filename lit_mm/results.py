@@ -1,0 +1,54 @@
+"""What metrics compare: a model's prediction and the truth that travelled beside the prompt."""
+
+from dataclasses import dataclass
+
+from lit_mm.samples import Answer, Object, Size
+
+Matrix = tuple[tuple[float, ...], ...]
+"""3×3, as Python floats so that no precision plugin can cast it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    key: str
+    """`entry/sample key`."""
+    prompt: str = ""
+    """The last question, without template or image tokens."""
+    answers: tuple[Answer, ...] = ()
+    image: str | None = None
+    objects: tuple[Object, ...] = ()
+    """In pixels of the original image."""
+    categories: tuple[str, ...] = ()
+    """The categories that the question is about."""
+    to_original: Matrix | None = None
+    """From pixels of the model's input to pixels of the original image."""
+    input_size: Size | None = None
+    oriented: bool = False
+    """Whether the answer gives oriented boxes."""
+    template: str | None = None
+    """The entry's own template, which says how an answer ends."""
+    group: str | None = None
+    """The value of the entry's `report_by` field."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    text: str
+    objects: tuple[Object, ...] = ()
+    """The boxes in the text, in its order, in pixels of the original image."""
+    points: tuple[tuple[float, float], ...] = ()
+    finished: bool = True
+    """False when generation stopped at `max_new_tokens` before the model ended its turn."""
+    parsed: bool = True
+    """False when some of the text looks like coordinates and could not be read."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A bad sample."""
+
+    key: str
+    cause: str

@@ -1,0 +1,128 @@
+"""The records that sources yield. Coordinates are pixels of the upright image, from its top left corner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_mm.errors import BadSample
+
+Box = tuple[float, float, float, float]
+"""x0, y0, x1, y1."""
+Polygon = tuple[float, ...]
+"""x, y, x, y, ..."""
+Size = tuple[int, int]
+"""Width, height."""
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRef:
+    path: str
+    """A local path or an fsspec URL."""
+    name: str = ""
+    """The name that the annotations use, which stays the same when the dataset moves."""
+    width: int | None = None
+    height: int | None = None
+    span: tuple[int, int] | None = None
+    """Offset and length of the image's bytes, when `path` holds many images."""
+
+    @property
+    def size(self) -> Size:
+        if self.width is None or self.height is None:
+            raise BadSample(f"the size of {self} is not known.")
+        return self.width, self.height
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self.name}" if self.span else self.path
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A turn as the dataset wrote it, markers such as `<image>` included."""
+
+    role: str
+    text: str
+    boxes: tuple[tuple[int, ...], ...] = ()
+    """For each `<boxes>` marker, indexes into the sample's objects."""
+    points: tuple[tuple[int, ...], ...] = ()
+    """For each `<points>` marker, indexes into the sample's points."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    weight: float = 1.0
+    votes: int = 0
+    """How many people gave this answer, where the dataset lists each person's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    category: str
+    box: Box | None = None
+    """None stands for the whole image until its size has been read."""
+    quad: Polygon | None = None
+    """The four corners of an oriented box, in the dataset's order."""
+    polygons: tuple[Polygon, ...] = ()
+    rle: Mapping[str, Any] | None = None
+    """A mask in COCO's run-length form."""
+    crowd: bool = False
+    difficult: bool = False
+    phrases: tuple[str, ...] = ()
+    """Expressions that refer to this object alone."""
+    id: str = ""
+
+    @property
+    def ignored(self) -> bool:
+        """Left out of answers, and neither rewarded nor punished in scores."""
+        return self.crowd or self.difficult
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A word or a line of text in an image."""
+
+    text: str
+    box: Box | None = None
+    confidence: float | None = None
+    """From 0 to 1."""
+    line: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    key: str = ""
+    """The dataset's own id. Left empty, the index makes one from the image's name and the content."""
+    images: tuple[ImageRef, ...] = ()
+    captions: tuple[str, ...] = ()
+    turns: tuple[Message, ...] = ()
+    question: str | None = None
+    answers: tuple[Answer, ...] = ()
+    objects: tuple[Object, ...] = ()
+    points: tuple[tuple[float, float], ...] = ()
+    words: tuple[Word, ...] = ()
+    document: str | None = None
+    """The JSON text of the fields to extract from the image."""
+    parallels: tuple[ImageRef, ...] = ()
+    """Further images aligned with the first: depth, edges, another band."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The record's other plain values, for `group_by` and `report_by`."""
+    unlisted: tuple[Object, ...] = ()
+    """Objects that are in the image but must stay out of every answer, such as those that are not shots."""
+    hidden: tuple[Box, ...] = ()
+    """Regions to paint black."""
+
+    @property
+    def image(self) -> ImageRef:
+        if not self.images:
+            raise BadSample("the sample has no image.")
+        return self.images[0]
+
+
+def corners(box: Box) -> Polygon:
+    x0, y0, x1, y1 = box
+    return x0, y0, x1, y0, x1, y1, x0, y1
+
+
+def hull(polygon: Polygon) -> Box:
+    xs, ys = polygon[0::2], polygon[1::2]
+    return min(xs), min(ys), max(xs), max(ys)

@@ -1,0 +1,1 @@
+"""From files to samples. Nothing here imports torch."""

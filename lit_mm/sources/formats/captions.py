@@ -1,0 +1,99 @@
+"""Captions in CSV, TSV, JSON and Parquet records, in Flickr's token files, and in a .txt beside each image."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lit_mm.errors import DataError
+from lit_mm.samples import Sample
+from lit_mm.sources import storage
+from lit_mm.sources.coco_files import coco_kind
+from lit_mm.sources.images import IMAGE_SUFFIXES
+from lit_mm.sources.pairs import paired_files
+from lit_mm.sources.records import Record, as_text, as_texts
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import first_line, read_lines, read_text
+
+_TOKEN_LINE = re.compile(rf"([^\t]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\.\d)?(?:#\d+\s*|\t)(.*)", re.I)
+_COORDINATES = re.compile(r"(-?[\d.]+(e-?\d+)?[\s,]+){4}|imagesource:|gsd:")
+
+
+class Captions(Reader):
+    """Rows that name the same image make one sample with several captions."""
+
+    task = "caption"
+    provides = ("captions",)
+
+    def recognise(self, source: Source) -> list[str]:
+        tables = [file for file in source.record_files if _is_table(source, file) or _is_token_file(file)]
+        pairs = [] if tables else list(paired_files(source, ".txt", ".caption"))
+        return tables or ([] if any(_COORDINATES.match(first_line(file)) for file in pairs[:20]) else pairs)
+
+    def files(self, source: Source) -> list[str]:
+        if source.is_folder:
+            return source.of_split(self.recognise(source) or list(paired_files(source, ".txt", ".caption")))
+        return super().files(source)
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        pairs = paired_files(source, ".txt", ".caption")
+        by_image: dict[tuple[str, object], Sample] = {}
+        for file in files:
+            for sample in _samples(source, file, pairs):
+                place = sample.image.path, sample.image.span
+                if first := by_image.get(place):
+                    sample = replace(first, key=min(first.key, sample.key), captions=first.captions + sample.captions)
+                by_image[place] = sample
+        if any(file in pairs for file in files) and (bare := len(source.image_stems) - len(pairs)) > 0:
+            source.notes["images without a caption file are left out"] += bare
+        yield from by_image.values()
+
+
+def _is_table(source: Source, file: str) -> bool:
+    record = source.peek(file)
+    other = any(record.has(role) for role in ("turns", "question", "boxes", "quads", "words"))
+    return record.has("image") and record.has("caption") and not other and not coco_kind(file)
+
+
+def _is_token_file(file: str) -> bool:
+    return storage.suffix(file) in (".txt", ".token", ".tsv") and _TOKEN_LINE.match(first_line(file)) is not None
+
+
+def _samples(source: Source, file: str, pairs: Mapping[str, str]) -> Iterator[Sample]:
+    if file in pairs:
+        image = source.paired_image(pairs[file])
+        yield Sample(posixpath.splitext(image.name)[0], (image,), captions=(read_text(file).strip(),))
+    elif _is_token_file(file):
+        for number, line in read_lines(file):
+            if sample := source.attempt(f"{file}, line {number}", _from_token_line, source, file, line):
+                yield sample
+    else:
+        yield from source.each_record(file, lambda record: caption_sample(source, file, record))
+
+
+def _from_token_line(source: Source, file: str, line: str) -> Sample:
+    found = _TOKEN_LINE.match(line + "\t")
+    if found is None:
+        raise DataError("expected an image's name, a tab and a caption.")
+    return Sample(images=(source.image(found[1], file),), captions=(found[2].strip(),))
+
+
+def caption_sample(source: Source, file: str, record: Record) -> Sample:
+    name = record.need("image")
+    if record.get("filepath") and record.get("filename"):  # Karpathy's splits keep the folder apart.
+        name = f"{record.get('filepath')}/{record.get('filename')}" if "." not in record.get("filepath") else name
+    if isinstance(name, list):
+        if len(name) != 1:
+            raise DataError(f"a caption needs one image, not {len(name)}. Use the llava format for several.")
+        name = name[0]
+    value = record.get("caption") if record.has("caption") else record.need("caption")
+    captions = tuple(map(_caption, as_texts(value))) or ("",)
+    fields = record.others("id", "image", "caption")
+    return Sample(record.key(), (source.image(name, file),), captions=captions, fields=fields)
+
+
+def _caption(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = value.get("raw") or Record(value).need("caption")
+    return as_text(value, "caption").strip()

@@ -1,0 +1,32 @@
+"""COCO's caption files."""
+
+from collections.abc import Iterator, Sequence
+
+from lit_mm.samples import Sample
+from lit_mm.sources.coco_files import annotated_images, coco_kind
+from lit_mm.sources.jsonfiles import read_document
+from lit_mm.sources.records import Record, as_text
+from lit_mm.sources.source import Reader, Source
+
+
+class CocoCaptions(Reader):
+    """One sample per image, with all its captions."""
+
+    task = "caption"
+    provides = ("captions",)
+
+    def recognise(self, source: Source) -> list[str]:
+        return [file for file in source.record_files if coco_kind(file) == "caption"]
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        for file in files:
+            document = Record(read_document(file))
+            for key, image, captions, fields in annotated_images(source, file, document, _caption):
+                if captions or not document.get("annotations"):
+                    yield Sample(key, (image,), captions=tuple(captions), fields=fields)
+                else:
+                    source.notes["images without a caption are left out"] += 1
+
+
+def _caption(record: Record) -> str:
+    return as_text(record.get("caption") if record.has("caption") else record.need("caption"), "caption")

@@ -1,0 +1,112 @@
+"""Conversations as LLaVA, ShareGPT and OpenAI-style messages write them."""
+
+import base64
+import binascii
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from lit_mm.errors import DataError
+from lit_mm.samples import ImageRef, Message, Sample
+from lit_mm.sources import jsonfiles, storage
+from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, as_texts
+from lit_mm.sources.source import Reader, Source
+
+LITERAL_MARKER = "<\u2060image>"
+"""Stands for `<image>` inside a typed text part, where it is text and not a marker."""
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "model", "chatgpt", "bot"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+
+
+class Llava(Reader):
+    task = "chat"
+    provides = ("turns",)
+
+    def recognise(self, source: Source) -> list[str]:
+        found = [file for file in source.record_files if _is_chat(source, file)]
+        stills = [file for file in found if source.peek(file).get("videos", "video") is None]
+        if stills and len(stills) < len(found):
+            source.notes["files of video conversations are left out"] = len(found) - len(stills)
+        return stills or found
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        for file in files:
+            yield from source.each_record(file, partial(chat_sample, source, file))
+
+
+def _is_chat(source: Source, file: str) -> bool:
+    record = source.peek(file)
+    if not record.values and storage.suffix(file) in (".json", ".jsonl"):
+        return jsonfiles.first_key(file, ("conversations", "messages", "file_name", "question_id")) in (
+            "conversations",
+            "messages",
+        )
+    return record.has("turns") and not record.has("boxes") and not record.has("points")
+
+
+def chat_sample(source: Source, file: str, record: Record) -> Sample:
+    if record.get("videos", "video"):
+        raise DataError("the record holds a video, and only images can be read.")
+    listed = iter([_image(source, file, name) for name in as_texts(record.get("image"))])
+    images: list[ImageRef] = []
+    turns = [Message("system", as_text(text, "system prompt"))] if (text := record.get("system")) else []
+    for number, values in enumerate(as_cell_list(record.need("turns")), 1):
+        turn = Record(values)
+        role = as_text(turn.get("from", "role"), "role").strip().lower()
+        if role not in _ROLES:
+            raise DataError(f"turn {number} has the role {role!r}. Use one of: {', '.join(_ROLES)}.")
+        if not turn.has("value") and not turn.has("content") and not turn.has("text"):
+            raise DataError(f"turn {number} has neither `value` nor `content`.")
+        pieces = []
+        for part in as_list(turn.get("value", "content", "text")):
+            text, named = _part(part)
+            pieces.append(text)
+            for _ in range(text.count("<image>")):
+                if image := _image(source, file, named) if named else next(listed, None):
+                    images.append(image)
+        turns.append(Message(_ROLES[role], _joined(pieces), _indexes(turn, "boxes_seq"), _indexes(turn, "points_seq")))
+    fields = record.others("id", "image", "system", "turns")
+    return Sample(record.key(), (*images, *listed), turns=tuple(turns), fields=fields)
+
+
+def _part(part: Any) -> tuple[str, Any]:
+    """The part as text with markers, and the image that it names itself, if any."""
+    if not isinstance(part, dict):
+        return as_text(part, "turn"), None
+    record = Record(part)
+    kind = as_text(record.get("type") or ("text" if record.has("text") else "image"), "type").lower()
+    if kind in ("text", "input_text", "output_text"):
+        return as_text(record.get("text"), "text").replace("<image>", LITERAL_MARKER), None
+    if kind in ("image", "image_url", "input_image"):
+        return "<image>", record.get("image_url", "url", "image")
+    raise DataError(f"a turn holds a part of type {kind!r}; only text and images can be read.")
+
+
+def _joined(pieces: Sequence[str]) -> str:
+    """Two text parts in a row are kept apart by a newline, unless one brings white space of its own."""
+    text = ""
+    for piece in pieces:
+        touching = text and piece and not text[-1].isspace() and not piece[0].isspace()
+        text += "\n" + piece if touching and piece != "<image>" and not text.endswith("<image>") else piece
+    return text
+
+
+def _image(source: Source, file: str, name: Any) -> ImageRef:
+    url = name.get("url") if isinstance(name, dict) else name
+    if isinstance(url, str) and url.startswith("data:"):
+        try:
+            name = base64.b64decode(url.partition(",")[2])
+        except (binascii.Error, ValueError):
+            raise DataError("an image's data URL is not valid base64.") from None
+    return source.image(url.removeprefix("file://") if isinstance(name, str) else name, file)
+
+
+def _indexes(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:
+    groups = [as_list(group) for group in as_list(turn.get(name))]
+    if not all(str(index).isdecimal() for group in groups for index in group):
+        raise DataError(f"{name} must hold lists of indexes.")
+    return tuple(tuple(int(index) for index in group) for group in groups)

@@ -1,0 +1,107 @@
+"""Find the image files that annotations name, however the names were spelt."""
+
+import posixpath
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lit_mm.errors import DataError
+from lit_mm.samples import ImageRef
+from lit_mm.sources import storage
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".ppm", ".pgm", ".avif")
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+@dataclass
+class _Folder:
+    names: frozenset[str]
+    _loose: dict[str, list[str]] = field(default_factory=dict)
+
+    def spelling(self, name: str) -> str | None:
+        """The file or folder that `name` means: itself, else the only one that differs in case, accents or ending."""
+        if name in self.names:
+            return name
+        if not self._loose:
+            for real in self.names:
+                self._loose.setdefault(_loose(real), []).append(real)
+                if is_image(real):
+                    self._loose.setdefault(_loose(storage.stem(real)) + ".*", []).append(real)
+        bare = storage.stem(name) if is_image(name) else name
+        found = self._loose.get(_loose(name)) or self._loose.get(_loose(bare) + ".*") or []
+        return found[0] if len(found) == 1 else None
+
+
+class ImageFinder:
+    """Looks names up in folder listings, which costs one call per folder and not one per image."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, _Folder] = {}
+        self._last_root: dict[tuple[str, ...], str] = {}
+        self.found = 0
+        self.missing = 0
+        self.first_missing = ""
+        self.used: set[str] = set()
+        """The roots under which images were found."""
+        self.searched: set[str] = set()
+        """Folders that would change if a missing image were added."""
+
+    def _folder(self, path: str) -> _Folder:
+        if path not in self._folders:
+            files, folders = storage.list_folder(path)
+            self._folders[path] = _Folder(frozenset([*files, *folders]))
+        return self._folders[path]
+
+    def _under(self, root: str, parts: Sequence[str]) -> str | None:
+        path = root
+        for part in parts:
+            real = part if part.startswith(".") else self._folder(path).spelling(part)
+            if real is None:
+                return None
+            path = storage.parent(path) if real == ".." else f"{path.rstrip('/')}/{real}"
+        return path
+
+    def look(self, name: str, roots: tuple[str, ...]) -> str | None:
+        """The path of `name` under the first root that has it.
+
+        Folders at the front of a name are dropped only when it is absolute, as when it was written on another
+        machine, or when they repeat the root's own name.
+        """
+        if storage.is_remote(name):
+            return name
+        parts = [part for part in name.split("/") if part not in ("", ".")]
+        absolute = re.match(r"/|[A-Za-z]:/", name) is not None
+        if absolute and storage.exists(name):
+            return name
+        for start in range(len(parts)):
+            for root in roots:
+                fits = not start or absolute or _loose(posixpath.basename(root)) == _loose(parts[start - 1])
+                if fits and (path := self._under(root, parts[start:])):
+                    self._last_root[roots] = root
+                    self.used.add(root)
+                    return path
+        return None
+
+    def find(self, name: object, roots: tuple[str, ...], size: tuple[int, int] | None = None) -> ImageRef:
+        """A missing image keeps the path that it should have, and becomes a bad sample when it is read."""
+        if not isinstance(name, str | int) or not str(name).strip():
+            raise DataError(f"an image must be named by its path, not by {str(name)[:60]!r}.")
+        text = str(name).strip().replace("\\", "/")
+        path = self.look(text, roots)
+        if path is None:
+            path = storage.join(self._last_root.get(roots, roots[0]), text)
+            self.missing += 1
+            self.first_missing = self.first_missing or text
+            if len(self.searched) < 256:
+                self.searched.update((storage.parent(path), *roots))
+        else:
+            self.found += 1
+        return ImageRef(path, text, *(size or (None, None)))

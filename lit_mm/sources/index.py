@@ -1,0 +1,110 @@
+"""A source's samples in a memory-mapped Arrow file, which all workers and ranks of a machine share."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lit_mm.samples import Sample
+from lit_mm.sources import storage
+from lit_mm.sources.serialise import unpack
+
+VERSION = 1
+ROWS_PER_BATCH = 4096
+SCHEMA = pa.schema(
+    {
+        "key": pa.string(),
+        "key_hash": pa.uint64(),
+        "content": pa.large_string(),
+        "locations": pa.large_string(),
+        # Of the first image: its file name, its name in the annotations, and where it is. 0 without one.
+        "file_hash": pa.uint64(),
+        "name_hash": pa.uint64(),
+        "path_hash": pa.uint64(),
+        "answer_size": pa.int32(),
+        # Per object: an index into the summary's categories, the box's short side, and whether it is ignored.
+        "object_category": pa.list_(pa.int32()),
+        "object_side": pa.list_(pa.float32()),
+        "object_ignored": pa.list_(pa.bool_()),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    size: int
+    fingerprint: str
+    """Of the keys and the content, whatever folder the dataset is in."""
+    provides: list[str]
+    """The fields of `Sample` that at least one sample fills."""
+    categories: list[str]
+    problems: list[str]
+    notes: dict[str, int]
+    found_images: int
+    missing_images: int
+    first_missing: str
+    image_roots: list[str] = field(default_factory=list)
+    watched: dict[str, str] = field(default_factory=dict)
+    """Stamps of the folders in which missing images may yet appear."""
+
+
+class Index:
+    """Pickles as its path: each process maps the file for itself."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (self.path,)
+
+    @cached_property
+    def _reader(self) -> pa.ipc.RecordBatchFileReader:
+        return pa.ipc.open_file(pa.memory_map(str(self.path)))
+
+    @cached_property
+    def _batches(self) -> list[pa.RecordBatch]:
+        return [self._reader.get_batch(number) for number in range(self._reader.num_record_batches - 1)]
+
+    @cached_property
+    def summary(self) -> Summary:
+        """It is known only at the end of a build, so it rides on a last, empty batch."""
+        _, metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1)
+        return Summary(**json.loads(metadata[b"summary"]))
+
+    def is_current(self) -> bool:
+        """Whether the file is whole, and the images are still where they were looked for."""
+        try:
+            summary = self.summary
+            whole = sum(batch.num_rows for batch in self._batches) == summary.size
+        except (OSError, pa.ArrowException, ValueError, KeyError, TypeError):
+            return False
+        return (
+            whole
+            and all(storage.exists(root) for root in summary.image_roots)
+            and all(storage.stamp(folder) == stamp for folder, stamp in summary.watched.items())
+        )
+
+    def __len__(self) -> int:
+        return self.summary.size
+
+    def key(self, row: int) -> str:
+        return self._batches[row // ROWS_PER_BATCH].column(0)[row % ROWS_PER_BATCH].as_py()
+
+    def __getitem__(self, row: int) -> Sample:
+        batch, at = self._batches[row // ROWS_PER_BATCH], row % ROWS_PER_BATCH
+        return unpack(*(batch.column(number)[at].as_py() for number in (0, 2, 3)))
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (self[row] for row in range(len(self)))
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return pa.chunked_array([batch.column(name) for batch in self._batches], SCHEMA.field(name).type)
+
+    def numbers(self, name: str) -> NDArray[Any]:
+        return np.asarray(self.column(name).to_numpy())

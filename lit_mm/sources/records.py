@@ -1,0 +1,237 @@
+"""Records from JSON, JSON Lines, CSV and Parquet files, with fields found under their usual names."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+
+from lit_mm.errors import DataError
+from lit_mm.sources import jsonfiles, storage, tables
+from lit_mm.sources.textfiles import open_text
+
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet")
+
+FIELDS: dict[str, tuple[str, ...]] = {
+    "id": ("dataid", "question_id", "qid", "id", "uid", "key"),
+    "image": (
+        *("image", "images", "image_path", "image_name", "image_file", "file_name", "file_path"),
+        *("img", "img_path", "img_name", "file", "path"),
+    ),
+    "image_id": ("image_id",),
+    "caption": ("caption", "captions", "sentences", "comment", "description", "title", "text"),
+    "turns": ("conversations", "messages", "conversation"),
+    "system": ("system",),
+    "question": ("question", "query"),
+    "answer": ("answers", "answer", "multiple_choice_answer"),
+    "weights": ("answer_weights", "weights"),
+    "split": ("split",),
+    "text": ("text", "ground_truth", "transcript", "transcription", "text_sequence"),
+    "words": ("words",),
+    "boxes": ("boxes", "bboxes", "bbox", "bndboxes"),
+    "quads": ("obboxes", "obbox", "quads", "oriented_boxes"),
+    "categories": ("categories", "labels", "category", "label"),
+    "parallels": ("parallels",),
+    "points": ("points",),
+    "phrase": ("expression", "phrase"),
+}
+"""For each role that `columns` can name, the fields that fill it by default, in order of preference."""
+
+_fold = lru_cache(maxsize=4096)(tables.fold)
+_FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
+_WRAPPERS = ("data", "annotations", "questions", "records", "items", "samples", "rows", "images")
+
+
+class Record:
+    """A mapping whose keys match in any case, and by role."""
+
+    def __init__(self, values: Any, columns: Mapping[str, str] | None = None) -> None:
+        if isinstance(values, DataError):
+            raise values
+        if not isinstance(values, Mapping):
+            raise DataError(f"expected an object with named fields, found {_shown(values)}.")
+        self.values = values
+        self._folded = {_fold(key): value for key, value in values.items()}
+        self._columns = columns or {}
+
+    def _names(self, role: str) -> tuple[str, ...]:
+        return (_fold(self._columns[role]),) if role in self._columns else _FOLDED.get(role) or (_fold(role),)
+
+    def has(self, role: str) -> bool:
+        return any(name in self._folded for name in self._names(role))
+
+    def get(self, *roles: str) -> Any:
+        """The first value under these roles that is neither null nor empty text."""
+        for role in roles:
+            for name in self._names(role):
+                if (value := self._folded.get(name)) is not None and value != "":
+                    return value
+        return None
+
+    def need(self, role: str) -> Any:
+        value = self.get(role)
+        if value is not None:
+            return value
+        name = self._columns.get(role, role)
+        if self.has(role):
+            raise DataError(f"the {name} is empty.")
+        hint = f" Name the right one with `columns: {{{role}: FIELD}}`." if role in FIELDS else ""
+        raise DataError(f"no {name!r} field among {', '.join(map(str, self.values)) or 'none'}.{hint}")
+
+    def key(self) -> str:
+        value = self.get("id")
+        return "" if value is None else as_id(value)
+
+    def others(self, *used: str) -> dict[str, Any]:
+        """The plain values that fill none of the `used` roles."""
+        taken = {name for role in used for name in self._names(role)}
+        return {
+            str(key): value
+            for key, value in self.values.items()
+            if isinstance(value, str | int | float) and key != "" and _fold(key) not in taken
+        }
+
+
+def read_records(path: str, columns: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Each raw record with its place in the file. A list wrapped in an object, as in `{"data": [...]}`, is opened."""
+    if storage.suffix(path) == ".parquet":
+        yield from _parquet_rows(path)
+    elif _is_json(path):
+        for place, value in jsonfiles.read_values(path):
+            if (inner := _unwrapped(value)) is None:
+                yield place, value
+            else:
+                yield from ((f"record {number}", item) for number, item in enumerate(inner, 1))
+    elif header := _header(path, columns):
+        yield from tables.read_rows(path, header)
+    else:
+        raise DataError(
+            f"{path}: found neither JSON nor a header row with known column names. "
+            "Add a header, or name its columns with `columns: {image: FIELD, ...}`."
+        )
+
+
+def peek(path: str, columns: Mapping[str, str]) -> Record:
+    """The first record, for telling formats apart; an empty one if it cannot be had cheaply."""
+    value: Any = None
+    try:
+        if storage.suffix(path) == ".parquet":
+            value = next(_parquet_rows(path), (None, None))[1]
+        elif _is_json(path):
+            value = jsonfiles.first_value(path)
+            value = (_unwrapped(value) or [value])[0]
+        elif header := _header(path, columns):
+            value = dict.fromkeys(header.names)
+    except DataError:
+        pass
+    return Record(value if isinstance(value, Mapping) else {}, columns)
+
+
+def _is_json(path: str) -> bool:
+    with open_text(path, sniffing=True) as file:
+        start = file.read(4096).lstrip("\ufeff \n\t")
+    return storage.suffix(path) in (".json", ".jsonl", ".ndjson") or start.lstrip("[ \n\t").startswith('{"')
+
+
+def _header(path: str, columns: Mapping[str, str]) -> tables.Header | None:
+    return tables.find_header(path, {*map(_fold, columns.values()), *(n for names in _FOLDED.values() for n in names)})
+
+
+def _unwrapped(value: Any) -> list[Any] | None:
+    if not isinstance(value, dict):
+        return None
+    for name in _WRAPPERS:
+        inner = value.get(name)
+        if isinstance(inner, list) and inner and isinstance(inner[0], dict):
+            record = Record(value)
+            own = any(record.has(role) for role in ("turns", "question", "caption", "boxes"))
+            return None if own and name != "data" else inner
+    return None
+
+
+def _parquet_rows(path: str) -> Iterator[tuple[str, Any]]:
+    import pyarrow.parquet as pq
+
+    try:
+        with storage.open_file(path) as file:
+            batches = pq.ParquetFile(file).iter_batches(batch_size=256)
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+    except pa.ArrowException as error:
+        raise DataError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _shown(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def as_id(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise DataError(f"an id must be text or a number, not {_shown(value)}.")
+    return str(value).strip()
+
+
+def as_text(value: Any, what: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, str | int | float):
+        raise DataError(f"the {what} must be text, not {_shown(value)}.")
+    return str(value)
+
+
+def as_number(value: Any, what: str) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise DataError(f"{what} must be a number, not {_shown(value)}.")
+    return number
+
+
+def as_flag(value: Any, what: str) -> bool:
+    text = str(value).strip().lower()
+    if value is None or text in ("", "false", "no", "unspecified"):
+        return False
+    return text in ("true", "yes") or as_number(value, what) != 0
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list as it is, nothing as an empty list, and anything else as a list of one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_cell_list(value: Any) -> list[Any]:
+    """As `as_list`, and a list that a spreadsheet cell holds as text, `["a", "b"]` or `['a', 'b']`, is opened."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        import ast
+
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return as_list(parse(value.strip()))
+            except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                continue
+    return as_list(value)
+
+
+def as_texts(value: Any) -> list[Any]:
+    """One text or several. Text such as `[0.1, 0.2]` stays text: only a list of quoted strings is opened."""
+    items = as_cell_list(value)
+    return [value] if isinstance(value, str) and not (items and all(isinstance(i, str) for i in items)) else items
+
+
+def as_numbers(value: Any, what: str, count: int | None = None) -> tuple[float, ...]:
+    items = [number for item in as_cell_list(value) for number in as_list(item)]
+    if count is not None and len(items) != count:
+        raise DataError(f"{what} must be {count} numbers, not {_shown(value)}.")
+    return tuple(as_number(item, what) for item in items)

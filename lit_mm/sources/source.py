@@ -1,0 +1,215 @@
+"""Where a dataset is, and what every reader needs to walk it."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+from lit_mm.errors import ConfigError, DataError, check_choice
+from lit_mm.samples import ImageRef, Sample
+from lit_mm.sources import storage
+from lit_mm.sources.images import ImageFinder, is_image
+from lit_mm.sources.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
+
+T = TypeVar("T")
+_SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test|dev)(?:ing|id|idation)?(?:set|data)?(?![a-z])")
+
+
+def split_name(text: str) -> str | None:
+    """The split that a file or folder name speaks of: `val` for `captions_val2017.json` and for `validation`."""
+    found = _SPLIT.findall(text.lower())
+    return found[-1] if found else None
+
+
+def is_split(name: str) -> bool:
+    return _SPLIT.fullmatch(name.lower()) is not None
+
+
+def in_split(text: str, split: str) -> bool:
+    if is_split(split):
+        return split_name(text) == split_name(split)
+    return re.search(rf"(?<![a-z0-9]){re.escape(split.lower())}(?![a-z0-9])", text.lower()) is not None
+
+
+@dataclass
+class Source:
+    """A dataset's location, as the user gave it. Readers also report through it."""
+
+    path: str
+    images: str | None = None
+    split: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.path = storage.normalise(self.path)
+        self.images = None if self.images is None else storage.normalise(self.images)
+        self.split = None if self.split is None else str(self.split)
+        if not isinstance(self.columns, Mapping):
+            raise ConfigError(f"columns must map roles to fields, as in {{image: file}}, not {self.columns!r}.")
+        for role in self.columns:
+            check_choice("column role", role, FIELDS)
+        if not storage.exists(self.path) and not (re.search(r"[*?[{]", self.path) and self.files):
+            raise ConfigError(f"{self.path} does not exist. Set `path` to an annotation file, a folder or a glob.")
+        if self.images is not None and not storage.is_folder(self.images):
+            raise ConfigError(f"{self.images} is not a folder. Set `images` to the folder of the image files.")
+        self.finder = ImageFinder()
+        self.categories: list[str] = []
+        """Every category that the dataset declares, also those without an object."""
+        self.problems: list[str] = []
+        """Records that could not be read."""
+        self.notes: Counter[str] = Counter()
+        """What was left out or assumed, and how often."""
+        self.store: Callable[[bytes, str], ImageRef] | None = None
+        """Set while an index is built: keeps an image that exists only inside a record."""
+        self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._peeked: dict[str, Record] = {}
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return storage.is_folder(self.path)
+
+    @cached_property
+    def is_file(self) -> bool:
+        return not self.is_folder and storage.exists(self.path)
+
+    @cached_property
+    def folder(self) -> str:
+        if self.is_folder:
+            return self.path
+        return storage.parent(self.path if self.is_file else re.split(r"[*?[{]", self.path)[0] + "_")
+
+    @cached_property
+    def files(self) -> list[str]:
+        """Every file that `path` covers."""
+        if self.is_folder:
+            return list(storage.walk(self.path))
+        return [self.path] if self.is_file else storage.expand(self.path)
+
+    def relative(self, path: str) -> str:
+        return path.removeprefix(self.folder).lstrip("/") if path.startswith(self.folder + "/") else path
+
+    def with_suffix(self, *suffixes: str) -> list[str]:
+        return [file for file in self.files if storage.suffix(file) in suffixes]
+
+    @cached_property
+    def image_stems(self) -> dict[str, str]:
+        """Each image under `path`, by its path without the extension."""
+        return {posixpath.splitext(file)[0]: file for file in self.files if is_image(file)}
+
+    @cached_property
+    def record_files(self) -> list[str]:
+        """Files that may hold many records: in a folder, those that are not named after one image."""
+        if not self.is_folder:
+            return [file for file in self.files if not is_image(file)]
+        stems = {posixpath.basename(stem) for stem in self.image_stems}
+        found = [file for file in self.with_suffix(*RECORD_SUFFIXES, ".token") if storage.stem(file) not in stems]
+        crowded = {folder for folder, n in Counter(map(storage.parent, found)).items() if n > 2048}
+        return [file for file in found if storage.parent(file) not in crowded]
+
+    def peek(self, file: str) -> Record:
+        if file not in self._peeked:
+            self._peeked[file] = peek(file, self.columns)
+        return self._peeked[file]
+
+    def of_split(self, files: Sequence[str]) -> list[str]:
+        """Those of `files` whose path, or whose records' own `split` field, can serve the split."""
+        if self.split is None:
+            splits = sorted({name for file in files if (name := split_name(self.relative(file)))})
+            if len(splits) > 1:
+                self.notes[f"the splits {' and '.join(splits)} are read as one. Set `split` to choose"] = 1
+            return list(files)
+        chosen = [file for file in files if in_split(self.relative(file), self.split)]
+        if not chosen and len(files) <= 2048:
+            chosen = [file for file in files if not is_image(file) and self.peek(file).has("split")]
+        if not chosen and in_split(posixpath.basename(self.folder), self.split):
+            chosen = [file for file in files if not split_name(self.relative(file))]
+        if files and not chosen:
+            known = sorted({name for file in files if (name := split_name(self.relative(file)))})
+            fix = f"It has: {', '.join(known)}." if known else "It has no splits: remove `split`, or use `holdout`."
+            raise ConfigError(f"{self.path} has no split {self.split!r}. {fix}")
+        return chosen
+
+    def roots(self, file: str, *usual: str) -> tuple[str, ...]:
+        """The folders in which the images of an annotation file may be, the likeliest first."""
+        here, name = storage.parent(file), storage.stem(file) if file in self._few_files else ""
+        if (here, name, *usual) not in self._roots:
+            split = split_name(name) or split_name(posixpath.basename(here)) or self.split
+            bases = [self.images] if self.images else [here, storage.parent(here), self.folder]
+            found: list[str] = []
+            for base in bases:
+                for holder in (base, *self._subfolders(base, ("images", "image", "imgs", "img", "jpegimages"))):
+                    inner = storage.list_folder(holder).folders
+                    splits = [folder for folder in inner if split and in_split(folder, split)]
+                    splits.sort(key=lambda folder: folder not in name)
+                    named = self._subfolders(holder, [name.lower(), *(folder.lower() for folder in usual)])
+                    found += [*named, *(f"{holder}/{folder}" for folder in splits), holder]
+            self._roots[(here, name, *usual)] = tuple(dict.fromkeys([self.images, *found] if self.images else found))
+        return self._roots[(here, name, *usual)]
+
+    @cached_property
+    def _few_files(self) -> frozenset[str]:
+        return frozenset(self.record_files if len(self.record_files) <= 64 else ())
+
+    @staticmethod
+    def _subfolders(folder: str, names: Iterable[str]) -> list[str]:
+        real = {name.lower(): name for name in storage.list_folder(folder).folders}
+        return [f"{folder}/{real[name]}" for name in names if name in real]
+
+    def image(self, name: Any, file: str, size: tuple[int, int] | None = None) -> ImageRef:
+        """The image that a record of `file` names, or holds as bytes in the manner of Hugging Face datasets."""
+        if isinstance(name, Mapping):
+            name = name.get("bytes") or name.get("path") or name.get("url") or name.get("file_name")
+        if isinstance(name, bytes) and self.store is not None:
+            return self.store(name, "")
+        return self.finder.find(name, self.roots(file), size)
+
+    def paired_image(self, path: str, size: tuple[int, int] | None = None) -> ImageRef:
+        """An image that was found by listing a folder, named by its place under that folder."""
+        root = self.images or self.folder
+        name = path.removeprefix(root + "/") if path.startswith(root + "/") else posixpath.basename(path)
+        self.finder.found += 1
+        self.finder.used.add(storage.parent(path))
+        return ImageRef(path, name, *(size or (None, None)))
+
+    def attempt(self, where: str, parse: Callable[..., T], *arguments: Any) -> T | None:
+        """`parse(*arguments)`. A `DataError` is kept as a problem at `where`, so that reading can go on."""
+        try:
+            return parse(*arguments)
+        except DataError as error:
+            self.problems.append(str(error) if str(error).startswith(where) else f"{where}: {error}")
+            return None
+
+    def each_record(self, file: str, parse: Callable[[Record], T | None]) -> Iterator[T]:
+        """`parse` of each record of the file that is in the split."""
+
+        def one(values: Any) -> T | None:
+            record = Record(values, self.columns)
+            own = as_text(record.get("split"), "split")
+            return parse(record) if not (self.split and own) or in_split(own, self.split) else None
+
+        for place, values in read_records(file, self.columns):
+            if (result := self.attempt(f"{file}, {place}", one, values)) is not None:
+                yield result
+
+
+class Reader:
+    """A file format. Subclasses list a source's annotation files and yield its samples."""
+
+    task: ClassVar[str] = "caption"
+    """The task that an entry gets when it names none."""
+    provides: ClassVar[tuple[str, ...]] = ()
+    """The fields of `Sample` that the format can fill. It breaks the tie when a folder holds several formats."""
+
+    def recognise(self, source: Source) -> list[str]:
+        """The files that are surely in this format."""
+        return []
+
+    def files(self, source: Source) -> list[str]:
+        """The files to read. The index is built again when one of them changes."""
+        return source.of_split(self.recognise(source) if source.is_folder else source.files)
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        raise NotImplementedError

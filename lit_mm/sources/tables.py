@@ -1,0 +1,97 @@
+"""Delimited text as spreadsheets save it: any common delimiter, a title above the header, blank rows."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from lit_mm.errors import DataError
+from lit_mm.sources.textfiles import open_text
+
+_DELIMITERS = "\t,;|"
+
+
+def fold(name: object) -> str:
+    """`Image Name`, `image_name` and `imageName` are one field."""
+    return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
+
+
+@dataclass(frozen=True)
+class Header:
+    names: tuple[str, ...]
+    delimiter: str
+    line: int
+
+
+def find_header(path: str, known: Collection[str]) -> Header | None:
+    """The row near the top in which most cells are `known` (folded) field names."""
+    with open_text(path, sniffing=True) as file:
+        lines = list(itertools.islice(iter(lambda: file.readline(1 << 16), ""), 20))
+    best, most = None, 0
+    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error:
+            continue
+        found = len({fold(cell) for cell in cells} & set(known))
+        if found > most and (found > 1 or not any(re.search(r"\.\w{3,4}(#\d+)?$", cell) for cell in cells)):
+            best, most = Header(tuple(cell.strip() for cell in cells), delimiter, number), found
+    return best
+
+
+def read_rows(path: str, header: Header) -> Iterator[tuple[str, dict[str, str] | DataError]]:
+    """Each row under the header with its place, or the reason why its cells cannot be trusted."""
+    names = [fold(name) for name in header.names if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"{path}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
+    csv.field_size_limit(max(csv.field_size_limit(), 64 << 20))
+    with open_text(path) as file:
+        for line, cells in _split(itertools.islice(file, header.line, None), header, path):
+            if not any(cell.strip() for cell in cells) or [fold(cell) for cell in cells if cell] == names:
+                continue
+            if any(cell.strip() for cell in cells[len(header.names) :]):
+                cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
+                yield f"line {line}", DataError(cause)
+            else:
+                yield f"line {line}", dict(zip(header.names, cells, strict=False))
+
+
+def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:
+    """Rows with the number of their first line.
+
+    Tab-separated files often have no quoting at all, so a cell there may merely start with a quotation mark.
+    Such a row is split at its tabs; it must never swallow the rows after it.
+    """
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    number = header.line + 1
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if header.delimiter in "\t|" or (len(taken) == 1 and taken[0].count('"') % 2 == 0):
+                yield from ((number + n, _split_line(line, header.delimiter)) for n, line in enumerate(taken))
+            else:
+                raise DataError(f"{path}, line {number}: a quotation mark is never closed ({error}).") from None
+        else:
+            if cells is None:
+                return
+            yield number, cells
+        number += len(taken)
+        taken.clear()
+
+
+def _split_line(line: str, delimiter: str) -> list[str]:
+    line = line.rstrip("\n")
+    padded = re.sub(rf'"[ \xa0]+(?={re.escape(delimiter)}|$)', '"', line)
+    try:
+        return next(csv.reader([padded], delimiter=delimiter, skipinitialspace=True, strict=True), [])
+    except csv.Error:
+        return line.split(delimiter)

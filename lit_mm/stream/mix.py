@@ -1,0 +1,48 @@
+"""One endless stream over several entries."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lit_mm.seeding import stable_hash
+from lit_mm.stream.shuffle import shuffled
+
+
+class Draw(NamedTuple):
+    entry: int
+    sample: int
+    visit: int
+    """How many passes over the entry came before."""
+
+
+def quotas(
+    sizes: Sequence[int], weights: Sequence[float] | None, repeats: Sequence[float], temperature: float = 1.0
+) -> tuple[tuple[int, ...], int]:
+    """Each entry's share of the stream as whole numbers, and the samples in an epoch.
+
+    Without weights or a temperature, an epoch is exactly every sample `repeat` times.
+    """
+    natural = tuple(max(1, round(size * repeat)) for size, repeat in zip(sizes, repeats, strict=True))
+    if weights is None and temperature == 1:
+        return natural, sum(natural)
+    base = weights or natural
+    shares = [(value / max(base)) ** (1 / temperature) for value in base]
+    return tuple(max(1, round(share * 720_720_000)) for share in shares), sum(natural)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Entries are interleaved evenly, not drawn by chance: any stretch of the stream has the right shares."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    quotas: tuple[int, ...]
+    seed: int
+
+    def __getitem__(self, position: int) -> Draw:
+        rest, entry = sum(self.quotas), 0
+        # Each entry takes its positions as Bresenham's line takes its steps, and passes the others on.
+        while (taken := position * self.quotas[entry] // rest) == (position + 1) * self.quotas[entry] // rest:
+            position, rest, entry = position - taken, rest - self.quotas[entry], entry + 1
+        visit, index = divmod(taken, self.sizes[entry])
+        return Draw(entry, shuffled(index, self.sizes[entry], stable_hash(self.seed, self.names[entry], visit)), visit)

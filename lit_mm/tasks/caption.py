@@ -1,0 +1,38 @@
+"""Describe the image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, assistant, user
+from lit_mm.samples import Sample
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+def captions_of(sample: Sample, split_lines: bool) -> list[str]:
+    """The captions that are not empty, or else one empty one, which makes a bad sample except in prediction."""
+    texts = [line for text in sample.captions for line in text.splitlines()] if split_lines else sample.captions
+    return [text.strip() for text in texts if text.strip()] or [""]
+
+
+@dataclass
+class Caption:
+    """One caption and one prompt are drawn per visit; all captions are references in evaluation."""
+
+    prompts: Sequence[str] = default_prompts()["caption"]
+    split_lines: bool = False
+    """Treat each line of a caption as a caption of its own."""
+
+    needs: ClassVar = ("captions",)
+    prompt_lists: ClassVar = {"prompts": "caption"}
+
+    def __post_init__(self) -> None:
+        self.prompts = as_prompts(self.prompts)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        captions = captions_of(sample, self.split_lines)
+        return Conversation(
+            user(sample.image, pick(rng, self.prompts)), assistant(pick(rng, captions)), references=captions
+        )

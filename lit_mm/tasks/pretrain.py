@@ -1,0 +1,40 @@
+"""LLaVA's alignment stage."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, assistant, user
+from lit_mm.errors import BadSample
+from lit_mm.samples import Sample
+from lit_mm.tasks.caption import Caption, captions_of
+from lit_mm.tasks.prompts import pick
+
+
+@dataclass
+class Pretrain(Caption):
+    """Image, newline, caption, end token. A LLaVA record gives its answer, and its question is thrown away."""
+
+    chat_format: bool = False
+    """Put a drawn prompt and the chat template around it."""
+
+    needs: ClassVar = ("captions", "turns")
+    prompt_lists: ClassVar = {"prompts": "pretrain"}
+
+    @property
+    def template(self) -> str | None:
+        return None if self.chat_format else "plain"
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        if not sample.captions:
+            answers = tuple(turn.text for turn in sample.turns if turn.role == "assistant")
+            if len(answers) > 1 or len(sample.images) > 1:
+                raise BadSample(
+                    f"pretrain takes one image and one answer, not {len(sample.images)} and {len(answers)}."
+                )
+            sample = replace(sample, captions=answers)
+        if self.chat_format:
+            return super().__call__(sample, rng)
+        captions = captions_of(sample, self.split_lines)
+        return Conversation(user(sample.image), assistant(pick(rng, captions)), references=captions)

@@ -1,0 +1,243 @@
+"""Boxes and points as text, and back. A shape is 2, 4 or 8 numbers, in pixels of the model's input."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lit_mm.errors import check_choice, check_count
+from lit_mm.samples import Polygon, Size
+from lit_mm.text.masking import Text
+
+NOTHING = "There is none."
+_NUMBER = r"-?(?:\d{1,9}(?:\.\d{0,20})?|\.\d{1,20})"
+_NUMBERS = re.compile(rf"(?<![\d.]){_NUMBER}")
+
+
+class Group(NamedTuple):
+    """Shapes under one label, which may be empty."""
+
+    label: str
+    shapes: Sequence[Polygon]
+    complete: bool = True
+    """False keeps the loss off whatever says that the group ends here."""
+
+
+class Codec:
+    def tokens(self) -> tuple[str, ...]:
+        """Tokens that the tokenizer must have."""
+        return ()
+
+    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
+        raise NotImplementedError
+
+    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        """Label and numbers, in pixels, of everything that looks like a shape, however many numbers it has."""
+        raise NotImplementedError
+
+    def parse(self, text: str, size: Size, numbers: int = 4) -> tuple[list[tuple[str, Polygon]], bool]:
+        """The shapes that can be read, and whether that was all of them. `numbers` is how many a box should have."""
+        found = list(self.scan(text, size, numbers))
+        shapes = [(label.strip(" \t\n,;:."), shape) for label, shape in found if len(shape) in (2, 4, 8)]
+        return shapes, len(shapes) == len(found)
+
+
+def _fractions(shape: Polygon, size: Size) -> list[float]:
+    return [min(max(value / size[axis % 2], 0.0), 1.0) for axis, value in enumerate(shape)]
+
+
+def _pixels(fractions: Sequence[float], size: Size) -> Polygon:
+    return tuple(value * size[axis % 2] for axis, value in enumerate(fractions))
+
+
+def _numbers(text: str, unit: float = 1.0) -> list[float]:
+    return [float(number) / unit for number in _NUMBERS.findall(text)]
+
+
+def _whole(values: list[float], closed: bool, numbers: int) -> list[float]:
+    """Two numbers at a cut-off end are the start of a box, not a point."""
+    return values if closed or len(values) == numbers else []
+
+
+@dataclass(frozen=True)
+class Plain(Codec):
+    """Shikra's and LLaVA's form: `cat [0.120,0.300,0.560,0.910;0.100,...]`, a line per category."""
+
+    decimals: int = 3
+
+    def __post_init__(self) -> None:
+        check_count("decimals", self.decimals)
+
+    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
+        pieces = []
+        for number, (label, shapes, complete) in enumerate(groups):
+            body = ";".join(",".join(f"{v:.{self.decimals}f}" for v in _fractions(shape, size)) for shape in shapes)
+            pieces += [Text("\n" * bool(number), loss=groups[number - 1].complete)]
+            pieces += [Text(f"{label} [{body}" if label else f"[{body}"), Text("]", loss=complete)]
+        return [piece for piece in pieces if piece.text]
+
+    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        label, at = "", 0
+        for found in re.finditer(r"\[\s*(-?[\d.][^\[\]\n]*)(\]?)", text):
+            if "," not in found[1] and " " not in found[1] and found[2]:
+                continue  # A number in brackets, as a category's name may have.
+            label = text[at : found.start()].strip(" \n,;[]").rpartition("\n")[2] or label
+            *closed, last = found[1].split(";")
+            for values in (*map(_numbers, closed), _whole(_numbers(last), bool(found[2]), numbers)):
+                yield label, _pixels(values, size)
+            at = found.end()
+
+
+_WRAPPINGS = {
+    "qwen": ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),
+    "qwen2": (
+        "<|object_ref_start|>",
+        "<|object_ref_end|>",
+        "<|box_start|>",
+        "<|box_end|>",
+        "<|quad_start|>",
+        "<|quad_end|>",
+    ),
+    "internvl": ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),
+}
+
+
+@dataclass(frozen=True)
+class Thousandths(Codec):
+    """Whole numbers from 0 to 1000, wrapped as `qwen` (Qwen-VL), `qwen2` (Qwen2-VL) or `internvl` does."""
+
+    style: str | None = None
+    """Default: the one whose tokens the tokenizer has, else `qwen`."""
+    known_tokens: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        own = (
+            "qwen2"
+            if "<|box_start|>" in self.known_tokens
+            else "internvl"
+            if "<IMG_CONTEXT>" in self.known_tokens
+            else "qwen"
+        )
+        object.__setattr__(self, "style", self.style or own)
+        object.__setattr__(self, "known_tokens", ())
+        check_choice("thousandths style", self.style, _WRAPPINGS)
+
+    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
+        marks = _WRAPPINGS[str(self.style)]
+        pieces = []
+        for number, (label, shapes, complete) in enumerate(groups):
+            if label:
+                pieces += [
+                    Text(marks[0], True, number == 0 or groups[number - 1].complete),
+                    Text(label),
+                    Text(marks[1], True),
+                ]
+            start, end = marks[4:] if len(shapes[0]) == 8 else marks[2:4]
+            rows = [[round(1000 * value) for value in _fractions(shape, size)] for shape in shapes]
+            if self.style == "internvl":
+                pieces += [Text(start + json.dumps(rows)[:-1], True), Text("]" + end, True, complete)]
+            else:
+                pairs = (",".join(f"({x},{y})" for x, y in zip(row[0::2], row[1::2], strict=True)) for row in rows)
+                pieces += [Text(start + body + end, True) for body in pairs]
+        return pieces
+
+    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        ref, ref_end, box, box_end, quad, quad_end = map(re.escape, _WRAPPINGS[str(self.style)])
+        label = ""
+        for found in re.finditer(
+            rf"{ref}((?:(?!{ref}).)*?){ref_end}|(?:{box}|{quad})([^<]*)({box_end}|{quad_end})?", text
+        ):
+            if found[1] is not None:
+                label = found[1]
+                continue
+            for body in [body for body in found[2].split("]") if _NUMBERS.search(body)] or [""]:
+                yield label, _pixels(_whole(_numbers(body, 1000), bool(found[3]), numbers), size)
+
+
+@dataclass(frozen=True)
+class Pixels(Codec):
+    """Qwen2.5-VL's form: `[{"bbox_2d": [12, 30, 56, 91], "label": "cat"}]`, in pixels of the resized input."""
+
+    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
+        pieces, settled = [Text("[")], True
+        for label, shapes, complete in groups:
+            for shape in shapes:
+                whole = [round(value) for value in _pixels(_fractions(shape, size), size)]
+                item = {
+                    {2: "point_2d", 4: "bbox_2d", 8: "quad_2d"}[len(shape)]: whole,
+                    **({"label": label} if label else {}),
+                }
+                pieces += [Text(", ", loss=settled)] * (len(pieces) > 1) + [Text(json.dumps(item, ensure_ascii=False))]
+                settled = True
+            settled = complete
+        return [*pieces, Text("]", loss=all(group.complete for group in groups))]
+
+    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        for item in re.findall(r'\{(?:"(?:[^"\\\n]|\\.)*"|[^{}])*', text):
+            shape = re.search(r"""_2d["']?\s*:\s*\[([^\[\]]*)(\]?)""", item)
+            named = re.search(r"""label["']?\s*:\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)')""", item)
+            try:
+                label = (json.loads(named[1], strict=False) if named[1] else named[2]) if named else ""
+            except ValueError:
+                label = ""
+            yield label, tuple(_whole(_numbers(shape[1]), bool(shape[2]), numbers)) if shape else ()
+
+
+@dataclass(frozen=True)
+class Bins(Codec):
+    """One token per number: `paligemma` (`<loc0123>`, y first, label last) or `florence` (`<loc_123>`, label first)."""
+
+    style: str | None = None
+    """Default: the one whose tokens the tokenizer has, else `paligemma`."""
+    bins: int | None = None
+    """Default: the style's own, 1024 or 1000."""
+    known_tokens: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "style", self.style or ("florence" if "<loc_0>" in self.known_tokens else "paligemma"))
+        object.__setattr__(self, "known_tokens", ())
+        check_choice("bins style", self.style, ("paligemma", "florence"))
+        check_count("bins", self._count, 2)
+
+    @property
+    def _count(self) -> int:
+        return self.bins if self.bins is not None else 1000 if self.style == "florence" else 1024
+
+    def _token(self, number: int) -> str:
+        return f"<loc_{number}>" if self.style == "florence" else f"<loc{number:04d}>"
+
+    def tokens(self) -> tuple[str, ...]:
+        return tuple(map(self._token, range(self._count)))
+
+    def _ordered(self, values: Sequence[float]) -> list[float]:
+        swap = self.style == "paligemma" and len(values) % 2 == 0
+        return [values[index ^ swap] for index in range(len(values))]
+
+    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
+        pieces: list[Text] = []
+        settled = True
+        for label, shapes, complete in groups:
+            for number, shape in enumerate(shapes):
+                bins = (min(int(v * self._count), self._count - 1) for v in self._ordered(_fractions(shape, size)))
+                located = Text("".join(map(self._token, bins)), True)
+                if self.style == "paligemma":
+                    pieces += [Text(" ; ", loss=settled)] * bool(pieces) + [located, Text(f" {label}" if label else "")]
+                else:  # Two points in a row would read as a box.
+                    pieces += [Text(label if number == 0 else " " * (len(shape) == 2)), located]
+                settled = True
+            settled = complete
+        return [piece for piece in pieces if piece.text]
+
+    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        parts = re.split(r"((?:<loc_?\d{1,9}>)+)", text)
+        label = ""
+        for before, run, after in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
+            label = after.partition(";")[0] if self.style == "paligemma" else before.strip() or label
+            values = [(int(number) + 0.5) / self._count for number in re.findall(r"\d+", run)]
+            for start in range(0, len(values), numbers):
+                shape = values[start : start + numbers]
+                yield label, _pixels(self._ordered(_whole(shape, len(values) == 2, numbers)), size)
+
+
+CODECS: dict[str, type[Codec]] = {"plain": Plain, "thousandths": Thousandths, "pixels": Pixels, "bins": Bins}

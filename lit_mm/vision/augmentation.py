@@ -1,0 +1,107 @@
+"""An entry's augmentation: a chain of geometric steps, then torchvision's photometric transforms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.random import Generator
+from torchvision.transforms import v2
+
+from lit_mm import components
+from lit_mm.errors import ConfigError, check_choice
+from lit_mm.vision.geometry import View
+from lit_mm.vision.steps import STEPS, Step
+
+PHOTOMETRIC: components.Registry = {
+    "color_jitter": v2.ColorJitter,
+    "grayscale": v2.RandomGrayscale,
+    "invert": v2.RandomInvert,
+    "sharpness": v2.RandomAdjustSharpness,
+    "blur": v2.GaussianBlur,
+}
+_MOVES_PIXELS = ("_geometry", "_auto_augment")
+
+_LIGHT = [{"name": "color_jitter", "brightness": 0.1, "contrast": 0.1}]
+_ON_CANVAS = {"name": "pad", "to": "canvas", "place": "top_left"}
+_TILT = {"name": "perspective", "distortion": 0.1, "p": 0.1}
+_INK = [
+    {"name": "color_jitter", "brightness": (0.8, 1.2), "contrast": (0.7, 1.0)},
+    {"name": "grayscale", "p": 0.5},
+    {"name": "invert", "p": 0.5},
+]
+_FOCUS = [{"name": "sharpness", "sharpness_factor": factor, "p": 0.5} for factor in (0, 2)]
+PRESETS: dict[str, Mapping[str, Any]] = {
+    "mild": {"geometry": [{"name": "pad", "to": "same", "grow": (1.0, 1.1), "place": "random"}], "photometric": _LIGHT},
+    "objects": {"geometry": [{"name": "crop", "scale": (0.7, 1.0)}, "flip"], "photometric": _LIGHT},
+    "document": {
+        "geometry": [
+            {"name": "resize", "fill": (960 / 1024, 1008 / 1024)},
+            {"name": "rotate", "degrees": 5},
+            _TILT,
+            _ON_CANVAS,
+        ],
+        "photometric": _INK + _FOCUS,
+    },
+    "paragraph": {
+        "geometry": [
+            {"name": "resize", "factor": (0.5, 2.0), "cap": "canvas"},
+            {"name": "rotate", "degrees": 1},
+            _TILT,
+            _ON_CANVAS,
+        ],
+        "photometric": _INK,
+    },
+    "identity": {"geometry": [{"name": "resize", "fill": 1.0}, _ON_CANVAS]},
+}
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    geometry: tuple[Step, ...] = ()
+    photometric: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+
+    @classmethod
+    def of(cls, spec: Any) -> "Augmentation":
+        """From a preset's name, a list of geometric steps, or a mapping of `geometry` and `photometric` lists."""
+        if not spec:
+            return cls()
+        if isinstance(spec, str):
+            check_choice("augmentation", spec, PRESETS)
+            spec = PRESETS[spec]
+        spec = spec if isinstance(spec, Mapping) else {"geometry": spec}
+        for key, steps in spec.items():
+            check_choice("augment key", key, ("geometry", "photometric"))
+            if isinstance(steps, str) or not isinstance(steps, Sequence):
+                raise ConfigError(f"augment.{key} must be a list of steps, not {steps!r}.")
+        geometry = tuple(components.build(step, STEPS, "geometry step") for step in spec.get("geometry", ()))
+        colour = tuple(components.build(step, PHOTOMETRIC, "photometric step") for step in spec.get("photometric", ()))
+        for step in (*geometry, *colour):
+            _refuse_hidden_geometry(step)
+        return cls(geometry, colour)
+
+    def move(self, view: View, rng: Generator) -> View:
+        for step in self.geometry:
+            view = step(view, rng)
+        return view
+
+    def recolour(self, image: torch.Tensor, seed: int) -> torch.Tensor:
+        """`image` is uint8 (3, H, W). torchvision draws from the global generator, so that is seeded and put back."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            changed = image
+            for step in self.photometric:
+                changed = step(changed)
+        if changed.shape != image.shape or changed.dtype != image.dtype:
+            raise ConfigError("a photometric step changed the image's shape or type; it must return uint8 of one size.")
+        return changed
+
+
+def _refuse_hidden_geometry(step: Any) -> None:
+    home = type(step).__module__
+    if home.startswith("torchvision") and home.endswith(_MOVES_PIXELS):
+        raise ConfigError(
+            f"torchvision's {type(step).__name__} moves pixels without their boxes. Use these steps: {', '.join(STEPS)}."
+        )
+    for inner in getattr(step, "transforms", ()):
+        _refuse_hidden_geometry(inner)

@@ -1,0 +1,52 @@
+"""Decode an image at the smallest scale that serves, to 8-bit RGB."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from lit_mm.errors import BadSample
+from lit_mm.samples import ImageRef
+from lit_mm.sources.headers import header_of, open_image
+from lit_mm.vision.geometry import Matrix, scaling
+
+Pixels = NDArray[np.uint8]
+"""(H, W, 3)."""
+
+
+class Decoded(NamedTuple):
+    pixels: Pixels
+    """As stored: an EXIF rotation is left to the one resample."""
+    to_upright: Matrix
+    """From these pixels to those of the upright image at full size."""
+
+
+def decode(image: ImageRef, scale: float = 1.0) -> Decoded:
+    """`scale` is the most by which any part will be magnified. A JPEG is decoded at 1/2, 1/4 or 1/8 if that serves."""
+    with open_image(image, whole=True) as opened:
+        header = header_of(opened)
+        if image.width is not None and header.upright != image.size:
+            raise BadSample(f"the image {image} changed its size while it was being read.")
+        width, height = opened.size
+        reduction = next(n for n in (8, 4, 2, 1) if n == 1 or (scale * n <= 1 + 1e-9 and min(width, height) >= n))
+        drafted = opened.draft("RGB", (width // reduction, height // reduction)) if reduction > 1 else None
+        reduction = round(width / drafted[1][2]) if drafted else 1
+        rgb = to_rgb(opened)
+        pixels = np.frombuffer(bytearray(rgb.tobytes()), np.uint8).reshape(rgb.height, rgb.width, 3)
+    to_upright = np.array([*header.to_upright(), 0, 0, 1], float).reshape(3, 3)
+    return Decoded(pixels, to_upright @ scaling(reduction, reduction))
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Transparency is laid on white, and deep images are scaled to 8 bits where Pillow would clip them."""
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image).astype(np.float32))
+        clear = values == image.info.get("transparency", np.nan)
+        top = float(values.max())
+        full = 65535 if image.mode != "F" else 1 if top <= 1 else 255 if top <= 255 else 65535
+        grey = np.where(clear, 255, values.clip(0) * (255 / max(full, top)) + 0.5)
+        return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

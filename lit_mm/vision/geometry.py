@@ -1,0 +1,139 @@
+"""A view of an image: one matrix, an output size, and the part of the output that shows the image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
+
+Matrix = NDArray[np.float64]
+MIN_VISIBLE = 0.3
+"""A box with less of its area in view is gone."""
+
+
+def scaling(x: float, y: float, shift_x: float = 0.0, shift_y: float = 0.0) -> Matrix:
+    return np.array([[x, 0.0, shift_x], [0.0, y, shift_y], [0.0, 0.0, 1.0]])
+
+
+def transform(matrix: Matrix | Sequence[Sequence[float]], polygon: Polygon) -> Polygon:
+    (a, b, c), (d, e, f), (g, h, i) = matrix.tolist() if isinstance(matrix, np.ndarray) else matrix
+    moved: list[float] = []
+    for x, y in zip(polygon[0::2], polygon[1::2], strict=True):
+        depth = g * x + h * y + i or 1e-12
+        moved += (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
+    return tuple(moved)
+
+
+def homography(source: Polygon, target: Polygon) -> Matrix:
+    """The matrix that takes four corners to four corners."""
+    rows = []
+    for x, y, u, v in zip(source[0::2], source[1::2], target[0::2], target[1::2], strict=True):
+        rows += [[x, y, 1, 0, 0, 0, -u * x, -u * y], [0, 0, 0, x, y, 1, -v * x, -v * y]]
+    return np.append(np.linalg.solve(np.array(rows, float), np.array(target, float)), 1.0).reshape(3, 3)
+
+
+def signed_area(polygon: Polygon) -> float:
+    xs, ys = polygon[0::2], polygon[1::2]
+    return sum(xs[n - 1] * ys[n] - xs[n] * ys[n - 1] for n in range(len(xs))) / 2
+
+
+def clip(polygon: Polygon, window: Polygon) -> Polygon:
+    """The part of `polygon` inside the convex `window` (Sutherland and Hodgman)."""
+    points = list(zip(polygon[0::2], polygon[1::2], strict=True)) if window else []
+    edges = list(zip(window[0::2], window[1::2], strict=True))
+    turn = 1 if signed_area(window) > 0 else -1
+    for (ax, ay), (bx, by) in zip(edges[-1:] + edges[:-1], edges, strict=True):
+        if abs(bx - ax) + abs(by - ay) < 1e-6:
+            continue
+        sides = [turn * ((bx - ax) * (y - ay) - (by - ay) * (x - ax)) for x, y in points]
+        kept = []
+        for n, (x, y) in enumerate(points):
+            if (sides[n] >= -1e-7) != (sides[n - 1] >= -1e-7):
+                share = min(max(sides[n] / (sides[n] - sides[n - 1]), 0.0), 1.0)
+                kept.append((x + share * (points[n - 1][0] - x), y + share * (points[n - 1][1] - y)))
+            if sides[n] >= -1e-7:
+                kept.append((x, y))
+        points = kept
+    return tuple(value for point in points for value in point)
+
+
+def keeps_axes(matrix: Matrix) -> bool:
+    """Whether the matrix only scales, shifts, flips and turns by quarters."""
+    (a, b, _), (d, e, _), (g, h, _) = np.abs(matrix).tolist()
+    return g + h < 1e-12 and min(b + d, a + e) < 1e-9
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    matrix: Matrix
+    """From pixels of the original upright image to pixels of the output."""
+    size: Size
+    window: Polygon
+    """The convex part of the output that shows the image. The rest is padding, also where a crop was padded."""
+    canvas: Size
+    """The model's input size for the original image."""
+    may_flip: bool = True
+
+    @classmethod
+    def of(cls, size: Size, canvas: Size, may_flip: bool = True) -> "View":
+        return cls(np.eye(3), size, corners((0, 0, *size)), canvas, may_flip)
+
+    def then(self, matrix: Matrix, size: Size) -> "View":
+        """This view, moved by `matrix` onto an output of `size`."""
+        window = transform(matrix, self.window)
+        x0, y0, x1, y1 = hull(window) if window else (0, 0, 0, 0)
+        if min(x0, y0, size[0] - x1, size[1] - y1) < -1e-6:
+            window = clip(window, corners((0, 0, *size)))
+        return replace(self, matrix=matrix @ self.matrix, size=size, window=window)
+
+    def resized(self, width: float, height: float) -> "View":
+        size = max(1, round(width)), max(1, round(height))
+        return self.then(scaling(size[0] / self.size[0], size[1] / self.size[1]), size)
+
+    def scaled(self, factor: float) -> "View":
+        return self.resized(self.size[0] * factor, self.size[1] * factor)
+
+    def placed(self, size: Size, x: float = 0.5, y: float = 0.5) -> "View":
+        """Padded or cropped to `size`; `x` and `y` go from 0 (left, top) to 1. The shift is whole pixels."""
+        return self.then(scaling(1, 1, int(x * (size[0] - self.size[0])), int(y * (size[1] - self.size[1]))), size)
+
+    def fitted(self, size: Size, fit: str = "pad", zoom: float = 1.0) -> "View":
+        if fit == "stretch":
+            return self.resized(*size)
+        ratios = size[0] / self.size[0], size[1] / self.size[1]
+        return self.scaled(min(ratios) if fit == "pad" else max(ratios) * zoom).placed(size)
+
+    @property
+    def mirrored(self) -> bool:
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    def _seen(self, polygons: Sequence[Polygon], least: float) -> Polygon:
+        """The corners in view, or none if less than `least` of the area is."""
+        moved = [transform(self.matrix, polygon) for polygon in polygons]
+        seen = [clip(polygon, self.window) for polygon in moved]
+        whole, part = (sum(abs(signed_area(polygon)) for polygon in group) for group in (moved, seen))
+        return tuple(value for polygon in seen for value in polygon) if part >= least * whole else ()
+
+    def box(self, item: Object) -> Box | None:
+        """The object's box in the output, or None if it is gone."""
+        if item.box is None:
+            return None
+        outline = item.polygons or ((item.quad,) if item.quad else ())
+        plain = (corners(item.box),)
+        if outline and keeps_axes(self.matrix) and self._seen(plain, 0.999):
+            outline = plain  # The annotated box is still exact, and may differ a little from its polygon's hull.
+        seen = self._seen(outline or plain, MIN_VISIBLE)
+        return hull(seen) if seen else None
+
+    def quad(self, item: Object) -> Polygon | None:
+        """The oriented box with its corners in their order, unclipped, or None if it is gone."""
+        quad = item.quad or (item.box and corners(item.box))
+        return transform(self.matrix, quad) if quad and self._seen([quad], MIN_VISIBLE) else None
+
+    def point(self, point: Polygon) -> Polygon | None:
+        return clip(transform(self.matrix, point), self.window) or None
+
+    def shows_all_of(self, box: Box) -> bool:
+        return bool(self._seen([corners(box)], 0.999))

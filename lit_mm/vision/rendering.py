@@ -1,0 +1,117 @@
+"""Turn a planned view into pixels, with one resample of the decoded image."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch.nn.functional import interpolate
+
+from lit_mm.samples import Box, ImageRef, Size, corners, hull
+from lit_mm.vision.decoding import Decoded, Pixels, decode
+from lit_mm.vision.geometry import Matrix, View, keeps_axes, scaling, signed_area, transform
+from lit_mm.vision.tiling import Tiling
+
+Colour = tuple[int, int, int]
+
+
+def load(image: ImageRef, view: View, hidden: Sequence[Box] = (), *, full_scale: bool = False) -> Decoded:
+    """Decode for `view`, and paint the `hidden` regions black."""
+    decoded = decode(image, 1.0 if full_scale else max(_magnification(view.matrix, image.size)))
+    if hidden:
+        inverse = np.linalg.inv(decoded.to_upright)
+        for box in hidden:
+            x0, y0, x1, y1 = (max(0.0, round(value, 6)) for value in hull(transform(inverse, corners(box))))
+            decoded.pixels[int(y0) : math.ceil(y1), int(x0) : math.ceil(x1)] = 0
+    return decoded
+
+
+def _magnification(matrix: Matrix, size: Size) -> tuple[float, float]:
+    """The most that the matrix stretches the x and the y axis of an image."""
+    x0, y0, x1, y1, x2, y2, x3, y3 = transform(matrix, corners((0, 0, *size)))
+    across = max(math.hypot(x1 - x0, y1 - y0), math.hypot(x2 - x3, y2 - y3))
+    down = max(math.hypot(x3 - x0, y3 - y0), math.hypot(x2 - x1, y2 - y1))
+    return across / size[0], down / size[1]
+
+
+def resize(pixels: Pixels, size: Size) -> Pixels:
+    """Anti-aliased bicubic. uint8 with channels last is the layout for which torch has vector kernels."""
+    if (pixels.shape[1], pixels.shape[0]) == size:
+        return pixels
+    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    return interpolate(batch, (size[1], size[0]), mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
+def render(decoded: Decoded, view: View, fill: Colour) -> Pixels:
+    if not view.window:
+        return _blank(view.size, fill)
+    matrix = view.matrix @ decoded.to_upright
+    x0, y0, x1, y1 = hull(view.window)
+    boxed = abs(signed_area(view.window)) > (x1 - x0) * (y1 - y0) * (1 - 1e-6)
+    return (_scale if boxed and keeps_axes(matrix) else _warp)(decoded.pixels, matrix, view, fill)
+
+
+def _blank(size: Size, fill: Colour) -> Pixels:
+    return np.tile(np.array(fill, np.uint8), size[0]).reshape(1, -1, 3).repeat(size[1], axis=0)
+
+
+def _needed(pixels: Pixels, matrix: Matrix, view: View, margin: int) -> tuple[Pixels, Matrix]:
+    """The part of the image that the view shows, and the matrix for that part."""
+    x0, y0, x1, y1 = hull(transform(np.linalg.inv(matrix), view.window))
+    left = min(max(0, math.floor(x0 + 1e-6) - margin), pixels.shape[1] - 1)
+    top = min(max(0, math.floor(y0 + 1e-6) - margin), pixels.shape[0] - 1)
+    right, bottom = max(left + 1, math.ceil(x1 - 1e-6) + margin), max(top + 1, math.ceil(y1 - 1e-6) + margin)
+    return pixels[top:bottom, left:right], matrix @ scaling(1, 1, left, top)
+
+
+def _scale(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
+    """Whole source pixels go to the nearest whole output pixels, so nothing is off by more than half a pixel."""
+    part, matrix = _needed(pixels, matrix, view, 0)
+    left, top, right, bottom = map(round, hull(transform(matrix, corners((0, 0, part.shape[1], part.shape[0])))))
+    left, top = min(left, view.size[0] - 1), min(top, view.size[1] - 1)
+    width, height = max(1, right - left), max(1, bottom - top)
+    (a, b, _), (d, e, _), _ = matrix.tolist()
+    if abs(b) > abs(a):
+        scaled, across, down = resize(part, (height, width)).transpose(1, 0, 2), b, d
+    else:
+        scaled, across, down = resize(part, (width, height)), a, e
+    if flips := [axis for axis, step in enumerate((down, across)) if step < 0]:
+        scaled = torch.from_numpy(scaled).flip(flips).numpy()
+    x0, y0, x1, y1 = map(round, hull(view.window))
+    x0, y0 = max(min(x0, view.size[0] - 1), left), max(min(y0, view.size[1] - 1), top)
+    x1, y1 = min(max(x1, x0 + 1), left + width), min(max(y1, y0 + 1), top + height)
+    shown = scaled[y0 - top : y1 - top, x0 - left : x1 - left]
+    if (x1 - x0, y1 - y0) == view.size:
+        return shown
+    canvas = _blank(view.size, fill)
+    canvas[y0:y1, x0:x1] = shown
+    return canvas
+
+
+def _warp(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
+    """A warp reads four neighbours and no more, so an image that shrinks much is first filtered down."""
+    part, matrix = _needed(pixels, matrix, view, 2)
+    size = part.shape[1], part.shape[0]
+    factors = _magnification(matrix, size)
+    if min(factors) < 0.8:
+        width, height = (max(1, round(side * min(1.0, factor))) for side, factor in zip(size, factors, strict=True))
+        part, matrix = resize(part, (width, height)), matrix @ scaling(size[0] / width, size[1] / height)
+    inverse = np.linalg.inv(matrix)
+    terms = (inverse / inverse[2, 2]).ravel().tolist()
+    method = Image.Transform.PERSPECTIVE if abs(terms[6]) + abs(terms[7]) > 1e-12 else Image.Transform.AFFINE
+    warped = Image.fromarray(part).transform(view.size, method, terms[:8], Image.Resampling.BILINEAR, fillcolor=fill)
+    outside = Image.new("1", view.size, 1)
+    ImageDraw.Draw(outside).polygon([value - 0.01 for value in view.window], fill=0)
+    warped.paste(fill, mask=outside)
+    return np.array(warped)
+
+
+def cut(canvas: Pixels, tiling: Tiling) -> list[Pixels]:
+    """The grid's tiles in reading order, as views of the canvas."""
+    width, height = tiling.tile
+    return [
+        canvas[row * height : (row + 1) * height, column * width : (column + 1) * width]
+        for row in range(tiling.rows)
+        for column in range(tiling.columns)
+    ]

@@ -1,0 +1,184 @@
+"""Geometric steps. Each takes a view and a generator and returns a view; none touches a pixel."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from lit_mm.errors import ConfigError, check_choice, check_positive, check_share
+from lit_mm.samples import Size, corners, hull
+from lit_mm.vision.geometry import Matrix, View, homography, scaling, transform
+
+Step = Callable[[View, Generator], View]
+Range = float | Sequence[float]
+"""A number, or the ends of a range to draw from."""
+
+
+def _ends(name: str, value: Range) -> tuple[float, float]:
+    ends = list(value) if isinstance(value, Sequence) else [value, value]
+    if len(ends) != 2:
+        raise ConfigError(f"{name} must be one number or two, not {value!r}.")
+    for end in ends:
+        check_positive(name, end)
+    return ends[0], ends[1]
+
+
+def _draw(value: Range, rng: Generator) -> float:
+    return float(rng.uniform(*sorted(value))) if isinstance(value, Sequence) else value
+
+
+def _size(value: Range) -> Size:
+    width, height = _ends("size", value)
+    return round(width), round(height)
+
+
+def _grown(view: View, matrix: Matrix) -> View:
+    """Moved by `matrix` onto an output that has room for all of it."""
+    x0, y0, x1, y1 = hull(transform(matrix, corners((0, 0, *view.size))))
+    return view.then(scaling(1, 1, -x0, -y0) @ matrix, (math.ceil(x1 - x0 - 1e-6), math.ceil(y1 - y0 - 1e-6)))
+
+
+@dataclass(frozen=True)
+class Resize:
+    """Give one of `size`, `factor`, `long_edge` and `fill`."""
+
+    size: Range | None = None
+    """Width and height, or one number for both."""
+    factor: Range | None = None
+    long_edge: Range | None = None
+    fill: Range | None = None
+    """The share of the model's canvas that the image spans, keeping its shape."""
+    cap: int | str | None = None
+    """The longest edge allowed, or `canvas` to fit the model's input."""
+
+    def __post_init__(self) -> None:
+        given = {name: value for name, value in vars(self).items() if value is not None and name != "cap"}
+        if len(given) != 1:
+            raise ConfigError("resize takes exactly one of size, factor, long_edge and fill.")
+        _ends(*given.popitem())
+        if self.cap not in (None, "canvas"):
+            check_positive("cap", self.cap)
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        if self.size is not None:
+            return view.resized(*_size(self.size))
+        fitting = min(view.canvas[0] / view.size[0], view.canvas[1] / view.size[1])
+        unit = fitting if self.fill else 1 / max(view.size) if self.long_edge else 1.0
+        factor = unit * _draw(self.fill or self.long_edge or self.factor or 1.0, rng)
+        cap = math.inf if self.cap is None else fitting if isinstance(self.cap, str) else self.cap / max(view.size)
+        return view.scaled(min(factor, cap))
+
+
+@dataclass(frozen=True)
+class Crop:
+    """A window at a random place."""
+
+    scale: Range = (0.7, 1.0)
+    """The share of each side that is kept."""
+    size: Range | None = None
+    """A width and height in pixels, in place of `scale`."""
+    centre: bool = False
+
+    def __post_init__(self) -> None:
+        check_share("scale", max(_ends("scale", self.scale)))
+        if self.size is not None:
+            _size(self.size)
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        wanted = _size(self.size) if self.size else [side * _draw(self.scale, rng) for side in view.size]
+        width, height = (max(1, min(side, round(want))) for side, want in zip(view.size, wanted, strict=True))
+        return view.placed((width, height), *((0.5, 0.5) if self.centre else rng.random(2)))
+
+
+@dataclass(frozen=True)
+class Flip:
+    """Does nothing where the text speaks of sides, or is to be read from the image."""
+
+    p: float = 0.5
+    vertical: bool = False
+
+    def __post_init__(self) -> None:
+        check_share("p", self.p)
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        if rng.random() >= self.p or not view.may_flip:
+            return view
+        width, height = view.size
+        return view.then(scaling(1, -1, 0, height) if self.vertical else scaling(-1, 1, width, 0), view.size)
+
+
+@dataclass(frozen=True)
+class Rotate:
+    degrees: Range = 10.0
+    """Counter-clockwise, drawn from ± this, or from a range."""
+    p: float = 1.0
+    expand: bool = True
+    """Grow the output so that no corner is lost."""
+
+    def __post_init__(self) -> None:
+        check_share("p", self.p)
+        if np.shape(self.degrees) not in ((), (2,)) or not np.isfinite(self.degrees).all():
+            raise ConfigError(f"degrees must be one number or two, not {self.degrees!r}.")
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        ends = self.degrees if isinstance(self.degrees, Sequence) else (-self.degrees, self.degrees)
+        angle = math.radians(_draw(ends, rng))
+        cos, sin, x, y = math.cos(angle), math.sin(angle), view.size[0] / 2, view.size[1] / 2
+        turn = scaling(1, 1, x, y) @ np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]]) @ scaling(1, 1, -x, -y)
+        return _grown(view, turn) if self.expand else view.then(turn, view.size)
+
+
+@dataclass(frozen=True)
+class Perspective:
+    distortion: float = 0.1
+    """Each corner moves inwards by up to this share of half the side, as in torchvision."""
+    p: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_share("p", self.p)
+        check_share("distortion", self.distortion)
+        if self.distortion > 0.5:
+            raise ConfigError("distortion must be at most 0.5: beyond that the image can fold over.")
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        if rng.random() >= self.p:
+            return view
+        frame = corners((0, 0, *view.size))
+        inwards = np.tile(view.size, 4) / 2 - frame
+        moved = frame + inwards * rng.uniform(0, self.distortion, 8)
+        return view.then(homography(frame, tuple(moved)), view.size)
+
+
+@dataclass(frozen=True)
+class Pad:
+    """What is larger than the target is shrunk to fit, so padding never cuts."""
+
+    to: str | Range = "square"
+    """`square`, the model's `canvas`, the `same` shape, or a size."""
+    place: str = "centre"
+    """`top_left`, `centre` or `random`."""
+    grow: Range = 1.0
+    """Multiplies each side of the target."""
+
+    def __post_init__(self) -> None:
+        check_choice("place", self.place, ("top_left", "centre", "center", "random"))
+        _ends("grow", self.grow)
+        if isinstance(self.to, str):
+            check_choice("padding target", self.to, ("square", "canvas", "same"))
+        else:
+            _size(self.to)
+
+    def __call__(self, view: View, rng: Generator) -> View:
+        named = {"square": (max(view.size),) * 2, "canvas": view.canvas, "same": view.size}
+        target = named[self.to] if isinstance(self.to, str) else _size(self.to)
+        width, height = (max(1, round(side * _draw(self.grow, rng))) for side in target)
+        view = view.scaled(min(1.0, width / view.size[0], height / view.size[1]))
+        place = rng.random(2) if self.place == "random" else (0, 0) if self.place == "top_left" else (0.5, 0.5)
+        return view.placed((width, height), *place)
+
+
+STEPS = {"resize": Resize, "crop": Crop, "flip": Flip, "rotate": Rotate, "perspective": Perspective, "pad": Pad}

@@ -13,6 +13,7 @@ ckpt: null  # a checkpoint to resume from, or to test
 init_from: null  # a checkpoint whose weights start a new run
 seed: 0
 run_dir: runs/${now:%Y-%m-%d_%H-%M-%S}
+threads: null  # torch's CPU threads per process; null leaves them alone
 default_epochs: 1  # used when neither trainer.max_steps nor trainer.max_epochs is set
 validate_first: false  # also validate before the first step, and report that as before/NAME/METRIC
 early_stopping: null  # stop after this many validations without a better checkpoint.monitor
@@ -26,6 +27,7 @@ data:
   val: {}
   test: {}
   predict: {}
+  fewshot: null
   batch_size: 4
   eval_batch_size: null
   num_workers: 2

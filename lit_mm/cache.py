@@ -2,13 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 from platformdirs import user_cache_dir
 
 from lit_mm.errors import LitMMError, StorageError
+
+_added: dict[Path, int] = {}
+"""Bytes that this process has added to each bounded folder since it last trimmed it."""
 
 
 def cache_folder(name: str) -> Path:
@@ -54,3 +57,22 @@ def remove_drafts(target: Path) -> None:
 def write_text(target: Path, text: str) -> None:
     with replacing(target) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def trim_cache(folder: Path, added: int, limit: int) -> None:
+    """Delete the least recently used copies: at a process's first write, then after each fiftieth of the limit."""
+    _added[folder] = _added.get(folder, limit) + added
+    if _added[folder] <= limit // 50:
+        return
+    _added[folder] = 0
+    copies = []
+    for copy in folder.iterdir():
+        with suppress(FileNotFoundError):
+            status = copy.stat()
+            copies.append((status.st_mtime_ns, status.st_size, copy))
+    total = sum(size for _, size, _ in copies)
+    for _, size, copy in sorted(copies):
+        if total <= 0.8 * limit:
+            break
+        copy.unlink(missing_ok=True)
+        total -= size

@@ -3,11 +3,17 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lit_mm.errors import ConfigError, LitMMError, unknown
 
 Registry = Mapping[str, Callable[..., Any]]
+
+
+class Lazy(NamedTuple):
+    """An offered value that is worked out only for a component that takes it."""
+
+    get: Callable[[], Any]
 
 
 def plain(value: Any) -> Any:
@@ -64,7 +70,10 @@ def construct(factory: Callable[..., Any], options: Mapping[str, Any], what: str
         if key in parameters and isinstance(parameters[key].default, bool) and not isinstance(value, bool | None):
             raise ConfigError(f"the {what} option {key} must be true or false, not {value!r}.")
     try:
-        return factory(**{**{key: value for key, value in offered.items() if key in parameters}, **options})
+        taken = {key: value for key, value in offered.items() if key in parameters and key not in options}
+        return factory(
+            **{key: value.get() if isinstance(value, Lazy) else value for key, value in taken.items()}, **options
+        )
     except LitMMError:
         raise
     except (TypeError, ValueError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lit_mm.errors import BadSample
-from lit_mm.samples import Answer, Box, ImageRef, Object
+from lit_mm.samples import Answer, Box, ImageRef, Object, Sample
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +55,11 @@ Part = str | Picture | Boxes | Points | Listing
 class Turn:
     role: str
     parts: tuple[Part, ...]
+
+
+def picture_of(sample: Sample) -> Picture:
+    """The sample's image, with what a few-shot phase hides in it painted black."""
+    return Picture(sample.image, sample.hidden)
 
 
 def user(*parts: Part | ImageRef) -> Turn:

@@ -12,13 +12,18 @@ from torchmetrics import MetricCollection
 
 from lit_mm import components
 from lit_mm.batching import Batch
+from lit_mm.console import show
 from lit_mm.encoding.language import Language
 from lit_mm.entries.config import parse_entries
-from lit_mm.entries.dataset import Datasets, open_datasets, warn_of_overlap
+from lit_mm.entries.dataset import open_datasets, warn_of_overlap
 from lit_mm.entries.entry import Entry
-from lit_mm.entries.overview import show_batch, show_entries
+from lit_mm.entries.overview import show_audit, show_batch, show_entries
+from lit_mm.entries.phases import Phase
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.families.choosing import family_of
+from lit_mm.fewshot.config import FewShotConfig
+from lit_mm.fewshot.manifest import write_manifest
+from lit_mm.fewshot.study import Study
 from lit_mm.loading.evaluation import EvalLoader
 from lit_mm.loading.options import Options
 from lit_mm.loading.pipeline import Pipeline
@@ -36,7 +41,8 @@ class MultimodalDataModule(LightningDataModule):
     """Named dataset entries in, batches for a vision-language model out.
 
     `train`, `val`, `test` and `predict` map names to entries (see `EntryConfig`). `processor` is a model's name or
-    folder, its processor, or a `ModelSpec`. All other arguments are the fields of `Options`.
+    folder, its processor, or a `ModelSpec`. `fewshot` holds the fields of `FewShotConfig`.
+    All other arguments are the fields of `Options`.
     """
 
     def __init__(
@@ -47,11 +53,18 @@ class MultimodalDataModule(LightningDataModule):
         predict: Entries = None,
         *,
         processor: Any = None,
+        fewshot: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         self.options: Options = components.construct(Options, components.plain(options), "data", {})
-        self._configs = parse_entries({"train": train, "val": val, "test": test, "predict": predict})
+        self._fewshot: FewShotConfig | None = None
+        if fewshot is not None:
+            with located("fewshot"):
+                self._fewshot = components.construct(FewShotConfig, components.plain(fewshot), "few-shot", {})
+        entries = {"train": train, "val": val, "test": test, "predict": predict}
+        self._configs = parse_entries(entries, self._fewshot.phase if self._fewshot else None)
+        self._stored_shots: dict[str, Any] | None = None
         self._processor = processor
         self._loader: TrainLoader | None = None
         self._stream_state: dict[str, Any] | None = None
@@ -59,8 +72,8 @@ class MultimodalDataModule(LightningDataModule):
         self._shown: set[str] = set()
 
     @cached_property
-    def _datasets(self) -> Datasets:
-        return open_datasets(self._configs)
+    def _phase(self) -> Phase:
+        return Phase(open_datasets(self._configs), self._fewshot, self._stored_shots)
 
     @cached_property
     def _language(self) -> Language:
@@ -68,7 +81,7 @@ class MultimodalDataModule(LightningDataModule):
 
     @cached_property
     def _pipeline(self) -> Pipeline:
-        pipeline = Pipeline(self._datasets, self._get_language, self.options)
+        pipeline = Pipeline(self._phase, self._get_language, self.options)
         for stage in ("val", "test"):
             for entry in pipeline.entries[stage].values():
                 with located(entry.dataset.label):
@@ -82,6 +95,15 @@ class MultimodalDataModule(LightningDataModule):
     def tokenizer(self) -> Any:
         return self._language.tokenizer
 
+    @property
+    def fewshot(self) -> Study | None:
+        """The few-shot phase, with its `manifest` and `references`."""
+        return self._phase.study
+
+    def trained_categories(self) -> list[str]:
+        """The categories of which training can show an annotation."""
+        return self._phase.trained_categories()
+
     def prepare_data(self) -> None:
         """Build the indexes and fetch the processor. Every fault in the entries' settings shows here."""
         _ = self._pipeline
@@ -91,14 +113,19 @@ class MultimodalDataModule(LightningDataModule):
         if stage == "fit" and self.trainer is not None and self.trainer.global_step == 0:
             self._loader = None  # A look at a batch before the run must not cost the run that batch.
         if self._first_time("entries"):
-            self._show_entries(training=stage in (None, "fit"))
-            warn_of_overlap(self._datasets)
+            self._show_entries(training=stage in (None, "fit", "validate"))
+            warn_of_overlap(self._pipeline.datasets)
+        if self.fewshot and self._first_time("audit"):
+            show_audit(self.fewshot)
+        if self.trainer is None:  # A Trainer may yet load other shots from a checkpoint.
+            self._write_manifest()
 
     def teardown(self, stage: str | None = None) -> None:
         if self._loader is not None:
             self._loader.close()
 
     def train_dataloader(self) -> TrainLoader:
+        self._write_manifest()
         loader = self._train_loader()
         if self._stream_state is not None:
             loader.load_state_dict(self._stream_state)
@@ -150,19 +177,44 @@ class MultimodalDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         stream = self._stream_state or (self._loader and self._loader.state_dict())
-        return {"version": STATE_VERSION, "stream": stream}
+        return {"version": STATE_VERSION, "stream": stream, "fewshot": self.fewshot and self.fewshot.details}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("version") != STATE_VERSION:
             raise ConfigError(
                 f"the data's state has version {state_dict.get('version')}, not {STATE_VERSION}. Upgrade lit_mm."
             )
+        if state_dict["fewshot"] and self._fewshot:
+            self._restore_shots(state_dict["fewshot"])
         if self.trainer is None or self.trainer.state.fn in (None, "fit"):
             self._stream_state = state_dict["stream"]
             if self._stream_state is None:
                 self._loader = None
             elif self._loader is not None and self.trainer is None:
                 self.train_dataloader()  # The caller may hold the loader already.
+
+    def _restore_shots(self, stored: dict[str, Any]) -> None:
+        assert self._fewshot is not None
+        settings = stored["settings"]
+        if settings["phase"] != self._fewshot.phase or stored == self._stored_shots:
+            return  # Such as base weights that are tested on novel shots.
+        before = self.fewshot.details if "_phase" in vars(self) and self.fewshot else None
+        if before == stored:
+            return
+        self._stored_shots, self._loader = stored, None
+        self._shown -= {"audit", "manifest"}
+        for cached in ("_phase", "_pipeline"):
+            vars(self).pop(cached, None)
+        if settings["phase"] == "novel" and self._topology(1).rank == 0:
+            show(
+                f"Using the shots stored in the checkpoint (k_shot={settings['k_shot']}, "
+                f"seed={settings['seed']}), not those of this run's settings."
+            )
+
+    def _write_manifest(self) -> None:
+        folder = self._folder()
+        if folder and self.fewshot and self._first_time("manifest"):
+            write_manifest(folder, self.fewshot.details)
 
     def _topology(self, batch_size: int) -> Topology:
         if (trainer := self.trainer) is not None:
@@ -187,6 +239,7 @@ class MultimodalDataModule(LightningDataModule):
         return self._loader
 
     def _eval_loaders(self, stage: str) -> list[EvalLoader]:
+        self._write_manifest()
         topology = self._topology(self.options.eval_batch_size or self.options.batch_size)
         return self._pipeline.eval_loaders(stage, topology, self._tally(stage))
 
@@ -203,7 +256,7 @@ class MultimodalDataModule(LightningDataModule):
 
     def _show_entries(self, training: bool) -> None:
         shares, samples, span = {}, 0.0, "epoch"
-        if training and self._datasets["train"]:
+        if training and self.names("train"):
             loader = self._train_loader()
             mix, steps = loader.feed.mix, loader.progress.steps_per_epoch
             shares = {name: quota / sum(mix.quotas) for name, quota in zip(mix.names, mix.quotas, strict=True)}
@@ -211,7 +264,7 @@ class MultimodalDataModule(LightningDataModule):
                 limits = [n for n in (trainer.max_steps, (trainer.max_epochs or 0) * steps) if n > 0]
                 steps, span = (min(limits), "run") if limits else (steps, span)
             samples = steps * loader.samples_per_step
-        show_entries(self._datasets, shares, samples, span)
+        show_entries(self._pipeline.datasets, shares, samples, span)
 
     def _entry(self, name: str, stage: str | None) -> Entry:
         """Where stages share a name, the one that the Trainer is running is meant; else test, val, predict."""

@@ -34,14 +34,18 @@ def warn(message: str) -> None:
     warnings.warn(message, LitMMWarning, stacklevel=2)
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
-    """The error for a misspelt name, with the nearest right ones."""
+def nearest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest right ones, then all."""
     names = sorted(known)
     folded = {candidate.casefold(): candidate for candidate in names}
     near = [repr(folded[match]) for match in difflib.get_close_matches(str(name).casefold(), folded, n=3)]
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
     listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-    return ConfigError(f"unknown {kind} {name!r}.{hint} Choose from: {listed or '(none)'}.")
+    return f"{hint} Choose from: {listed or '(none)'}."
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
+    return ConfigError(f"unknown {kind} {name!r}.{nearest(name, known)}")
 
 
 def check_choice(kind: str, name: object, known: Collection[str]) -> None:

@@ -69,7 +69,6 @@ class Object:
     difficult: bool = False
     phrases: tuple[str, ...] = ()
     """Expressions that refer to this object alone."""
-    id: str = ""
 
     @property
     def ignored(self) -> bool:

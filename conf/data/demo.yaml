@@ -1,10 +1,12 @@
 # @package _global_
 # Scenes that the package draws into its cache on first use.
 default_epochs: 4
+demo_novel: [cyan circle, orange square, purple triangle, yellow square]  # for the few-shot experiments
 data:
   num_workers: 1
   max_tiles: 1
-  steps_per_epoch: 500
+  steps_per_epoch: 900
+  group_by_length: false
   train:
     captions:
       path: ${demo:captions_train.json}
@@ -15,6 +17,11 @@ data:
     vqa:
       path: ${demo:vqa_train.json}
       weight: 5
+    detection: {path: "${demo:instances_train.json}", weight: 0.01}
+    rec: {path: "${demo:instances_train.json}", task: rec, weight: 0.01}
+    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.01}
+    ocr: {path: "${demo:signs/train}", task: ocr, weight: 0.02}
+    extract: {path: "${demo:signs/train}", task: extract, weight: 0.01}
   val:
     vqa:
       path: ${demo:vqa_val.json}
@@ -22,6 +29,8 @@ data:
     captions:
       path: ${demo:captions_test.json}
       metrics: [exact_match]
+      limit: 100
     vqa:
       path: ${demo:vqa_test.json}
       report_by: kind
+      limit: 600

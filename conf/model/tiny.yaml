@@ -1,14 +1,15 @@
 # @package _global_
+threads: 1  # its tensors are too small to share out, and the workers need the other cores
 model:
   kind: tiny
-  image_size: 64
-  patch_size: 16
-  width: 96
-  vision_layers: 2
+  image_size: 48
+  patch_size: 24
+  width: 64
+  vision_layers: 1
   language_layers: 2
   fit: pad
   thumbnail: true
-  lr: 1.5e-3
+  lr: 3e-3
   weight_decay: 0.05
 data:
   batch_size: 16

@@ -13,6 +13,7 @@ from lit_mm.errors import LitMMError, LitMMWarning, unknown
 COMMANDS = {
     "train": "train, test or predict; takes Hydra overrides",
     "dump": "print what a reader understood of a dataset, as JSON Lines",
+    "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",
 }
 
 

@@ -63,7 +63,19 @@ def _precision(accelerator: str) -> str:
     return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
 
 
-def build_trainer(settings: Settings, validating: bool) -> Trainer:
+def _with_absolute_paths(data: dict[str, Any]) -> dict[str, Any]:
+    """For the checkpoint, which may be used from another folder."""
+
+    def fixed(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: item if name == "columns" else fixed(item, name) for name, item in value.items()}
+        local = key in ("path", "images") and isinstance(value, str) and "://" not in value
+        return str(Path(value).expanduser().absolute()) if local else value
+
+    return fixed(data)
+
+
+def build_trainer(settings: Settings, validating: bool, trained_categories: list[str]) -> Trainer:
     folder, saving = Path(settings["run_dir"]), settings["checkpoint"]
     options = {key: _instantiated(value) for key, value in settings["trainer"].items()}
     for key in options:
@@ -72,7 +84,11 @@ def build_trainer(settings: Settings, validating: bool) -> Trainer:
     options["precision"] = options.get("precision") or _precision(options["accelerator"])
     if options["max_steps"] == -1 and options["max_epochs"] is None:
         options["max_epochs"] = settings["default_epochs"]
-    stored = {"model": settings["model"], "data": settings["data"]}
+    stored = {
+        "model": settings["model"],
+        "data": _with_absolute_paths(settings["data"]),
+        "trained_categories": trained_categories,
+    }
     callbacks: list[Callback] = [
         SeededSteps(settings["seed"]),
         *map(_instantiated, options.pop("callbacks", None) or ()),

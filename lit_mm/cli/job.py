@@ -13,16 +13,16 @@ from lightning.pytorch import Trainer
 
 from lit_mm.cache import write_text
 from lit_mm.cli import plain_messages
-from lit_mm.cli.building import TUNING_KEYS, build_data, build_module, build_recipe, build_trainer
+from lit_mm.cli.building import build_data, build_module, build_recipe, build_trainer
 from lit_mm.cli.composing import Settings
 from lit_mm.console import show, show_table
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.errors import ConfigError, LitMMWarning, check_choice
+from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.models.checkpoints import read_checkpoint
 from lit_mm.models.module import VisionLanguageModule
-from lit_mm.models.recipes import RECIPES
+from lit_mm.models.recipes import Recipe
+from lit_mm.sources.tables import fold
 
-_ENCODING_KEYS = ("template", "codec", "processor")
 _NOISE = (
     r".*sync_dist=True",  # Our values are the same on every rank already.
     r".*Checkpoint directory .* exists",
@@ -33,30 +33,6 @@ _NOISE = (
     r".*LeafSpec",
     r"the codec added",  # The model is resized here.
 )
-
-
-def settled(settings: Settings) -> Settings:
-    """The settings with what a checkpoint decides: the model's shape, the template and the codec."""
-    mode, model, data = settings["mode"], settings["model"], dict(settings["data"])
-    check_choice("mode", mode, ("fit", "test", "predict"))
-    if settings["ckpt"] and settings["init_from"]:
-        raise ConfigError("`ckpt` resumes a run and `init_from` starts a new one. Give one of them.")
-    if path := settings["ckpt"] or settings["init_from"]:
-        stored = read_checkpoint(path)["lit_mm"]
-        kind = stored["model"]["kind"]
-        if kind not in RECIPES and kind != model["kind"]:  # A checkpoint must not choose what code is run.
-            raise ConfigError(f"{path} holds a model of the kind {kind!r}. If you trust it, pass model.kind={kind}.")
-        tuning = {key: model[key] for key in TUNING_KEYS if key in model and model["kind"] == kind and key != "lora"}
-        model = {**stored["model"], **tuning}
-        data |= {key: stored["data"][key] for key in _ENCODING_KEYS if key in stored["data"]}
-        if mode != "fit" and data.get("max_tiles") is None:
-            data["max_tiles"] = stored["data"].get("max_tiles")
-    if mode != "fit":
-        data |= {"train": {}, "val": {}, "predict" if mode == "test" else "test": {}}
-    stage = "train" if mode == "fit" else mode
-    if not any((data.get(stage) or {}).values()):
-        raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with +data.{stage}.NAME.path=PATH.")
-    return {**settings, "model": model, "data": data}
 
 
 def is_distributed(settings: Settings) -> bool:
@@ -74,7 +50,26 @@ def check(settings: Settings) -> None:
     """Build the indexes and find the user's mistakes once, before there are ranks to repeat each message."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LitMMWarning)
-        build_data(settings, build_recipe(settings)[0]).prepare_data()
+        prepared_data(settings, build_recipe(settings)[0])
+
+
+def prepared_data(settings: Settings, recipe: Recipe) -> tuple[MultimodalDataModule, list[str]]:
+    """The DataModule with a checkpoint's shots, and the categories that the weights will have trained on."""
+    data, earlier = build_data(settings, recipe), []
+    if path := settings["ckpt"] or settings["init_from"]:
+        checkpoint = read_checkpoint(path)
+        earlier = checkpoint["lit_mm"]["trained_categories"]
+        if settings["ckpt"]:
+            data.load_state_dict({**checkpoint[MultimodalDataModule.__qualname__], "stream": None})
+    data.prepare_data()
+    novel = {fold(name) for name in data.fewshot.novel} if data.fewshot else set()
+    went_on = settings["ckpt"] and (checkpoint["lit_mm"]["data"]["fewshot"] or {}).get("phase") == "novel"
+    if not went_on and (leaked := [name for name in earlier if fold(name) in novel]):
+        raise ConfigError(
+            f"{path} has trained on {', '.join(leaked)}, which this run calls novel. "
+            "Train a base phase with the same split."
+        )
+    return data, sorted({*earlier, *data.trained_categories()})
 
 
 def run(settings: Settings) -> None:
@@ -82,10 +77,11 @@ def run(settings: Settings) -> None:
         warnings.filterwarnings("ignore", message)
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    if settings["threads"]:
+        torch.set_num_threads(settings["threads"])
     recipe, tuning = build_recipe(settings)
-    data = build_data(settings, recipe)
-    data.prepare_data()
-    trainer = build_trainer(settings, validating=bool(data.names("val")))
+    data, categories = prepared_data(settings, recipe)
+    trainer = build_trainer(settings, bool(data.names("val")), categories)
     module = build_module(recipe, tuning, data, settings["seed"])
     if settings["init_from"]:
         module.load_state_dict(read_checkpoint(settings["init_from"])["state_dict"])

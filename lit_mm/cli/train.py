@@ -26,8 +26,9 @@ def _ranks_exist() -> bool:
 
 def _start(settings: Settings) -> None:
     from lit_mm.cli import job
+    from lit_mm.cli.settling import settled
 
-    settings = job.settled(settings)
+    settings = settled(settings)
     saved = Path(settings["run_dir"]) / "config.yaml"
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         write_text(saved, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
@@ -54,6 +55,8 @@ def _run_job(config: DictConfig) -> None:
     folder = Path(state.runtime.output_dir).absolute()
     with plain_messages():
         try:
+            for stale in ("error.txt", "metrics.json"):
+                (folder / stale).unlink(missing_ok=True)
             _start({**resolved(config), "run_dir": str(folder)})
         except Exception as error:
             if state.mode != RunMode.MULTIRUN:

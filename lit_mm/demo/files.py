@@ -1,13 +1,17 @@
-"""Write the demo's scenes as COCO, LLaVA and VQA files."""
+"""Write the demo's scenes as COCO, LLaVA, VQA and SROIE files."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from lit_mm.demo.scenes import SIDE, Scene, random_scene
-from lit_mm.seeding import generator
+from PIL import Image, ImageDraw, ImageFont
 
-SCENES = {"train": 3000, "val": 40, "test": 120}
+from lit_mm.demo.scenes import COLOURS, KINDS, SIDE, Scene, random_scene
+from lit_mm.samples import corners
+from lit_mm.seeding import generator
+from lit_mm.tasks.prompts import pick
+
+SCENES = {"train": 3000, "val": 40, "test": 300}
 
 
 def write_demo(folder: Path) -> None:
@@ -19,6 +23,8 @@ def write_demo(folder: Path) -> None:
         _write(folder / f"captions_{split}.json", _coco_captions(scenes))
         _write(folder / f"chat_{split}.json", [_chat(name, scene) for name, scene in scenes.items()])
         _write(folder / f"vqa_{split}.json", [record for item in scenes.items() for record in _questions(*item)])
+        _write(folder / f"instances_{split}.json", _coco_instances(scenes))
+        _write_signs(folder / "signs" / split, count // 4)
 
 
 def _write(path: Path, content: Any) -> None:
@@ -34,6 +40,35 @@ def _coco_images(scenes: dict[str, Scene]) -> list[dict[str, Any]]:
 def _coco_captions(scenes: dict[str, Scene]) -> dict[str, Any]:
     captions = [{"id": n, "image_id": n, "caption": scene.caption()} for n, scene in enumerate(scenes.values())]
     return {"images": _coco_images(scenes), "annotations": captions}
+
+
+def _coco_instances(scenes: dict[str, Scene]) -> dict[str, Any]:
+    names, annotations = [f"{colour} {kind}" for colour in COLOURS for kind in KINDS], list[dict[str, Any]]()
+    for number, scene in enumerate(scenes.values()):
+        for shape in scene.shapes:
+            x0, y0, x1, y1 = shape.box
+            place = {"image_id": number, "category_id": names.index(shape.name), "bbox": [x0, y0, x1 - x0, y1 - y0]}
+            annotations.append({"id": len(annotations) + 1, **place, "area": (x1 - x0) * (y1 - y0), "iscrowd": 0})
+    categories = [{"id": number, "name": name} for number, name in enumerate(names)]
+    return {"images": _coco_images(scenes), "annotations": annotations, "categories": categories}
+
+
+def _write_signs(folder: Path, count: int) -> None:
+    """Two words on white, with their places and their fields, laid out as SROIE's receipts are."""
+    for part in ("img", "box", "key"):
+        (folder / part).mkdir(parents=True)
+    font = ImageFont.load_default(22)
+    for number in range(count):
+        rng, image, rows = generator("sign", folder.name, number), Image.new("RGB", (SIDE, SIDE), "white"), []
+        fields, pen = {"colour": pick(rng, list(COLOURS)), "shape": pick(rng, KINDS)}, ImageDraw.Draw(image)
+        for line, word in enumerate(fields.values()):
+            corner = int(rng.integers(2, 6)), 48 * line + int(rng.integers(8, 13))
+            pen.text(corner, word, "black", font)
+            rows.append(",".join([*(f"{value:g}" for value in corners(pen.textbbox(corner, word, font))), word]))
+        name = f"sign_{folder.name}_{number:04d}"
+        image.save(folder / "img" / f"{name}.png")
+        (folder / "box" / f"{name}.csv").write_text("\n".join(rows), encoding="utf-8")
+        _write(folder / "key" / f"{name}.json", fields)
 
 
 def _chat(name: str, scene: Scene) -> dict[str, Any]:

@@ -34,12 +34,9 @@ class Shape:
         return f"{self.colour} {self.kind}"
 
     @property
-    def side(self) -> str:
-        return "left" if self.box[0] + self.box[2] < SIDE else "right"
-
-    @property
-    def level(self) -> str:
-        return "top" if self.box[1] + self.box[3] < SIDE else "bottom"
+    def place(self) -> str:
+        x0, y0, x1, y1 = self.box
+        return f"{'top' if y0 + y1 < SIDE else 'bottom'} {'left' if x0 + x1 < SIDE else 'right'}"
 
 
 @dataclass(frozen=True)
@@ -67,14 +64,12 @@ class Scene:
 
     def questions(self, rng: Generator) -> list[tuple[str, str, str]]:
         """Kind, question and answer, one of each kind."""
-        shape, other = pick(rng, self.shapes), pick(rng, self.shapes)
-        present = [item.colour for item in self.shapes]
-        asked = pick(rng, present if rng.random() < 0.5 else [name for name in COLOURS if name not in present])
+        first, second, third = (pick(rng, self.shapes) for _ in range(3))
         return [
-            ("colour", f"What colour is the shape at the {shape.level} {shape.side}?", shape.colour),
+            ("colour", f"What colour is the shape at the {first.place}?", first.colour),
+            ("shape", f"What kind of shape is at the {second.place}?", second.kind),
+            ("place", f"Where is the {third.colour} shape?", third.place),
             ("count", "How many shapes are there?", _COUNTS[len(self.shapes) - 1]),
-            ("presence", f"Is there any {asked} shape?", "yes" if asked in present else "no"),
-            ("side", f"On which side is the {other.colour} shape?", other.side),
             ("background", "What colour is the background?", self.background),
         ]
 
@@ -83,7 +78,7 @@ def random_scene(rng: Generator) -> Scene:
     count, half, shapes = int(rng.integers(1, 4)), SIDE // 2, []
     quarters = sorted(rng.permutation(4)[:count].tolist())
     for quarter, colour in zip(quarters, rng.permutation(list(COLOURS)).tolist(), strict=False):
-        size = int(rng.integers(24, 45))
+        size = int(rng.integers(30, 47))
         x, y = (half * corner + int(rng.integers(0, half - size + 1)) for corner in (quarter % 2, quarter // 2))
         shapes.append(Shape(colour, pick(rng, KINDS), (x, y, x + size, y + size)))
     return Scene(pick(rng, list(BACKGROUNDS)), tuple(shapes))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from PIL import Image
 
 from lit_mm.conversation import Conversation, Picture, Turn
@@ -14,6 +13,7 @@ from lit_mm.encoding.language import Language
 from lit_mm.errors import BadSample
 from lit_mm.text.masking import ImageText, Text, Tokens
 from lit_mm.vision import rendering
+from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Pixels
 
 
@@ -42,6 +42,8 @@ class Encoder:
     template: str | None = None
     exact_pixels: bool = False
     training: bool = True
+    fixed_tiles: bool = False
+    """Never use fewer tiles to fit."""
 
     def plan(self, conversation: Conversation, seed: int) -> Plan:
         """What is too long loses trailing turns, then tiles, then the tail of its answer."""
@@ -57,7 +59,7 @@ class Encoder:
             turns = turns[: ends[max(0, fitting - 1)]]
             plan = self.draft(conversation, turns, self.max_tiles, seed)
         cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
-        while not self._fits(plan) and cap > 1:
+        while not self._fits(plan) and cap > 1 and not self.fixed_tiles:
             cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
             plan = self.draft(conversation, turns, cap, seed)
         return self._cut(replace(plan, truncated=True))
@@ -107,23 +109,19 @@ class Encoder:
     def _tiles(self, framed: Framed) -> list[Pixels]:
         picture, view, tiling, family = framed.picture, framed.view, framed.tiling, self.language.family
         red, green, blue = (int(255 * value) for value in family.layout.mean)
-        fill = red, green, blue
+        fill, recolour = (red, green, blue), self.framer.augmentation.recolour
+        if picture.crop is not None and not picture.vary:
+            return [recolour(cached_crop(picture.image, view, picture.hidden, fill), framed.seed)]
         decoded = rendering.load(picture.image, view, picture.hidden, full_scale=self.exact_pixels)
-        if self.exact_pixels:
-            staged = self._recoloured(rendering.render(decoded, framed.staged, fill), framed)
+        if self.exact_pixels and picture.crop is None:
+            staged = recolour(rendering.render(decoded, framed.staged, fill), framed.seed)
             tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)
             if tiles is not None and len(tiles) == tiling.count:
                 return tiles
-        canvas = self._recoloured(rendering.render(decoded, view, fill), framed)
+        canvas = recolour(rendering.render(decoded, view, fill), framed.seed)
         tiles = rendering.cut(canvas, tiling)
         if tiling.thumbnail and (self.framer.augmentation.photometric or canvas.size < decoded.pixels.size):
             tiles.append(rendering.resize(canvas, tiling.tile))
         elif tiling.thumbnail:
             tiles.append(rendering.render(decoded, view.resized(*tiling.tile), fill))
         return tiles
-
-    def _recoloured(self, pixels: Pixels, framed: Framed) -> Pixels:
-        if not self.framer.augmentation.photometric:
-            return pixels
-        planes = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
-        return self.framer.augmentation.recolour(planes, framed.seed).permute(1, 2, 0).numpy()

@@ -12,14 +12,13 @@ from lit_mm.seeding import generator, stable_hash
 from lit_mm.sources.headers import sized
 from lit_mm.text.codecs import NOTHING, Codec, Group
 from lit_mm.text.masking import Text
-from lit_mm.vision.augmentation import Augmentation
+from lit_mm.vision.augmentation import Augmentation, speaks_of_sides
 from lit_mm.vision.crops import object_view
 from lit_mm.vision.geometry import View
 from lit_mm.vision.tiling import Tiling
 
 Region = Boxes | Points | Listing
 _DRAWS = 20
-_SIDES = re.compile(r"(?<![a-z])(left|right|top(most)?\b|bottom|above|below|upper|lower)", re.IGNORECASE)
 _WRITTEN_COORDINATES = re.compile(r"[\[(]\s*[\d.]+\s*,\s*[\d.]+\s*[,)\]]|<loc_?\d+>")
 
 
@@ -47,7 +46,7 @@ class Framer:
         chain, may_flip = self.augmentation, self.may_flip
         if chain.geometry:
             text = " ".join(_words(parts))
-            may_flip = may_flip and not _SIDES.search(text)
+            may_flip = may_flip and not speaks_of_sides(text)
             # Coordinates that the user wrote as text cannot be moved, so the image must not move either.
             chain = self.framing if _WRITTEN_COORDINATES.search(text) else chain
         regions = regions_by_picture(parts)

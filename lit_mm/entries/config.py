@@ -79,7 +79,8 @@ def _task_keys(task: Any) -> set[str]:
     return {name for factory in factories for name in inspect.signature(factory).parameters} - {"stage", "references"}
 
 
-def parse_entry(values: Any, stage: str) -> EntryConfig:
+def parse_entry(values: Any, stage: str, phase: str | None = None) -> EntryConfig:
+    """`phases: {novel: {path: ...}}` replaces keys in that few-shot phase."""
     if isinstance(values, str | os.PathLike):
         values = {"path": values}
     if not isinstance(values, Mapping):
@@ -87,10 +88,16 @@ def parse_entry(values: Any, stage: str) -> EntryConfig:
     values = {
         key: value if key == "path" else components.plain(value) for key, value in values.items() if value is not None
     }
+    phases = values.pop("phases", {})
+    if not isinstance(phases, dict) or not all(
+        name in ("base", "novel") and isinstance(keys, dict) for name, keys in phases.items()
+    ):
+        raise ConfigError("`phases` maps base and novel to the keys that differ, as in {novel: {path: PATH}}.")
+    values |= phases.get(phase, {})
     task_keys = _task_keys(values.get("task"))
     for key in values:
         if key not in _KEYS and key not in task_keys:
-            raise unknown("key", key, [*_KEYS, *(task_keys if "task" in values else ())])
+            raise unknown("key", key, [*_KEYS, "phases", *(task_keys if "task" in values else ())])
         if key in ("weight", "repeat", "holdout") and stage != "train":
             raise ConfigError(f"`{key}` belongs on train entries only. Remove it.")
     if "path" not in values:
@@ -99,7 +106,7 @@ def parse_entry(values: Any, stage: str) -> EntryConfig:
     return EntryConfig(**own, task_options={key: value for key, value in values.items() if key not in _KEYS})
 
 
-def parse_entries(given: Mapping[str, Any]) -> dict[str, dict[str, EntryConfig]]:
+def parse_entries(given: Mapping[str, Any], phase: str | None = None) -> dict[str, dict[str, EntryConfig]]:
     """The entries of each stage, by name. An entry set to null is left out."""
     parsed: dict[str, dict[str, EntryConfig]] = {stage: {} for stage in STAGES}
     for stage, entries in given.items():
@@ -112,7 +119,7 @@ def parse_entries(given: Mapping[str, Any]) -> dict[str, dict[str, EntryConfig]]
                 if not re.fullmatch(r"\w[\w.+ -]*", str(name)):
                     raise ConfigError("an entry's name becomes a file name: use letters, digits, `_`, `-` and `.`.")
                 if values is not None:
-                    parsed[stage][str(name)] = parse_entry(values, stage)
+                    parsed[stage][str(name)] = parse_entry(values, stage, phase)
     unweighted = [name for name, config in parsed["train"].items() if config.weight is None]
     if 0 < len(unweighted) < len(parsed["train"]):
         raise ConfigError(f"train.{unweighted[0]}: `weight` is missing. Give one to all train entries, or to none.")

@@ -32,6 +32,8 @@ class Dataset:
     """Those that questions may name."""
     adjust: Callable[[Sample], Sample] | None = None
     """Applied to each sample that is read, as few-shot phases do to hide objects."""
+    novel: tuple[str, ...] = ()
+    """The categories that are scored apart from the others."""
 
     @property
     def label(self) -> str:
@@ -52,14 +54,14 @@ Datasets = dict[str, dict[str, Dataset]]
 """By stage, then by name."""
 
 
-def _needs(task: Any) -> tuple[str, ...]:
+def needs_of(task: Any) -> tuple[str, ...]:
     return () if task is None else tuple(getattr(components.factory_of(task, TASKS, "task"), "needs", ()))
 
 
 def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = True) -> Dataset:
     """Without `strict`, records that cannot be read are left for the caller to find in the index's summary."""
     source = Source(config.path, config.images, config.split, config.columns)
-    format, reader, index = open_source(source, config.format, _needs(config.task))
+    format, reader, index = open_source(source, config.format, needs_of(config.task))
     summary = index.summary
     if strict:
         vouch_for(source, index, f"{stage}.{name}")
@@ -67,21 +69,26 @@ def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = T
         raise DataError(
             f"no image was found, such as {summary.first_missing!r}. Set `images` to the folder that holds it."
         )
-    task = config.task or (
-        "vqa" if stage == "predict" and config.prompt and "turns" not in summary.provides else reader.task
-    )
-    needs = _needs(task)
+    natural = [reader.task] if isinstance(reader.task, str) else reader.task
+    task = config.task or next((name for name in natural if set(needs_of(name)) & set(summary.provides)), natural[0])
+    if not config.task and stage == "predict" and config.prompt and "turns" not in summary.provides:
+        task = "vqa"  # The prompt is the question.
+    needs = needs_of(task)
     if stage != "predict" and needs and not set(needs) & set(summary.provides):
-        fitting = [other for other in TASKS if set(_needs(other)) & set(summary.provides)]
+        fitting = [other for other in TASKS if set(needs_of(other)) & set(summary.provides)]
         fix = (
             f"Set `task` to one of: {', '.join(fitting)}." if fitting else "Without answers it can be a predict entry."
         )
         raise ConfigError(
             f"the task {components.name_of(task)!r} needs {' or '.join(needs)}, and this {format} data has none. {fix}"
         )
+    if "objects" in needs and "objects" in summary.provides and not any(summary.categories) and task == "detection":
+        raise ConfigError(f"the objects of this {format} data have no categories. Set `task` to rec, reg or chat.")
     if config.report_by and len(index):
         field_of(index[0].fields, config.report_by, index.key(0))
-    return Dataset(name, stage, config, format, task, index, np.arange(len(index)), tuple(sorted(summary.categories)))
+    return Dataset(
+        name, stage, config, format, task, index, np.arange(len(index)), tuple(sorted(filter(None, summary.categories)))
+    )
 
 
 def open_datasets(configs: Mapping[str, Mapping[str, EntryConfig]], *, strict: bool = True) -> Datasets:

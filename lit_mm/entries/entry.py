@@ -1,9 +1,8 @@
 """An entry at work: from a sample's number to its plan, and on to its tokens and tiles."""
 
-from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from lit_mm import components
 from lit_mm.batching import Encoded
 from lit_mm.conversation import Boxes, Conversation, Listing, assistant
 from lit_mm.encoding.encoder import Encoder, Plan
-from lit_mm.encoding.framing import Framer
-from lit_mm.encoding.language import Language
 from lit_mm.entries.dataset import Dataset
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.results import Target
@@ -20,8 +17,7 @@ from lit_mm.samples import Answer, Sample
 from lit_mm.seeding import generator, stable_hash
 from lit_mm.sources.records import Record
 from lit_mm.stream.lanes import Cost
-from lit_mm.tasks import TASKS, Task
-from lit_mm.vision.augmentation import Augmentation
+from lit_mm.tasks import Task
 
 _UNKNOWN_ANSWER = "?"
 _PROBED_ANSWERS = 24
@@ -63,7 +59,8 @@ class Entry:
     def prepare(self, number: int, visit: int = 0) -> Prepared:
         sample, conversation, seed = self.converse(number, visit)
         *asked, answer = conversation.turns
-        answered = self.dataset.stage != "predict" or any(not isinstance(p, str) or p.strip() for p in answer.parts)
+        known = any(part.strip() if isinstance(part, str) else conversation.objects for part in answer.parts)
+        answered = self.dataset.stage != "predict" or known
         if not answered:
             conversation = Conversation(*asked, assistant(_UNKNOWN_ANSWER))
         return Prepared(self.dataset.key(number), sample, conversation, self.encoder.plan(conversation, seed), answered)
@@ -92,7 +89,7 @@ class Entry:
             conversation.categories,
             oriented=any(isinstance(part, Boxes | Listing) and part.oriented for part in plan.turns[-1].parts),
             template=self.encoder.template,
-            group=self.group_of(prepared.sample),
+            group=self._group(prepared),
         )
         views = [framed.view for framed in plan.pictures if framed.picture.crop is None]
         if not views:
@@ -100,9 +97,31 @@ class Entry:
         inverse = tuple(map(tuple, np.linalg.inv(views[-1].matrix).tolist()))
         return replace(target, to_original=inverse, input_size=views[-1].size)
 
-    def group_of(self, sample: Sample) -> str | None:
-        field = self.dataset.config.report_by
-        return None if field is None else str(Record(sample.fields).get(field)).strip()
+    def _group(self, prepared: Prepared) -> str | None:
+        if field := self.dataset.config.report_by:
+            return str(Record(prepared.sample.fields).get(field)).strip()
+        categories, novel = prepared.conversation.categories, self.dataset.novel
+        return None if not novel or len(categories) != 1 else "novel" if categories[0] in novel else "base"
+
+    def _longest(self) -> list[int]:
+        """The few samples that can hold the longest answer."""
+        return np.argsort(-self.dataset.index.numbers("answer_size")[self.dataset.rows], kind="stable")[
+            :_PROBED_ANSWERS
+        ].tolist()
+
+    def check_fit(self) -> None:
+        """For tasks whose prompts cannot be shortened."""
+        needed = 0
+        for number in {*self._longest(), *range(min(len(self.dataset), _PROBED_ANSWERS))}:
+            with suppress(BadSample):
+                _, conversation, seed = self.converse(number)
+                tokens = self.encoder.draft(conversation, conversation.turns, self.encoder.max_tiles, seed).tokens
+                needed = max(needed, len(tokens.ids) if self.encoder.training else tokens.answer_start + 1)
+        if needed > self.encoder.max_length:
+            raise ConfigError(
+                f"an episode needs max_length={needed}, and it is {self.encoder.max_length}. "
+                "Raise it, or lower n_references, n_way or max_tiles."
+            )
 
     @cached_property
     def max_new_tokens(self) -> int:
@@ -110,8 +129,7 @@ class Entry:
         if self.dataset.config.max_new_tokens:
             return self.dataset.config.max_new_tokens
         longest = 0
-        sizes = self.dataset.index.numbers("answer_size")[self.dataset.rows]
-        for number in np.argsort(-sizes, kind="stable")[:_PROBED_ANSWERS].tolist():
+        for number in self._longest():
             try:
                 prepared = self.prepare(number)
             except BadSample:
@@ -121,39 +139,3 @@ class Entry:
         if self.dataset.stage == "predict" and ("objects" in getattr(self.task, "needs", ()) or not longest):
             return max(256, longest + longest // 4 + 8)
         return longest + longest // 4 + 8
-
-
-def build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: Any = None) -> Any:
-    spec, config = dataset.task, dataset.config
-    if components.is_built(spec):
-        return spec
-    factory = components.factory_of(spec, TASKS, "task")
-    lists = getattr(factory, "prompt_lists", {})
-    offered = {argument: [config.prompt] if config.prompt else prompts[name] for argument, name in lists.items()}
-    offered |= {"stage": dataset.stage, "categories": dataset.categories, "references": references}
-    options = {**config.task_options, **components.options_of(spec)}
-    if "prompts" in options:  # The entry's own prompts stand for all of the task's lists.
-        offered |= dict.fromkeys(lists, options["prompts"])
-    if config.prompt and not lists and "answers" not in getattr(factory, "needs", ("answers",)):
-        raise ConfigError(f"the task {components.name_of(spec)!r} takes no `prompt`. Remove it.")
-    return components.construct(factory, options, f"{components.name_of(spec)} task", offered)
-
-
-def augmentations(dataset: Dataset, task: Any) -> tuple[Augmentation, Augmentation]:
-    """What the entry draws per visit, and what is left of it without augmentation."""
-    framing = Augmentation.of(getattr(task, "framing", None))
-    wanted = getattr(task, "augment", False) if dataset.config.augment is None else dataset.config.augment
-    drawn = Augmentation.of(getattr(task, "augmentation", "mild") if wanted is True else wanted)
-    if dataset.stage != "train" or not wanted:
-        return framing, framing
-    return replace(drawn, geometry=drawn.geometry or framing.geometry), framing
-
-
-def build_entry(dataset: Dataset, task: Task, language: Language, seed: int, **encoding: Any) -> Entry:
-    config, training = dataset.config, dataset.stage == "train"
-    framer = Framer(language.family, *augmentations(dataset, task), getattr(task, "may_flip", True))
-    encoding["max_tiles"] = config.max_tiles or encoding.get("max_tiles")
-    template = config.template or getattr(task, "template", None)
-    language.encoder(template)  # A template that cannot work fails here, not in a worker.
-    encoder = Encoder(language, framer, template=template, training=training, **encoding)
-    return Entry(dataset, task, encoder, seed if training else 0)

@@ -8,6 +8,8 @@ from lit_mm import components
 from lit_mm.batching import IGNORE, Batch
 from lit_mm.console import show, show_table
 from lit_mm.entries.dataset import Datasets
+from lit_mm.fewshot.audit import HEADER, audit
+from lit_mm.fewshot.study import Study
 
 
 def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run: float, span: str) -> None:
@@ -19,6 +21,12 @@ def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run
             mixing = ["", ""] if share is None else [f"{share:.1%}", f"{share * samples_in_run / len(dataset):.3g}"]
             rows.append([dataset.label, dataset.format, components.name_of(dataset.task), f"{len(dataset):,}", *mixing])
     show_table("Data", ["entry", "format", "task", "samples", "share", f"passes per {span}"], rows, text_columns=3)
+
+
+def show_audit(study: Study) -> None:
+    title, rows, notes = audit(study)
+    show_table(title, HEADER, rows, text_columns=2)
+    show("\n".join(notes))
 
 
 def readable(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -38,9 +46,8 @@ def readable(tokenizer: Any, ids: Sequence[int]) -> str:
 
 def show_batch(batch: Batch, tokenizer: Any, rows: int = 4) -> None:
     count, length = batch.input_ids.shape
-    lines = [
-        f"First training batch: {count} rows of {length} tokens, {int(batch.num_tiles.sum())} tiles. `_` carries no loss."
-    ]
+    tiles = int(batch.num_tiles.sum())
+    lines = [f"First training batch: {count} rows of {length} tokens, {tiles} tiles. `_` carries no loss."]
     for keys, ids, labels in list(zip(batch.keys, batch.input_ids.tolist(), batch.labels.tolist(), strict=True))[:rows]:
         lines += [
             " ".join(keys),

@@ -6,7 +6,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from lit_mm.families.spec import ModelSpec
 
-IMAGE_SIZE, PATCH_SIZE = 64, 16
+IMAGE_SIZE, PATCH_SIZE = 48, 24
 
 # Checkpoints depend on the ids that this list gives, so it must never change.
 _WORDS = """a about above all an and answer any are as assistant at background below big black blue both bottom box

@@ -1,7 +1,7 @@
 """Put opened datasets, a model's language and the options together into entries and loaders."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,15 @@ from typing import Any
 import torch
 
 from lit_mm.batching import Collator
+from lit_mm.components import Lazy
 from lit_mm.encoding.language import Language
-from lit_mm.entries.dataset import Dataset, Datasets
-from lit_mm.entries.entry import build_entry, build_task
+from lit_mm.entries.dataset import Datasets
+from lit_mm.entries.phases import Phase
+from lit_mm.entries.usable import usable_part
 from lit_mm.errors import ConfigError, located
+from lit_mm.layout.batch import LayoutBatch
+from lit_mm.layout.entry import LayoutEntry
+from lit_mm.loading.assembly import build_task, conversation_entry, layout_entry
 from lit_mm.loading.evaluation import EvalLoader
 from lit_mm.loading.feed import Feed
 from lit_mm.loading.fillers import stand_in
@@ -23,30 +28,47 @@ from lit_mm.loading.workers import Workers
 from lit_mm.seeding import stable_hash
 from lit_mm.stream.mix import Mix, quotas
 from lit_mm.stream.schedule import Topology
+from lit_mm.tasks import Layout
 from lit_mm.tasks.prompts import load_prompts
 
 
-@dataclass
 class Pipeline:
-    datasets: Datasets
-    language: Callable[[], Language]
-    options: Options
+    def __init__(self, phase: Phase, language: Callable[[], Language], options: Options) -> None:
+        """`language` is called only for conversations, and only after the tasks' options have been checked."""
+        self.phase, self.language, self.options = phase, language, options
+        prompts, references = load_prompts(options.prompts), Lazy(lambda: phase.references)
+        tasks = []
+        for dataset in (dataset for named in phase.datasets.values() for dataset in named.values()):
+            with located(dataset.label):
+                task = build_task(dataset, prompts, references)
+                tasks.append((usable_part(dataset, task), task))
+        self.datasets: Datasets = {stage: {} for stage in phase.datasets}
+        self.entries: dict[str, dict[str, Any]] = {stage: {} for stage in phase.datasets}
+        for dataset, task in tasks:
+            assemble = layout_entry if isinstance(task, Layout) else partial(conversation_entry, language=language())
+            with located(dataset.label):
+                self.entries[dataset.stage][dataset.name] = assemble(dataset, task, options, references)
+            self.datasets[dataset.stage][dataset.name] = dataset
+        self._lays_out = self._check_layouts()
 
-    def __post_init__(self) -> None:
-        prompts = load_prompts(self.options.prompts)
-        self.entries: dict[str, dict[str, Any]] = {
-            stage: {name: self._entry(dataset, prompts) for name, dataset in named.items()}
-            for stage, named in self.datasets.items()
-        }
-
-    def _entry(self, dataset: Dataset, prompts: Mapping[str, Sequence[str]]) -> Any:
-        options = self.options
-        with located(dataset.label):
-            task = build_task(dataset, prompts)
-        language = self.language()
-        with located(dataset.label):
-            limits = {name: getattr(options, name) for name in ("max_length", "max_tiles", "exact_pixels")}
-            return build_entry(dataset, task, language, options.seed, **limits)
+    def _check_layouts(self) -> bool:
+        """Whether training makes layout batches."""
+        entries = list(self.entries["train"].values())
+        layouts = [entry for entry in entries if isinstance(entry, LayoutEntry)]
+        if 0 < len(layouts) < len(entries):
+            raise ConfigError(
+                f"{layouts[0].dataset.label}: a layout entry cannot share a loader with conversation entries. "
+                "Use a DataModule for each."
+            )
+        for entry in layouts:
+            if replace(entry.task, fit="pad") != replace(layouts[0].task, fit="pad"):
+                raise ConfigError(
+                    f"{entry.dataset.label}: layout entries share batches, so all their options but `fit` must be "
+                    "equal."
+                )
+            if self.options.packing:
+                raise ConfigError(f"{entry.dataset.label}: layout batches have no tokens to pack. Set packing=false.")
+        return bool(layouts)
 
     def mix(self) -> tuple[Mix, int]:
         """The training stream, and the samples in an epoch of it."""
@@ -90,8 +112,13 @@ class Pipeline:
         options, (mix, samples) = self.options, self.mix()
         return TrainLoader(
             Feed(list(self.entries["train"].values()), mix),
-            Arrangement(options.max_length, options.packing, options.max_row_tiles, options.group_by_length),
-            self._collate(topology, options.packing),
+            Arrangement(
+                options.max_length,
+                options.packing,
+                options.max_row_tiles,
+                options.group_by_length and not self._lays_out,
+            ),
+            LayoutBatch if self._lays_out else self._collate(topology, options.packing),
             topology,
             self._workers(),
             samples_per_epoch=samples,
@@ -102,10 +129,11 @@ class Pipeline:
         )
 
     def eval_loaders(self, stage: str, topology: Topology, observe: Callable[[Any], None]) -> list[EvalLoader]:
-        # Stand-in images are for gradients. Without them a batch here is the same on any number of ranks.
-        return [
-            EvalLoader(
-                entry, self._collate(Topology(1)), topology, self._workers(), stand_in(self.language(), True), observe
-            )
-            for entry in self.entries[stage].values()
-        ]
+        loaders = []
+        for entry in self.entries[stage].values():
+            if isinstance(entry, LayoutEntry):
+                loaders.append(EvalLoader(entry, LayoutBatch, topology, self._workers(), entry.filler(), observe))
+            else:  # Stand-in images are for gradients. Without them a batch is the same on any number of ranks.
+                collate, filler = self._collate(Topology(1)), stand_in(self.language(), supervised=True)
+                loaders.append(EvalLoader(entry, collate, topology, self._workers(), filler, observe))
+        return loaders

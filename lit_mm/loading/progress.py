@@ -52,8 +52,10 @@ class Progress:
                 else f"a number of devices that divides {self.global_batch // self.accumulation}"
             )
             raise ConfigError(
-                f"the checkpoint took {self.global_batch} rows per step in {self.accumulation} accumulated batches, and "
-                f"this run would take {topology.global_batch} in {topology.accumulation}. To resume on {topology.ranks} "
+                f"the checkpoint took {self.global_batch} rows per step in {self.accumulation} accumulated "
+                "batches, and "
+                f"this run would take {topology.global_batch} in {topology.accumulation}. "
+                f"To resume on {topology.ranks} "
                 f"devices, use {fix} and accumulate_grad_batches={self.accumulation}."
             )
         changes = [

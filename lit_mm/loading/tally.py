@@ -52,7 +52,8 @@ class Tally:
         )
         if self.stage == "train" and len(self.bad[name]) > allowed:
             raise DataError(
-                f"train.{name}: {len(self.bad[name])} bad samples so far, which is beyond the budget of {self.budget:.1%} "
+                f"train.{name}: {len(self.bad[name])} bad samples so far, which is beyond the budget of "
+                f"{self.budget:.1%} "
                 f"of {self.sizes[name]:,}. The last was {item.key}: {item.cause} Mend the data, or raise error_budget."
             )
 

@@ -54,7 +54,7 @@ def _unchanged(item: Any) -> Any:
 def _running(pid: int) -> torch.Tensor:
     """A shared flag that is cleared as this process exits, just before multiprocessing terminates its children."""
     flag = torch.ones(1, dtype=torch.uint8).share_memory_()
-    Finalize(None, flag.zero_, exitpriority=0)
+    Finalize(None, flag.numpy().fill, args=(0,), exitpriority=0)
     return flag
 
 

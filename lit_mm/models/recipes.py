@@ -30,8 +30,8 @@ class Tiny:
 
     image_size: int = IMAGE_SIZE
     patch_size: int = PATCH_SIZE
-    width: int = 96
-    vision_layers: int = 2
+    width: int = 64
+    vision_layers: int = 1
     language_layers: int = 2
     fit: str = "pad"
     thumbnail: bool = True
@@ -52,7 +52,7 @@ class Tiny:
             vocab_size=len(tokenizer),
             num_hidden_layers=self.language_layers,
             max_position_embeddings=4096,
-            initializer_range=0.05,
+            initializer_range=self.width**-0.5,
             bos_token_id=None,
             eos_token_id=tokenizer.eos_token_id,
             pad_token_id=tokenizer.pad_token_id,

@@ -46,7 +46,7 @@ def score(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollectio
     scores = _scores(good, new_metrics())
     for group in sorted({outcome.target.group for outcome in good if outcome.target.group is not None}):
         part = [outcome for outcome in good if outcome.target.group == group]
-        scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items()}
+        scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items() if "/" not in name}
     scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
     if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
         scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)

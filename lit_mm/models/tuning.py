@@ -69,6 +69,7 @@ class Tuning:
                 for (part, decays), weights in groups.items()
             ],
             betas=(0.9, 0.98),
+            foreach=True,
         )
 
     def factor(self, step: int, steps: float) -> float:

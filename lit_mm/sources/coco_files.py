@@ -22,6 +22,8 @@ def coco_kind(file: str) -> str | None:
     if jsonfiles.first_key(file, ("file_name", "question_id", "question", "conversations")) != "file_name":
         return None
     kind = jsonfiles.first_key(file, ("caption", "bbox", "segmentation"))
+    if kind == "caption" and jsonfiles.first_key(file, ("original_id", "caption")) == "original_id":
+        kind = jsonfiles.first_key(file, ("bbox",)) or kind  # MDETR's files put a caption on each image.
     if kind is None:
         return "bbox" if small is not None and Record(small).has("categories") else None
     return "caption" if kind == "caption" else "bbox"

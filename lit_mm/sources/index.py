@@ -1,7 +1,7 @@
 """A source's samples in a memory-mapped Arrow file, which all workers and ranks of a machine share."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_mm.samples import Sample
+from lit_mm.samples import ImageRef, Sample
+from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.serialise import unpack
 
@@ -28,12 +29,21 @@ SCHEMA = pa.schema(
         "name_hash": pa.uint64(),
         "path_hash": pa.uint64(),
         "answer_size": pa.int32(),
-        # Per object: an index into the summary's categories, the box's short side, and whether it is ignored.
+        # Per object: a hash of its box, its number among the summary's categories, its short side, if it is ignored.
+        "object_hash": pa.list_(pa.uint64()),
         "object_category": pa.list_(pa.int32()),
         "object_side": pa.list_(pa.float32()),
         "object_ignored": pa.list_(pa.bool_()),
     }
 )
+
+
+def place_hash(image: ImageRef) -> int:
+    return stable_hash(image.path, str(image.span))
+
+
+def box_hash(box: Sequence[float] | None) -> int:
+    return stable_hash(*(f"{value:.2f}" for value in box or ()))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.index import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary
+from lit_mm.sources.index import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
 from lit_mm.sources.serialise import pack
 from lit_mm.sources.source import Reader, Source
 
@@ -133,7 +133,7 @@ class _Rows:
         if sample.images:
             image = sample.image
             name = image.name or posixpath.basename(image.path)
-            hashes = stable_hash(storage.stem(name)), stable_hash(name), stable_hash(image.path, str(image.span))
+            hashes = stable_hash(storage.stem(name)), stable_hash(name), place_hash(image)
         key = str(sample.key) or f"{name}#{stable_hash(content):016x}"
         key = key.encode("utf-8", "backslashreplace").decode()
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
@@ -142,6 +142,7 @@ class _Rows:
         objects = sample.objects
         return (
             *(key, stable_hash(key), content, locations, *hashes, size),
+            [box_hash(item.box) for item in objects],
             [self.categories.setdefault(item.category, len(self.categories)) for item in objects],
             [min(o.box[2] - o.box[0], o.box[3] - o.box[1]) if o.box else math.inf for o in objects],
             [item.ignored for item in objects],

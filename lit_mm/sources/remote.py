@@ -9,15 +9,12 @@ import time
 from collections.abc import Callable
 from functools import lru_cache
 from hashlib import blake2b
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from lit_mm.cache import cache_folder
+from lit_mm.cache import cache_folder, trim_cache
 from lit_mm.errors import ConfigError, StorageError
 
 T = TypeVar("T")
-_written = 0
-"""Bytes that this process has added to the cache since it last trimmed it."""
 
 
 def _setting(name: str, default: float) -> float:
@@ -78,6 +75,10 @@ def _info(url: str) -> dict[str, Any]:
 
 def kind(url: str) -> str | None:
     return _info(url).get("type")
+
+
+def size(url: str) -> int:
+    return _info(url).get("size") or 0
 
 
 def stamp(url: str) -> str:
@@ -170,30 +171,10 @@ def read_bytes(url: str, span: tuple[int, int] | None) -> bytes:
     data = _fetch(url, span)
     with contextlib.suppress(OSError):  # A full disk costs the cache, not the run.
         copy.write_bytes(_checksum(data) + data)
-        _trim(copy.parent, len(data), limit)
+        trim_cache(copy.parent, len(data), limit)
     return data
 
 
 def _checksum(data: bytes) -> bytes:
     """Tells a whole copy from one that is being written, or whose writer was killed."""
     return blake2b(data, digest_size=8).digest()
-
-
-def _trim(folder: Path, added: int, limit: int) -> None:
-    """Delete the least recently used copies: at a process's first write, then after each fiftieth of the limit."""
-    global _written
-    due = _written == 0 or _written + added > limit // 50
-    _written = 1 if due else _written + added
-    if not due:
-        return
-    copies = []
-    for copy in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            status = copy.stat()
-            copies.append((status.st_mtime_ns, status.st_size, copy))
-    total = sum(size for _, size, _ in copies)
-    for _, size, copy in sorted(copies):
-        if total <= 0.8 * limit:
-            break
-        copy.unlink(missing_ok=True)
-        total -= size

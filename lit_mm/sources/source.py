@@ -198,8 +198,8 @@ class Source:
 class Reader:
     """A file format. Subclasses list a source's annotation files and yield its samples."""
 
-    task: ClassVar[str] = "caption"
-    """The task that an entry gets when it names none."""
+    task: ClassVar[str | tuple[str, ...]] = "caption"
+    """The task that an entry gets when it names none; of several, the first that the data can serve."""
     provides: ClassVar[tuple[str, ...]] = ()
     """The fields of `Sample` that the format can fill. It breaks the tie when a folder holds several formats."""
 

@@ -76,6 +76,16 @@ def stamp(path: str) -> str:
     return f"{status.st_size}:{status.st_mtime_ns}"
 
 
+def size(path: str) -> int:
+    """In bytes; 0 when there is no such file."""
+    if is_remote(path):
+        return remote.size(path)
+    try:
+        return os.stat(path).st_size
+    except (OSError, ValueError):
+        return 0
+
+
 def list_folder(folder: str) -> Listing:
     """Sorted names, without the litter of file managers. A folder that is absent or closed to us is empty."""
     if is_remote(folder):

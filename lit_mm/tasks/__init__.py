@@ -9,7 +9,9 @@ augment        whether it is on when the entry does not say
 framing        the preset used when there is no augmentation
 template       a built-in template to use in place of the model's
 may_flip       False forbids mirroring
-prompt_lists   for each constructor argument that takes prompts, its list in the prompts file
+prompt_list    the list of the prompts file that its `prompts` argument gets
+usable         `usable(sample)` is false for samples that the entry is to leave out
+must_fit       True makes a prompt that is too long an error at set-up, and not a reason for fewer tiles
 
 A constructor that has a parameter `stage`, `categories` or `references` is handed that value.
 """
@@ -22,8 +24,28 @@ from lit_mm.conversation import Conversation
 from lit_mm.samples import Sample
 from lit_mm.tasks.caption import Caption
 from lit_mm.tasks.chat import Chat
+from lit_mm.tasks.detection import Detection
+from lit_mm.tasks.extract import Extract
+from lit_mm.tasks.fewshot_classification import FewshotClassification
+from lit_mm.tasks.fewshot_detection import FewshotDetection
+from lit_mm.tasks.layout import Layout
+from lit_mm.tasks.ocr import Ocr
 from lit_mm.tasks.pretrain import Pretrain
+from lit_mm.tasks.referring import Rec, Reg
 from lit_mm.tasks.vqa import Vqa
 
 Task = Callable[[Sample, Generator], Conversation]
-TASKS: dict[str, Callable[..., Task]] = {"caption": Caption, "pretrain": Pretrain, "chat": Chat, "vqa": Vqa}
+TASKS: dict[str, type] = {
+    "caption": Caption,
+    "pretrain": Pretrain,
+    "chat": Chat,
+    "vqa": Vqa,
+    "ocr": Ocr,
+    "extract": Extract,
+    "detection": Detection,
+    "rec": Rec,
+    "reg": Reg,
+    "fewshot_detection": FewshotDetection,
+    "fewshot_classification": FewshotClassification,
+    "layout": Layout,
+}

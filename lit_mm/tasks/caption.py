@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, assistant, user
+from lit_mm.conversation import Conversation, assistant, picture_of, user
 from lit_mm.samples import Sample
 from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
 
@@ -26,7 +26,7 @@ class Caption:
     """Treat each line of a caption as a caption of its own."""
 
     needs: ClassVar = ("captions",)
-    prompt_lists: ClassVar = {"prompts": "caption"}
+    prompt_list: ClassVar = "caption"
 
     def __post_init__(self) -> None:
         self.prompts = as_prompts(self.prompts)
@@ -34,5 +34,5 @@ class Caption:
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         captions = captions_of(sample, self.split_lines)
         return Conversation(
-            user(sample.image, pick(rng, self.prompts)), assistant(pick(rng, captions)), references=captions
+            user(picture_of(sample), pick(rng, self.prompts)), assistant(pick(rng, captions)), references=captions
         )

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, assistant, user
+from lit_mm.conversation import Conversation, assistant, picture_of, user
 from lit_mm.errors import BadSample
 from lit_mm.samples import Sample
 from lit_mm.tasks.caption import Caption, captions_of
@@ -20,7 +20,7 @@ class Pretrain(Caption):
     """Put a drawn prompt and the chat template around it."""
 
     needs: ClassVar = ("captions", "turns")
-    prompt_lists: ClassVar = {"prompts": "pretrain"}
+    prompt_list: ClassVar = "pretrain"
 
     @property
     def template(self) -> str | None:
@@ -37,4 +37,4 @@ class Pretrain(Caption):
         if self.chat_format:
             return super().__call__(sample, rng)
         captions = captions_of(sample, self.split_lines)
-        return Conversation(user(sample.image), assistant(pick(rng, captions)), references=captions)
+        return Conversation(user(picture_of(sample)), assistant(pick(rng, captions)), references=captions)

@@ -16,7 +16,6 @@ detection:
   - Find all objects in the image.
   - List every object with its box.
   - Locate the objects in this picture.
-detection_named:
   - "Find every {categories} in the image."
   - "Locate each {categories}."
   - "List all boxes of: {categories}."

@@ -1,5 +1,6 @@
 """An entry's augmentation: a chain of geometric steps, then torchvision's photometric transforms."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torchvision.transforms import v2
 
 from lit_mm import components
 from lit_mm.errors import ConfigError, check_choice
+from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View
 from lit_mm.vision.steps import STEPS, Step
 
@@ -20,6 +22,7 @@ PHOTOMETRIC: components.Registry = {
     "sharpness": v2.RandomAdjustSharpness,
     "blur": v2.GaussianBlur,
 }
+_SIDES = re.compile(r"(?<![a-z])(left|right|top(most)?\b|bottom|above|below|upper|lower)", re.IGNORECASE)
 _MOVES_PIXELS = ("_geometry", "_auto_augment")
 
 _LIGHT = [{"name": "color_jitter", "brightness": 0.1, "contrast": 0.1}]
@@ -56,13 +59,18 @@ PRESETS: dict[str, Mapping[str, Any]] = {
 }
 
 
+def speaks_of_sides(text: str) -> bool:
+    """Whether a flip could make the text false."""
+    return _SIDES.search(text) is not None
+
+
 @dataclass(frozen=True)
 class Augmentation:
     geometry: tuple[Step, ...] = ()
     photometric: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
 
     @classmethod
-    def of(cls, spec: Any) -> "Augmentation":
+    def of(cls, spec: Any, **offered: Any) -> "Augmentation":
         """From a preset's name, a list of geometric steps, or a mapping of `geometry` and `photometric` lists."""
         if not spec:
             return cls()
@@ -74,8 +82,10 @@ class Augmentation:
             check_choice("augment key", key, ("geometry", "photometric"))
             if isinstance(steps, str) or not isinstance(steps, Sequence):
                 raise ConfigError(f"augment.{key} must be a list of steps, not {steps!r}.")
-        geometry = tuple(components.build(step, STEPS, "geometry step") for step in spec.get("geometry", ()))
-        colour = tuple(components.build(step, PHOTOMETRIC, "photometric step") for step in spec.get("photometric", ()))
+        geometry = tuple(components.build(step, STEPS, "geometry step", **offered) for step in spec.get("geometry", ()))
+        colour = tuple(
+            components.build(step, PHOTOMETRIC, "photometric step", **offered) for step in spec.get("photometric", ())
+        )
         for step in (*geometry, *colour):
             _refuse_hidden_geometry(step)
         return cls(geometry, colour)
@@ -85,8 +95,11 @@ class Augmentation:
             view = step(view, rng)
         return view
 
-    def recolour(self, image: torch.Tensor, seed: int) -> torch.Tensor:
-        """`image` is uint8 (3, H, W). torchvision draws from the global generator, so that is seeded and put back."""
+    def recolour(self, pixels: Pixels, seed: int) -> Pixels:
+        """Steps get uint8 (3, H, W). torchvision draws from the global generator, so that is seeded and put back."""
+        if not self.photometric:
+            return pixels
+        image = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             changed = image
@@ -94,14 +107,14 @@ class Augmentation:
                 changed = step(changed)
         if changed.shape != image.shape or changed.dtype != image.dtype:
             raise ConfigError("a photometric step changed the image's shape or type; it must return uint8 of one size.")
-        return changed
+        return changed.permute(1, 2, 0).numpy()
 
 
 def _refuse_hidden_geometry(step: Any) -> None:
     home = type(step).__module__
     if home.startswith("torchvision") and home.endswith(_MOVES_PIXELS):
         raise ConfigError(
-            f"torchvision's {type(step).__name__} moves pixels without their boxes. Use these steps: {', '.join(STEPS)}."
+            f"torchvision's {type(step).__name__} moves pixels without their boxes. Use one of: {', '.join(STEPS)}."
         )
     for inner in getattr(step, "transforms", ()):
         _refuse_hidden_geometry(inner)

@@ -127,10 +127,10 @@ class View:
         seen = self._seen(outline or plain, MIN_VISIBLE)
         return hull(seen) if seen else None
 
-    def quad(self, item: Object) -> Polygon | None:
+    def quad(self, item: Object, least: float = MIN_VISIBLE) -> Polygon | None:
         """The oriented box with its corners in their order, unclipped, or None if it is gone."""
         quad = item.quad or (item.box and corners(item.box))
-        return transform(self.matrix, quad) if quad and self._seen([quad], MIN_VISIBLE) else None
+        return transform(self.matrix, quad) if quad and (not least or self._seen([quad], least)) else None
 
     def point(self, point: Polygon) -> Polygon | None:
         return clip(transform(self.matrix, point), self.window) or None

@@ -35,7 +35,7 @@ class Tiling:
 
 @lru_cache(maxsize=4096)
 def nearest_grid(size: Size, tile: int, max_tiles: int) -> tuple[int, int]:
-    """Columns and rows whose aspect is nearest the image's. Of equals, a larger grid only if the image half fills it."""
+    """Columns and rows of the aspect nearest the image's. Of equals, a larger grid only if the image half fills it."""
     grids = [(columns, rows) for columns in range(1, max_tiles + 1) for rows in range(1, max_tiles // columns + 1)]
     best, least = (1, 1), float("inf")
     for columns, rows in sorted(grids, key=lambda grid: grid[0] * grid[1]):

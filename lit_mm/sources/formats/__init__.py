@@ -1,10 +1,17 @@
 """One reader per file format."""
 
 from lit_mm.sources.formats.captions import Captions
+from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.formats.coco_captions import CocoCaptions
+from lit_mm.sources.formats.dota import Dota
 from lit_mm.sources.formats.imagefolder import ImageFolder
+from lit_mm.sources.formats.layout import Layout
 from lit_mm.sources.formats.llava import Llava
+from lit_mm.sources.formats.ocr import Ocr
+from lit_mm.sources.formats.shikra import Shikra
+from lit_mm.sources.formats.voc import Voc
 from lit_mm.sources.formats.vqa import Vqa
+from lit_mm.sources.formats.yolo import Yolo
 from lit_mm.sources.source import Reader
 
 FORMATS: dict[str, type[Reader]] = {
@@ -12,5 +19,12 @@ FORMATS: dict[str, type[Reader]] = {
     "llava": Llava,
     "vqa": Vqa,
     "captions": Captions,
+    "coco": Coco,
+    "voc": Voc,
+    "yolo": Yolo,
+    "dota": Dota,
+    "shikra": Shikra,
+    "ocr": Ocr,
+    "layout": Layout,
     "imagefolder": ImageFolder,
 }

@@ -45,7 +45,7 @@ def _is_chat(source: Source, file: str) -> bool:
             "conversations",
             "messages",
         )
-    return record.has("turns") and not record.has("boxes") and not record.has("points")
+    return record.has("turns") and not any(map(record.has, ("boxes", "points", "target")))
 
 
 def chat_sample(source: Source, file: str, record: Record) -> Sample:
@@ -68,7 +68,9 @@ def chat_sample(source: Source, file: str, record: Record) -> Sample:
             for _ in range(text.count("<image>")):
                 if image := _image(source, file, named) if named else next(listed, None):
                     images.append(image)
-        turns.append(Message(_ROLES[role], _joined(pieces), _indexes(turn, "boxes_seq"), _indexes(turn, "points_seq")))
+        turns.append(
+            Message(_ROLES[role], _joined(pieces), index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq"))
+        )
     fields = record.others("id", "image", "system", "turns")
     return Sample(record.key(), (*images, *listed), turns=tuple(turns), fields=fields)
 
@@ -105,7 +107,7 @@ def _image(source: Source, file: str, name: Any) -> ImageRef:
     return source.image(url.removeprefix("file://") if isinstance(name, str) else name, file)
 
 
-def _indexes(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:
+def index_lists(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:
     groups = [as_list(group) for group in as_list(turn.get(name))]
     if not all(str(index).isdecimal() for group in groups for index in group):
         raise DataError(f"{name} must hold lists of indexes.")

@@ -1,0 +1,20 @@
+# @package _global_
+# The tiny model learns to give the box of a named shape.
+defaults:
+  - override /data: custom
+
+default_epochs: 3
+data:
+  num_workers: 1
+  steps_per_epoch: 900
+  group_by_length: false
+  codec: {name: bins, bins: 16}
+  train:
+    rec: {path: "${demo:instances_train.json}", task: rec, weight: 3}
+    reg: {path: "${demo:instances_train.json}", task: reg, weight: 1}
+    detection: {path: "${demo:instances_train.json}", weight: 1}
+  val:
+    rec: {path: "${demo:instances_val.json}", task: rec}
+  test:
+    rec: {path: "${demo:instances_test.json}", task: rec}
+    detection: {path: "${demo:instances_test.json}"}

@@ -1,0 +1,83 @@
+"""A run's settings, completed with what its checkpoint decides."""
+
+import json
+import re
+from typing import Any
+
+from lit_mm import components
+from lit_mm.cli.building import TUNING_KEYS
+from lit_mm.cli.composing import Settings
+from lit_mm.errors import ConfigError, check_choice
+from lit_mm.models.checkpoints import read_checkpoint
+from lit_mm.models.recipes import RECIPES
+from lit_mm.sources.formats import FORMATS
+from lit_mm.text.codecs import CODECS
+from lit_mm.text.templates import BUILT_IN, template_source
+
+_SAMPLE_KEYS = ("path", "format", "images", "split", "columns", "holdout", "group_by", "limit")
+
+
+def settled(settings: Settings) -> Settings:
+    mode, data = settings["mode"], dict(settings["data"])
+    check_choice("mode", mode, ("fit", "test", "predict"))
+    if re.search(r"://[^/\s@\"]*:[^/\s@\"]*@", json.dumps(settings, default=str)):
+        raise ConfigError("a URL holds a password, which would be saved with the run. Pass it in the environment.")
+    if settings["ckpt"] and settings["init_from"]:
+        raise ConfigError("`ckpt` resumes a run and `init_from` starts a new one. Give one of them.")
+    settings = {**settings, "data": data}
+    if path := settings["ckpt"] or settings["init_from"]:
+        _follow_checkpoint(settings, path)
+    if data["template"] and data["template"] not in BUILT_IN:
+        data["template"] = template_source(data["template"])  # A checkpoint must not depend on a file.
+    fewshot = data["fewshot"] or {}
+    if mode == "fit" and fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest"):
+        mode = settings["mode"] = "test"
+    if mode != "fit":
+        data["predict" if mode == "test" else "test"] = {}
+        if not fewshot and not re.search(r"fewshot_\w+", json.dumps(data[mode])):
+            data |= {"train": {}, "val": {}}
+    stage = "train" if mode == "fit" else mode
+    if not any((data.get(stage) or {}).values()):
+        raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with +data.{stage}.NAME.path=PATH.")
+    return settings
+
+
+def _trusted(stored: Any, given: Any, known: Any, key: str) -> Any:
+    """A checkpoint must not choose what code is run: a class outside the package has to be named again."""
+    name = components.name_of(stored)
+    if stored is not None and name not in known and name != components.name_of(given):
+        raise ConfigError(f"the checkpoint names the class {name!r}. If you trust it, pass {key}={name}.")
+    return stored
+
+
+def _follow_checkpoint(settings: Settings, path: str) -> None:
+    """The model's shape, the template and the codec; and to test, where the shots and references come from."""
+    stored, model, data = read_checkpoint(path)["lit_mm"], settings["model"], settings["data"]
+    kind = _trusted(stored["model"]["kind"], model["kind"], RECIPES, "model.kind")
+    tuning = {key: model[key] for key in TUNING_KEYS if key in model and model["kind"] == kind}
+    settings["model"] = {**stored["model"], **tuning}
+    earlier = stored["data"]
+    data |= {key: earlier[key] for key in ("template", "processor") if key in earlier}
+    data["codec"] = _trusted(earlier["codec"], data["codec"], CODECS, "data.codec")
+    if settings["mode"] == "fit":
+        return
+    data["max_tiles"] = data["max_tiles"] or earlier["max_tiles"]
+    given = data["fewshot"] or {}
+    if earlier["fewshot"] and not (given.get("phase") == "novel" != earlier["fewshot"].get("phase", "base")):
+        data["fewshot"] = {**earlier["fewshot"], "max_inference_size": given.get("max_inference_size")}
+    if data["fewshot"] or re.search(r"fewshot_\w+", json.dumps(data[settings["mode"]])):
+        phase, own = (data["fewshot"] or {}).get("phase", "base"), data["train"] or {}
+        data["train"] = {
+            name: own.get(name) or _samples_of(entry, phase) for name, entry in earlier["train"].items() if entry
+        }
+
+
+def _samples_of(entry: Any, phase: str) -> dict[str, Any]:
+    """What says which samples a stored entry has. Its task is of no use outside training."""
+    entry = {"path": entry} if isinstance(entry, str) else {**entry, **(entry.get("phases") or {}).get(phase, {})}
+    _trusted(entry.get("format"), None, FORMATS, "+data.train.NAME.format")
+    task = components.name_of(entry.get("task"))
+    natural = (
+        {"task": "detection"} if task in ("detection", "rec", "reg", "layout") or task.startswith("fewshot_") else {}
+    )
+    return {**natural, **{key: entry[key] for key in _SAMPLE_KEYS if key in entry}}

@@ -1,0 +1,123 @@
+"""The jobs of a sweep, grouped by their settings, with each score's mean and interval over the seeds."""
+
+import json
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lit_mm.errors import ConfigError
+
+K_SHOT = "data.fewshot.k_shot"
+_NO_SETTING = re.compile(r"(^|\.)seed$|^run_dir$|^mode$|^data\.(train|val|test|predict)(\.|$)")
+_NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed")
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    settings: dict[str, str]
+    scores: dict[str, float] | None
+    """None if it did not finish."""
+
+    @property
+    def cause(self) -> str:
+        note = self.folder / "error.txt"
+        return note.read_text(encoding="utf-8").strip() if note.is_file() else "it left no metrics.json"
+
+
+@dataclass(frozen=True)
+class Summary:
+    settings: dict[str, str]
+    entry: str
+    metric: str
+    part: str
+    """`all`, or a group such as `base` or `novel`."""
+    seeds: int
+    mean: float
+    margin: float | None
+    """Half the width of the 95% interval; None for one seed."""
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, str(value)
+
+
+def _job(folder: Path) -> Job:
+    saved, result = folder / "config.yaml", folder / "metrics.json"
+    try:
+        config = yaml.safe_load(saved.read_text(encoding="utf-8")) if saved.is_file() else {}
+        scores = json.loads(result.read_text(encoding="utf-8")) if result.is_file() else None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{folder}: its config.yaml or metrics.json is damaged: {error}") from None
+    settings = dict(_flat(config))
+    # The seeds of a few-shot sweep may each start from their own base run.
+    settings.pop("init_from", None)
+    return Job(folder, settings, None if (folder / "error.txt").is_file() else scores)
+
+
+def read_jobs(sweep: Path) -> list[Job]:
+    folders = {file.parent for name in ("config.yaml", "error.txt") for file in sweep.rglob(name)}
+    if not folders:
+        raise ConfigError(f"{sweep} holds no runs. Give the run_dir of a sweep.")
+    return [_job(folder) for folder in sorted(folders, key=lambda path: (len(str(path)), str(path)))]
+
+
+def t_quantile(freedom: int) -> float:
+    """The t that Student's distribution exceeds in size with a chance of 5%, by bisection on its closed form."""
+
+    def within(t: float) -> float:
+        angle, odd = math.atan(t / math.sqrt(freedom)), freedom % 2
+        term, total = math.cos(angle) ** odd, 0.0
+        for n in range(odd, freedom - 1, 2):
+            total, term = total + term, term * math.cos(angle) ** 2 * (n + 1) / (n + 2)
+        return 2 / math.pi * (angle + math.sin(angle) * total) if odd else math.sin(angle) * total
+
+    low, high = 1.0, 13.0
+    while high - low > 1e-9:
+        middle = (low + high) / 2
+        low, high = (middle, high) if within(middle) < 0.95 else (low, middle)
+    return low
+
+
+def summarise(jobs: Sequence[Job]) -> list[Summary]:
+    done = [job for job in jobs if job.scores is not None]
+    keys = {key for job in done for key in job.settings if not _NO_SETTING.search(key)}
+    varied = [key for key in sorted(keys) if key == K_SHOT or len({job.settings.get(key) for job in done}) > 1]
+    datasets = {
+        job.folder: sorted(item for item in job.settings.items() if re.match(r"data\.(train|test)\.", item[0]))
+        for job in done
+    }
+    distinct = [found for n, found in enumerate(datasets.values()) if found not in list(datasets.values())[:n]]
+    values = defaultdict(list)
+    for job in done:
+        settings = {key: job.settings.get(key, "") for key in varied}
+        if len(distinct) > 1:
+            own = [
+                f"{key.removeprefix('data.')}={value}"
+                for key, value in datasets[job.folder]
+                if not all((key, value) in d for d in distinct)
+            ]
+            settings["data"] = " ".join(own)
+        scores = job.scores or {}
+        stage = "test" if any(name.startswith("test/") for name in scores) else "val"
+        for name, value in scores.items():
+            own_stage, entry, metric, part = (*name.split("/", 3), "all", "all")[:4]
+            if own_stage == stage and name.count("/") > 1 and metric not in _NO_SCORE:
+                values[tuple(settings.items()), entry, metric, part].append(value)
+    summaries = []
+    for (pairs, entry, metric, part), found in values.items():
+        count = len(found)
+        margin = t_quantile(count - 1) * statistics.stdev(found) / math.sqrt(count) if count > 1 else None
+        summaries.append(Summary(dict(pairs), entry, metric, part, count, statistics.fmean(found), margin))
+    return sorted(summaries, key=lambda s: (s.entry, s.metric, s.part, [(len(v), v) for v in s.settings.values()]))

@@ -1,0 +1,1 @@
+"""Category splits, k-shot sampling, the manifest and the reference table."""

@@ -1,0 +1,76 @@
+"""The leakage audit: what a phase uses of each category, and what could make its scores untrue."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_mm.fewshot.study import Study
+
+HEADER = ("category", "side", "images", "instances", "short of k", "references")
+_FATE = {
+    "drop_annotation": "their annotations were dropped",
+    "drop_image": "those images were dropped",
+    "black_out": "they were painted black",
+}
+
+
+class Audit(NamedTuple):
+    title: str
+    rows: list[list[object]]
+    notes: list[str]
+
+
+def _used(study: Study, category: str, rows: list[np.ndarray]) -> tuple[int, int]:
+    """Images and instances that training sees."""
+    if study.config.phase == "novel":
+        shots = study.shots.get(category, [])
+        return len(shots), sum(len(shot.instances) for shot in shots)
+    if category in study.novel:
+        return 0, 0
+    seen = [
+        (found := pool.row[pool.instances(category)])[np.isin(found, kept, kind="table")]
+        for pool, kept in zip(study.pools, rows, strict=True)
+    ]
+    return sum(len(np.unique(found)) for found in seen), sum(map(len, seen))
+
+
+def audit(study: Study) -> Audit:
+    config, references = study.config, study.references
+    kept = [study.training(number).rows for number in range(len(study.pools))]
+    rows: list[list[object]] = []
+    for side, names in (("novel", study.novel), ("base", study.base)):
+        counts = [
+            [
+                *_used(study, name, kept),
+                max(0, config.k_shot - study.shot_count(name)) * (name in study.shots),
+                len(references.get(name, ())),
+            ]
+            for name in names
+        ]
+        if side == "base" and len(names) > 12:
+            names, counts = (f"{len(names)} others, summed",), [np.sum(counts, axis=0).tolist()]
+        rows += [[name, side, *found] for name, found in zip(names, counts, strict=True)]
+    notes = []
+    if config.phase == "base":
+        found = [[pool.row[pool.instances(name, ignored_too=True)] for name in study.novel] for pool in study.pools]
+        beside = [
+            (at := np.concatenate([np.zeros(0, int), *of]))[pool.holding(study.base)[at]]
+            for pool, of in zip(study.pools, found, strict=True)
+        ]
+        images = sum(len(np.unique(at)) for at in beside)
+        alone = sum(int((pool.holding(study.novel) & ~pool.holding(study.base)).sum()) for pool in study.pools)
+        notes.append(
+            f"{sum(map(len, beside)):,} novel instances lie in {images:,} base images: {_FATE[config.novel_in_base]}."
+        )
+        notes.append(f"{alone:,} images hold novel objects and no base object, and were dropped.")
+    if lone := [name for name, found in references.items() if (found.images == found.images[0]).all()]:
+        notes.append(
+            f"{len(lone)} categories have references in one image only, which is then its own example: "
+            f"{', '.join(lone[:12])}."
+        )
+    notes.append(
+        f"{len(study.twins):,} training images are also val or test images, by their bytes; none is a reference."
+    )
+    notes += [f"  {ours}" + (f" = {theirs}" if ours != theirs else "") for ours, theirs in study.twins[:5]]
+    shots = f", {config.k_shot} {config.unit}s per category, seed {config.seed}" if config.phase == "novel" else ""
+    return Audit(f"Few-shot audit: {config.phase} phase{shots}", rows, notes)

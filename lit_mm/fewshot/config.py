@@ -1,0 +1,83 @@
+"""The few-shot settings, and the split of categories that they name."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lit_mm.errors import ConfigError, check_choice, check_count, unknown
+from lit_mm.sources.tables import fold
+
+_NOVEL = {
+    "voc1": "bird, bus, cow, motorbike, sofa",
+    "voc2": "aeroplane, bottle, cow, horse, sofa",
+    "voc3": "boat, cat, motorbike, sheep, sofa",
+    "coco": "airplane, bicycle, bird, boat, bottle, bus, car, cat, chair, couch, cow, dining table, dog, horse, "
+    "motorcycle, person, potted plant, sheep, train, tv",
+    "dior": "airplane, baseballfield, tenniscourt, trainstation, windmill",
+    "dior1": "baseballfield, basketballcourt, bridge, chimney, ship",
+    "dior2": "airplane, airport, Expressway-toll-station, harbor, groundtrackfield",
+    "dior3": "dam, golffield, storagetank, tenniscourt, vehicle",
+    "dior4": "Expressway-Service-area, overpass, stadium, trainstation, windmill",
+}
+PRESETS = {name: tuple(novel.split(", ")) for name, novel in _NOVEL.items()}
+"""The novel categories of the published splits."""
+
+
+@dataclass(frozen=True)
+class FewShotConfig:
+    novel: Sequence[str] | None = None
+    base: Sequence[str] | None = None
+    """Naming one side makes the other the rest."""
+    preset: str | None = None
+    phase: str = "base"
+    k_shot: int = 5
+    seed: int = 42
+    """Apart from the run's seed."""
+    unit: str = "image"
+    """`image` takes k images that hold the category; `instance` takes k objects."""
+    balanced: bool = False
+    """Also take k shots of each base category."""
+    novel_in_base: str = "drop_annotation"
+    """Or `drop_image`, or `black_out`."""
+    extra_objects: str = "no_loss"
+    """For objects that are in a shot's image and are no shots: `no_loss` on the end of the list, or `black_out`."""
+    max_inference_size: int | None = None
+    """Evaluate on at most this many images per category."""
+    manifest: str | None = None
+    """Take the shots from this file, or from this folder of TFA split files."""
+    min_reference_size: int = 8
+    """In pixels. A box with a shorter side is no reference, unless its category has no other."""
+
+    def __post_init__(self) -> None:
+        check_choice("phase", self.phase, ("base", "novel"))
+        check_choice("unit", self.unit, ("image", "instance"))
+        check_choice("novel_in_base", self.novel_in_base, ("drop_annotation", "drop_image", "black_out"))
+        check_choice("extra_objects", self.extra_objects, ("no_loss", "black_out"))
+        for name in ("k_shot", "seed", "min_reference_size"):
+            check_count(name, getattr(self, name), 0)
+        if self.max_inference_size is not None:
+            check_count("max_inference_size", self.max_inference_size)
+        if self.preset is not None:
+            check_choice("preset", self.preset, PRESETS)
+            if self.novel:
+                raise ConfigError("give `preset` or `novel`, not both.")
+        if not (self.novel or self.base or self.preset):
+            raise ConfigError("name the categories with `novel`, `base` or `preset`, as in novel=[cat,dog].")
+
+    def split(self, known: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The base and the novel categories, sorted, in the dataset's own spelling."""
+        novel = spelt(PRESETS[self.preset] if self.preset else self.novel, known)
+        base = spelt(self.base, known)
+        if both := sorted(base & novel):
+            raise ConfigError(f"{both[0]!r} is both base and novel. Remove it from one side.")
+        return tuple(sorted(base or set(known) - novel)), tuple(sorted(novel or set(known) - base))
+
+
+def spelt(names: Sequence[str] | None, known: Collection[str]) -> set[str]:
+    """`tennis court` finds DIOR's `tenniscourt`."""
+    found = set()
+    for name in map(str, [names] if isinstance(names, str | int) else names or ()):
+        matches = [name] if name in known else [other for other in known if fold(other) == fold(name)]
+        if len(matches) != 1:
+            raise unknown("category", name, known)
+        found.add(matches[0])
+    return found

@@ -1,0 +1,111 @@
+"""The reference table: for each category, the objects of the training data that may be shown as examples of it."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from lit_mm.fewshot.manifest import key_of
+from lit_mm.fewshot.pools import Pool
+from lit_mm.fewshot.shots import instance_hashes
+from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample
+from lit_mm.sources.headers import measure
+from lit_mm.sources.index import place_hash
+
+Candidates = Mapping[str, Sequence[NDArray[np.int64]]]
+"""Per category, the instances of each pool."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    key: str
+    """As in the manifest."""
+    image: ImageRef
+    object: Object
+    hidden: tuple[Box, ...] = ()
+
+    @property
+    def box(self) -> Box | None:
+        return self.object.box
+
+    @property
+    def quad(self) -> Polygon | None:
+        return self.object.quad
+
+    def is_of(self, image: ImageRef) -> bool:
+        return (self.image.path, self.image.span) == (image.path, image.span)
+
+
+@dataclass(frozen=True)
+class References(Sequence[Reference]):
+    """One category's. It holds only numbers, and reads a sample when it is asked for one."""
+
+    pools: Sequence[Pool]
+    adjust: Callable[[Sample], Sample] | None
+    places: NDArray[np.int64]
+    """(references, 3): pool, row, and the object's number in its sample."""
+    images: NDArray[np.uint64]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return [self[at] for at in range(len(self))[number]]
+        pool, row, ordinal = self.places[number].tolist()
+        sample = measure(self.pools[pool].index[row])
+        hidden = self.adjust(sample).hidden if self.adjust else ()
+        return Reference(key_of(self.pools, pool, row), sample.image, sample.objects[ordinal], hidden)
+
+
+class ReferenceTable(Mapping[str, References]):
+    def __init__(
+        self,
+        pools: Sequence[Pool],
+        candidates: Candidates,
+        barred: NDArray[np.uint64],
+        min_size: int = 8,
+        novel: Collection[str] = (),
+        adjust: Callable[[Sample], Sample] | None = None,
+    ) -> None:
+        """`barred` are the hashes of images that evaluation uses. They never serve, whatever else is left."""
+        self.categories, self.novel = tuple(candidates), frozenset(novel)
+        self._table = {}
+        allowed = [~np.isin(pool.path_hash, barred) for pool in pools]
+        for category, per_pool in candidates.items():
+            parts = []
+            for number, (pool, instances) in enumerate(zip(pools, per_pool, strict=True)):
+                instances = instances[allowed[number][pool.row[instances]]]
+                rows = pool.row[instances]
+                places = np.stack([np.full_like(rows, number), rows, instances - pool.first[rows]], axis=1)
+                parts.append((places, pool.path_hash[rows], pool.side[instances], instance_hashes(pool, instances)))
+            places, images, sides, hashes = map(np.concatenate, zip(*parts, strict=True))
+            order = np.argsort(hashes)  # So that a draw does not depend on the order of records.
+            visible = order[sides[order] >= min_size]
+            order = visible if len(visible) else order
+            if len(order):
+                self._table[category] = References(pools, adjust, places[order], images[order])
+
+    def __getitem__(self, category: str) -> References:
+        return self._table[category]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    # A mapping's own comparison would read every reference.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def draw(self, category: str, count: int, rng: Generator, avoid: ImageRef | None = None) -> list[Reference]:
+        """Up to `count` different references, none from the image to `avoid` unless the category has no other."""
+        if category not in self._table:
+            return []
+        references = self._table[category]
+        others = np.flatnonzero(references.images != np.uint64(place_hash(avoid) if avoid else 0))
+        others = others if len(others) else np.arange(len(references))
+        return [references[int(number)] for number in rng.choice(others, min(count, len(others)), replace=False)]

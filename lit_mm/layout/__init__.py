@@ -1,0 +1,1 @@
+"""Batches for layout-to-image models."""

@@ -1,0 +1,71 @@
+"""Scores for text that was read from an image."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rapidfuzz.distance import Levenshtein
+
+from lit_mm.metrics.collected import Collected
+from lit_mm.metrics.mean import MeanScore
+from lit_mm.results import Prediction, Target
+
+
+class CharacterErrorRate(MeanScore):
+    """All edits over all true characters. A run of white space counts as one space."""
+
+    higher_is_better = False
+
+    def units(self, text: str) -> Sequence[str]:
+        return " ".join(text.split())
+
+    def weight(self, target: Target) -> float:
+        return len(self.units(target.answers[0].text))
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        return Levenshtein.distance(self.units(prediction.text), self.units(target.answers[0].text))
+
+
+class WordErrorRate(CharacterErrorRate):
+    """All edits over all true words."""
+
+    def units(self, text: str) -> Sequence[str]:
+        return text.split()
+
+
+class FieldF1(Collected):
+    """F1 of (field, value) pairs over all documents, and for each field as `field_f1/FIELD`."""
+
+    def record(self, prediction: Prediction, target: Target) -> Any:
+        return [list(_pairs(_loaded(text))) for text in (prediction.text, target.answers[0].text)]
+
+    def summarise(self, records: list[Any]) -> dict[str, float]:
+        hits, totals, fields = Counter[str](), Counter[str](), set()
+        for record in records:
+            said, truth = (Counter(map(tuple, pairs)) for pairs in record)
+            hits.update(field for field, _ in (said & truth).elements())
+            totals.update(field for field, _ in (said + truth).elements())
+            fields.update(field for field, _ in truth)
+        each = {f"field_f1/{field}": 2 * hits[field] / totals[field] for field in sorted(fields)}
+        return {"field_f1": 2 * hits.total() / (totals.total() or 1), **each}
+
+
+def _loaded(text: str) -> Any:
+    """The JSON in the text; from broken JSON, the pairs of strings that are whole."""
+    try:
+        return json.JSONDecoder(strict=False).raw_decode(text[text.index("{") :])[0]
+    except (ValueError, RecursionError):
+        return dict(re.findall(r'"([^"\\]+)"\s*:\s*"([^"\\]*)"', text))
+
+
+def _pairs(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _pairs(item, f"{path}.{name}" if path else name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _pairs(item, path)
+    elif value is not None and value != "":
+        yield path, " ".join(str(value).split())

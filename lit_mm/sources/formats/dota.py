@@ -1,0 +1,41 @@
+"""DOTA's label files: per object four corners in pixels, a category and a difficulty."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from lit_mm.errors import DataError
+from lit_mm.samples import Object, Sample
+from lit_mm.sources import storage
+from lit_mm.sources.pairs import paired_files
+from lit_mm.sources.records import as_flag, as_number
+from lit_mm.sources.shapes import make_object
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import first_line, read_lines
+
+_HEADER = re.compile(r"(imagesource|gsd|acquisition dates)\s*:", re.IGNORECASE)
+_ROW = re.compile(r"(-?\d[\d.]*\s+){8}[^\d\s.-]")
+
+
+class Dota(Reader):
+    task = "detection"
+    provides = ("objects",)
+
+    def recognise(self, source: Source) -> list[str]:
+        files = list(paired_files(source, ".txt")) or source.with_suffix(".txt")
+        return files if any(_HEADER.match(line) or _ROW.match(line) for line in map(first_line, files[:20])) else []
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        for file in files:
+            rows = [(number, line) for number, line in read_lines(file) if not _HEADER.match(line)]
+            objects = [source.attempt(f"{file}, line {number}", _object, source, line) for number, line in rows]
+            key = storage.stem(file)
+            yield Sample(key, (source.image(f"{key}.png", file),), objects=tuple(filter(None, objects)))
+
+
+def _object(source: Source, line: str) -> Object | None:
+    words = line.split()
+    if len(words) < 9:
+        raise DataError(f"expected 8 coordinates and a category, found {len(words)} values.")
+    quad = tuple(as_number(word, "each of the 8 coordinates") for word in words[:8])
+    flag = words.pop() if len(words) > 9 and words[-1].isdecimal() else None
+    return make_object(source, " ".join(words[8:]), None, quad, difficult=as_flag(flag, "the difficulty"))

@@ -1,0 +1,74 @@
+"""Shikra's records: referring expressions, and text whose markers point into a list of boxes or points."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from lit_mm.samples import Message, Object, Sample
+from lit_mm.sources.coco_files import stated_size
+from lit_mm.sources.formats.llava import chat_sample, index_lists
+from lit_mm.sources.records import Record, as_cell_list, as_id, as_numbers, as_text, as_texts
+from lit_mm.sources.shapes import checked_box, make_object
+from lit_mm.sources.source import Reader, Source
+
+_GROUNDED_CAPTION = "Describe the image, and give the box of each object that you mention."
+
+
+class Shikra(Reader):
+    """Boxes are x0, y0, x1, y1 in pixels."""
+
+    task = ("chat", "rec")
+    provides = ("turns", "objects")
+
+    def recognise(self, source: Source) -> list[str]:
+        return [file for file in source.record_files if _is_shikra(source.peek(file))]
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        for file in files:
+            yield from source.each_record(file, partial(_sample, source, file))
+
+
+def _is_shikra(record: Record) -> bool:
+    located = record.has("boxes") or record.has("points") or record.has("target")
+    return located and any(record.has(role) for role in ("turns", "phrase", "boxes_seq", "answer_boxes_seq"))
+
+
+def _sample(source: Source, file: str, record: Record) -> Sample | None:
+    target = Record(record.get("target")) if record.get("target") else record
+    size = stated_size(target.get("width"), target.get("height"))
+    if record.has("turns"):
+        sample = chat_sample(source, file, record)
+        if size and sample.images:
+            sample = replace(sample, images=(replace(sample.image, width=size[0], height=size[1]), *sample.images[1:]))
+    else:
+        name = record.get("image") or (
+            f"{as_id(record.get('image_id'))}.jpg" if record.has("image_id") else record.need("image")
+        )
+        sample = Sample(record.key(), (source.image(name, file, size),), fields=record.others("id", "image", "phrase"))
+        if record.has("phrase"):
+            phrases = tuple(as_text(phrase, "expression").strip() for phrase in as_texts(record.need("phrase")))
+            found = make_object(
+                source, "", checked_box(*as_numbers(record.need("boxes"), "the box", 4)), phrases=phrases
+            )
+            return found and replace(sample, objects=(found,))
+        sample = replace(sample, turns=_turns(record))
+    boxes = [checked_box(*as_numbers(box, "each box", 4)) for box in as_cell_list(target.get("boxes"))]
+    points = [as_numbers(point, "each point", 2) for point in as_cell_list(target.get("points"))]
+    turns = tuple(
+        replace(turn, text=turn.text.replace("<ph_st>", "").replace("<ph_ed>", "<boxes>")) for turn in sample.turns
+    )
+    return replace(
+        sample, turns=turns, objects=tuple(Object("", box) for box in boxes), points=tuple((x, y) for x, y in points)
+    )
+
+
+def _turns(record: Record) -> tuple[Message, ...]:
+    if record.has("sentence"):
+        return Message("user", _GROUNDED_CAPTION), Message(
+            "assistant", as_text(record.get("sentence"), "sentence"), index_lists(record, "boxes_seq")
+        )
+    answer = record.get("cot_with_ans") or record.need("answer")
+    return (
+        Message("user", as_text(record.need("question"), "question"), index_lists(record, "question_boxes_seq")),
+        Message("assistant", as_text(answer, "answer"), index_lists(record, "answer_boxes_seq")),
+    )

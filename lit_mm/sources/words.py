@@ -1,0 +1,92 @@
+"""Words and lines of text, from the files that OCR datasets and engines write."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lit_mm.errors import DataError
+from lit_mm.samples import Word, hull
+from lit_mm.sources.records import Record, as_number, as_numbers, as_text
+from lit_mm.sources.shapes import checked_box
+from lit_mm.sources.source import Source
+from lit_mm.sources.textfiles import first_line, read_lines, read_text
+
+_NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
+_EIGHT = re.compile(rf"((?:{_NUMBER}[,;\t]){{7}}{_NUMBER})(?:[,;\t](.*))?$")
+_FOUR = re.compile(r'((?:\d+[, ]+){4})"(.*)"$')
+_TESSERACT = re.compile(r"level\tpage_num\t")
+
+
+def has_boxes(line: str) -> bool:
+    """Whether a file that starts with this line gives the places of its words."""
+    return any(pattern.match(line.strip()) for pattern in (_EIGHT, _FOUR, _TESSERACT))
+
+
+def read_words(source: Source, file: str) -> tuple[Word, ...]:
+    start = first_line(file).strip()
+    if not has_boxes(start):
+        return from_text(read_text(file))
+    if _TESSERACT.match(start):
+        names, lines = start.split("\t"), {}
+        found = [
+            source.attempt(f"{file}, line {n}", _tesseract, names, line, lines)
+            for n, line in list(read_lines(file))[1:]
+        ]
+    else:
+        found = [source.attempt(f"{file}, line {n}", _icdar, line, at) for at, (n, line) in enumerate(read_lines(file))]
+    return tuple(word for word in found if word and word.text)
+
+
+def _icdar(line: str, number: int) -> Word:
+    """The transcript is all that follows the coordinates, commas included. `###` marks text that cannot be read."""
+    found = _EIGHT.match(line) or _FOUR.match(line)
+    if found is None:
+        raise DataError("expected 8 coordinates and a transcript.")
+    text = (found[2] or "").strip()
+    box = hull(tuple(map(float, re.findall(r"-?[\d.]+", found[1]))))
+    return Word(text, box, 0.0 if text == "###" else None, number)
+
+
+def _tesseract(names: list[str], line: str, lines: dict[tuple[Any, ...], int]) -> Word | None:
+    record = Record(dict(zip(names, line.split("\t"), strict=False)))
+    if as_number(record.need("level"), "level") != 5:
+        return None
+    x, y, width, height, confidence = (as_number(record.need(n), n) for n in ("left", "top", "width", "height", "conf"))
+    number = lines.setdefault(tuple(record.get(f"{unit}_num") for unit in ("page", "block", "par", "line")), len(lines))
+    return Word(
+        as_text(record.get("text"), "text").strip(),
+        checked_box(x, y, x + width, y + height),
+        max(0, confidence) / 100,
+        number,
+    )
+
+
+def from_text(text: str) -> tuple[Word, ...]:
+    return tuple(Word(line.strip(), line=number) for number, line in enumerate(text.splitlines()) if line.strip())
+
+
+def from_json(item: Any, line: int = 0) -> Word:
+    if not isinstance(item, Mapping):
+        return Word(as_text(item, "word").strip(), line=line)
+    record = Record(item)
+    shape = as_numbers(record.get("box", "boxes", "quads", "points"), "a word's box")
+    if len(shape) < 4 * bool(shape) or len(shape) % 2:
+        raise DataError(f"a word's box must be 4 numbers or a polygon, not {len(shape)} numbers.")
+    box = checked_box(*shape) if len(shape) == 4 else hull(shape) if shape else None
+    confidence = record.get("confidence", "conf", "score")
+    if confidence is not None and not 0 <= (confidence := as_number(confidence, "a word's confidence")) <= 1:
+        raise DataError(f"a word's confidence must be from 0 to 1, not {confidence:g}. Divide percentages by 100.")
+    number = int(as_number(record.get("line") or line, "a word's line"))
+    return Word(as_text(record.get("text"), "word").strip(), box, confidence, number)
+
+
+def donut_wrapper(text: str) -> dict[str, Any] | None:
+    """The JSON object that `text` is, if it is one of Donut's."""
+    if not text.lstrip().startswith("{"):
+        return None
+    try:
+        content = json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return content if {"gt_parse", "text_sequence"} & set(content) else None

@@ -1,0 +1,75 @@
+"""Locate objects."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, Listing, assistant, picture_of, user
+from lit_mm.errors import check_count, check_share
+from lit_mm.samples import Sample
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+def draw_categories(sample: Sample, known: Sequence[str], rng: Generator, absent: float, most: int = 1) -> list[str]:
+    """Categories to ask about: some that have an object to list or, with the chance `absent`, one that is not there."""
+    there = {item.category for item in (*sample.objects, *sample.unlisted)}
+    present = sorted({item.category for item in sample.objects if not item.ignored} & set(known))
+    missing = [name for name in known if name not in there]
+    if missing and (not present or rng.random() < absent):
+        return [pick(rng, missing)]
+    return [present[index] for index in rng.permutation(len(present))[: rng.integers(most) + 1]]
+
+
+def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled: bool = True) -> Listing:
+    objects = tuple(item for item in sample.objects if item.category in asked and not item.ignored)
+    return Listing(
+        objects, oriented, labelled, frozenset(item.category for item in sample.unlisted if item.category in asked)
+    )
+
+
+@dataclass
+class Detection:
+    """Asks for all objects or for named categories. Evaluation always asks for all."""
+
+    prompts: Sequence[str] = default_prompts()["detection"]
+    """Those with `{categories}` name categories; the others ask for everything."""
+    categories: Sequence[str] = ()
+    """Default: all of the dataset's."""
+    named: float = 0.5
+    """The share of training questions that name categories."""
+    absent: float = 0.2
+    """The share of those that name one that is not in the image."""
+    max_named: int = 3
+    oriented: bool = False
+    """Answer with four corners."""
+    stage: str = "train"
+
+    needs: ClassVar = ("objects",)
+    metrics: ClassVar = ("map",)
+    augmentation: ClassVar = "objects"
+    prompt_list: ClassVar = "detection"
+
+    def __post_init__(self) -> None:
+        self.prompts = as_prompts(self.prompts)
+        check_share("named", self.named)
+        check_share("absent", self.absent)
+        check_count("max_named", self.max_named)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        naming = [prompt for prompt in self.prompts if "{categories}" in prompt]
+        general = [prompt for prompt in self.prompts if prompt not in naming]
+        asked = []
+        if self.stage == "train" and naming and (not general or rng.random() < self.named):
+            asked = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
+        prompt = pick(rng, naming if asked or not general else general)
+        # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
+        covered = asked or [*self.categories, *(item.category for item in sample.unlisted)]
+        asked = asked or list(self.categories)
+        return Conversation(
+            user(picture_of(sample), prompt.replace("{categories}", ", ".join(asked))),
+            assistant(listing_of(sample, covered, oriented=self.oriented)),
+            objects=[item for item in sample.objects if item.category in asked],
+            categories=asked,
+        )

@@ -1,0 +1,46 @@
+"""What the few-shot tasks share: labels, and reference crops to put in the prompt."""
+
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Picture
+from lit_mm.errors import ConfigError, check_count
+from lit_mm.fewshot.references import ReferenceTable
+from lit_mm.samples import Sample
+
+
+@dataclass
+class Episodes:
+    references: ReferenceTable = field(repr=False)
+    categories: Sequence[str] = ()
+    n_references: int = 1
+    """Crops per category in a prompt, one tile each. A category with fewer gives what it has."""
+    anonymous: bool = False
+    """Swap category names for letters drawn per episode, so that the model has to look at the references."""
+    shuffle_references: bool = False
+    """A control: show crops of a category drawn by chance. A model that uses its references then scores at chance."""
+    stage: str = "train"
+
+    needs: ClassVar = ("objects",)
+    must_fit: ClassVar = True
+
+    def __post_init__(self) -> None:
+        check_count("n_references", self.n_references)
+        if not self.references.categories:
+            raise ConfigError("references come from training data only. Add a train entry that has categories.")
+
+    def labels(self, categories: Sequence[str], rng: Generator) -> list[str]:
+        if not self.anonymous:
+            return list(categories)
+        letters = string.ascii_uppercase
+        names = [letters[n % 26] + (str(n // 26) if n >= 26 else "") for n in range(max(len(categories), 2))]
+        return [names[index] for index in rng.permutation(len(names))[: len(categories)]]
+
+    def crops(self, category: str, query: Sample, rng: Generator) -> list[Picture]:
+        """From other images than the query. Where that is the only shot, its crop is varied so as to be no copy."""
+        drawn = self.references.draw(category, self.n_references, rng, avoid=query.image)
+        return [Picture(item.image, item.hidden, crop=item.object, vary=item.is_of(query.image)) for item in drawn]

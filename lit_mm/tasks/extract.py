@@ -1,0 +1,29 @@
+"""Give a document's fields as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, Picture, assistant, user
+from lit_mm.samples import Sample
+from lit_mm.tasks.ocr import Reading, text_region
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+@dataclass
+class Extract(Reading):
+    prompts: Sequence[str] = default_prompts()["extract"]
+
+    needs: ClassVar = ("document",)
+    metrics: ClassVar = ("field_f1",)
+    prompt_list: ClassVar = "extract"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompts = as_prompts(self.prompts)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        page = Picture(sample.image, sample.hidden, keep=(text_region(sample, sample.words),))
+        return Conversation(user(page, pick(rng, self.prompts)), assistant(sample.document or ""))

@@ -1,0 +1,58 @@
+"""N-way, K-shot episodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, Part, Picture, assistant, user
+from lit_mm.errors import BadSample, check_count
+from lit_mm.samples import Object, Sample
+from lit_mm.tasks.episodes import Episodes
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+@dataclass
+class FewshotClassification(Episodes):
+    """Labelled crops of `n_way` categories in a drawn order, then a query crop; the answer is its label."""
+
+    prompts: Sequence[str] = default_prompts()["fewshot_classification"]
+    n_way: int = 5
+    """Or as many categories as there are. A novel query gets novel rivals first, and a base query base ones."""
+
+    metrics: ClassVar = ("accuracy",)
+    prompt_list: ClassVar = "fewshot_classification"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompts = as_prompts(self.prompts)
+        check_count("n_way", self.n_way, 2)
+
+    def _queries(self, sample: Sample) -> list[Object]:
+        return [item for item in sample.objects if not item.ignored and item.category in self.categories]
+
+    def usable(self, sample: Sample) -> bool:
+        return self.stage == "predict" or bool(self._queries(sample))
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        queries = self._queries(sample)
+        if not queries and self.stage != "predict":
+            raise BadSample("the image has no object to classify.")
+        query = pick(rng, queries) if queries else Object("")
+        novel = self.references.novel
+        drawn = [self.categories[index] for index in rng.permutation(len(self.categories))]
+        drawn.sort(
+            key=lambda name: (name != query.category, (name in novel) != (query.category in novel or not queries))
+        )
+        ways = [drawn[index] for index in rng.permutation(min(self.n_way, len(drawn)))]
+        labels, prompt = self.labels(ways, rng), pick(rng, self.prompts)
+        shown = [ways[index] for index in rng.permutation(len(ways))] if self.shuffle_references else ways
+        parts: list[Part] = []
+        for category, label in zip(shown, labels, strict=True):
+            parts += [*self.crops(category, sample, rng), f"{label}\n"]
+        return Conversation(
+            user(*parts, Picture(sample.image, sample.hidden, crop=query), prompt),
+            assistant(labels[ways.index(query.category)] if queries else ""),
+            categories=[query.category] if queries else [],
+        )

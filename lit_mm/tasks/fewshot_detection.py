@@ -1,0 +1,52 @@
+"""Find a category that is shown by example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, assistant, picture_of, user
+from lit_mm.errors import BadSample, check_share
+from lit_mm.samples import Sample
+from lit_mm.tasks.detection import draw_categories, listing_of
+from lit_mm.tasks.episodes import Episodes
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+@dataclass
+class FewshotDetection(Episodes):
+    """Reference crops of a category, then the query image; the answer is its boxes, or that there are none."""
+
+    prompts: Sequence[str] = default_prompts()["fewshot_detection"]
+    absent: float = 0.2
+    """The share of questions about a category that is not in the image."""
+    oriented: bool = False
+
+    metrics: ClassVar = ("map",)
+    augmentation: ClassVar = "objects"
+    prompt_list: ClassVar = "fewshot_detection"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompts = as_prompts(self.prompts)
+        check_share("absent", self.absent)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        # The question is drawn before the references, so that it does not depend on how many there are.
+        asked = draw_categories(sample, self.categories, rng, self.absent)
+        if not asked:
+            raise BadSample("the image has no category that can be asked about.")
+        (label,), prompt = self.labels(asked, rng), pick(rng, self.prompts)
+        crops = self.crops(pick(rng, self.categories) if self.shuffle_references else asked[0], sample, rng)
+        return Conversation(
+            user(
+                *crops,
+                f"Examples of {label}." if crops else "",
+                picture_of(sample),
+                prompt.replace("{category}", label),
+            ),
+            assistant(listing_of(sample, asked, oriented=self.oriented, labelled=False)),
+            objects=[item for item in sample.objects if item.category in asked],
+            categories=asked,
+        )

@@ -1,0 +1,54 @@
+"""Scenes for a layout-to-image model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.errors import check_choice, check_count
+from lit_mm.fewshot.references import Reference, ReferenceTable
+from lit_mm.samples import Object, Sample
+from lit_mm.tasks.prompts import pick
+
+
+@dataclass
+class Layout:
+    """The one task that makes no conversation. Its entries give a `LayoutBatch`, and need no processor."""
+
+    references: ReferenceTable = field(repr=False)
+    size: int = 512
+    """The side of the output image."""
+    fit: str = "stretch"
+    """`stretch`, `pad` or `crop`."""
+    instance_size: int = 224
+    """The side of each reference crop."""
+    max_objects: int | None = None
+    """Keep the largest so many, and pad `instances` to one tensor."""
+    masks: bool = False
+    parallels: bool = False
+    mean: float | Sequence[float] = 0.5
+    std: float | Sequence[float] = 0.5
+    """Of pixels from 0 to 1. The defaults give images in [-1, 1]."""
+
+    needs: ClassVar = ("objects",)
+    augmentation: ClassVar = "objects"
+
+    def __post_init__(self) -> None:
+        check_choice("fit", self.fit, ("stretch", "pad", "crop"))
+        for name in ("size", "instance_size", *(["max_objects"] if self.max_objects is not None else [])):
+            check_count(name, getattr(self, name))
+
+    def caption(self, sample: Sample, shown: Sequence[Object], rng: Generator) -> str:
+        """One of the sample's own, else one that counts the objects in view."""
+        if sample.captions:
+            return pick(rng, sample.captions)
+        counts = Counter(item.category for item in shown)
+        return (
+            f"An image with {', '.join(f'{count} {name}' for name, count in sorted(counts.items())) or 'no objects'}."
+        )
+
+    def reference(self, sample: Sample, item: Object, rng: Generator) -> Reference | None:
+        """None where the category has no training data."""
+        return next(iter(self.references.draw(item.category, 1, rng, avoid=sample.image)), None)

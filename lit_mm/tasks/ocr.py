@@ -1,0 +1,79 @@
+"""Read the text in the image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation, Picture, assistant, user
+from lit_mm.errors import check_choice, check_share
+from lit_mm.samples import Box, Sample, Word, hull
+from lit_mm.sources.words import donut_wrapper, from_text
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+@dataclass
+class Reading:
+    """What the tasks that read a page share: it is never mirrored, and no word of the answer leaves the view."""
+
+    style: str | None = None
+    """`document`, `paragraph` or `identity`. Naming one turns its augmentation on."""
+
+    framing: ClassVar = "identity"
+    may_flip: ClassVar = False
+
+    def __post_init__(self) -> None:
+        check_choice("style", self.augmentation, ("document", "paragraph", "identity"))
+
+    @property
+    def augment(self) -> bool:
+        return self.style is not None
+
+    @property
+    def augmentation(self) -> str:
+        return self.style or "document"
+
+
+def text_region(sample: Sample, words: Sequence[Word]) -> Box:
+    """The part of the image that holds the words; all of it when their places are not known."""
+    width, height = sample.image.size
+    if not words or not all(word.box for word in words):
+        return 0, 0, width, height
+    x0, y0, x1, y1 = hull(tuple(value for word in words for value in word.box or ()))
+    return max(x0, 0), max(y0, 0), min(x1, width), min(y1, height)
+
+
+@dataclass
+class Ocr(Reading):
+    prompts: Sequence[str] = default_prompts()["ocr"]
+    min_confidence: float = 0.9
+    """Words under it are painted black and left out of the answer."""
+    keep_lines: bool = False
+
+    needs: ClassVar = ("words", "captions")
+    metrics: ClassVar = ("cer", "wer")
+    prompt_list: ClassVar = "ocr"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompts = as_prompts(self.prompts)
+        check_share("min_confidence", self.min_confidence)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        words = sample.words or from_text(_unwrapped("\n".join(sample.captions)))
+        unsure = [word for word in words if word.confidence is not None and word.confidence < self.min_confidence]
+        kept = [word for word in words if word.text and word not in unsure]
+        lines = [" ".join(word.text for word in line) for _, line in groupby(kept, lambda word: word.line)]
+        hidden = (*sample.hidden, *(word.box for word in unsure if word.box))
+        return Conversation(
+            user(Picture(sample.image, hidden, keep=(text_region(sample, kept),)), pick(rng, self.prompts)),
+            assistant(("\n" if self.keep_lines else " ").join(lines)),
+        )
+
+
+def _unwrapped(text: str) -> str:
+    content = donut_wrapper(text) or {}
+    inner = content.get("gt_parse", content)
+    return str(inner.get("text_sequence", text)) if isinstance(inner, dict) else text

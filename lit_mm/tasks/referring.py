@@ -1,0 +1,82 @@
+"""Referring expressions, both ways: `rec` finds the box of a phrase, and `reg` the phrase of a box."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Boxes, Conversation, assistant, picture_of, user
+from lit_mm.errors import BadSample
+from lit_mm.samples import Object, Sample
+from lit_mm.tasks.prompts import as_prompts, default_prompts, pick
+
+
+def referents(sample: Sample) -> list[tuple[Object, tuple[str, ...]]]:
+    """The objects with phrases of their own, or else those that are alone in their category."""
+    objects = [item for item in sample.objects if not item.ignored]
+    counts = Counter(item.category for item in (*sample.objects, *sample.unlisted))
+    named = [(item, item.phrases) for item in objects if item.phrases]
+    return named or [
+        (item, (f"the {item.category}",)) for item in objects if item.category and counts[item.category] == 1
+    ]
+
+
+def _draw(sample: Sample, rng: Generator) -> tuple[Object, tuple[str, ...]]:
+    if not (found := referents(sample)):
+        raise BadSample("no object has a phrase, or is the only one of its category.")
+    return pick(rng, found)
+
+
+@dataclass
+class Rec:
+    prompts: Sequence[str] = default_prompts()["rec"]
+    oriented: bool = False
+
+    needs: ClassVar = ("objects",)
+    metrics: ClassVar = ("iou_accuracy",)
+    augmentation: ClassVar = "objects"
+    prompt_list: ClassVar = "rec"
+
+    def __post_init__(self) -> None:
+        self.prompts = as_prompts(self.prompts, "phrase")
+
+    def usable(self, sample: Sample) -> bool:
+        return bool(referents(sample))
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        item, phrases = _draw(sample, rng)
+        return Conversation(
+            user(picture_of(sample), pick(rng, self.prompts).replace("{phrase}", pick(rng, phrases))),
+            assistant(Boxes((item,), self.oriented)),
+            objects=[item],
+            categories=[item.category],
+        )
+
+
+@dataclass
+class Reg:
+    prompts: Sequence[str] = default_prompts()["reg"]
+    oriented: bool = False
+
+    needs: ClassVar = ("objects",)
+    metrics: ClassVar = ("exact_match",)
+    augmentation: ClassVar = "objects"
+    prompt_list: ClassVar = "reg"
+
+    def __post_init__(self) -> None:
+        self.prompts = as_prompts(self.prompts, "box")
+
+    def usable(self, sample: Sample) -> bool:
+        return bool(referents(sample))
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        item, phrases = _draw(sample, rng)
+        before, _, after = pick(rng, self.prompts).partition("{box}")
+        return Conversation(
+            user(picture_of(sample), before, Boxes((item,), self.oriented), after),
+            assistant(pick(rng, phrases)),
+            references=phrases,
+            categories=[item.category],
+        )

@@ -1,0 +1,129 @@
+import csv
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+import torch
+import yaml
+
+from tests.support import ROOT, captions, chat, jsonl, picture, python, refusal, train, write_json
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    entries = [f"+data.{stage}.c.path={captions(folder, 6, stage)['path']}" for stage in ("train", "val", "test")]
+    overrides = ["data=custom", *entries, "data.batch_size=2", "data.template=mistral", "model.width=32"]
+    return folder, entries, train(folder / "run", *overrides, "trainer.max_steps=5")
+
+
+def test_a_run_folder_holds_config_checkpoints_logs_metrics_and_predictions(run):
+    folder, results = run[0] / "run", run[2]
+    assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["seed"] == 0
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+    assert torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 5
+    assert (results["test/c/samples"], results["train/c/samples"]) == (6, 10)
+    lines = jsonl(folder / "predictions/c.jsonl")
+    assert [line["key"] for line in lines] == [f"c/{n}" for n in range(6)]
+    assert {"image", "prompt", "prediction"} <= set(lines[0])
+    with open(next(folder.rglob("metrics.csv"))) as file:
+        assert {"train/c/loss", "val/c/loss", "lr/vision"} <= set(next(csv.reader(file)))
+
+
+def test_testing_takes_model_and_template_from_a_moved_checkpoint(run, tmp_path):
+    moved = shutil.copy(run[0] / "run/checkpoints/best.ckpt", tmp_path)
+    results = train(tmp_path / "test", "mode=test", f"ckpt={moved}", "data=custom", run[1][2])
+    assert results["test/c/loss"] == pytest.approx(run[2]["test/c/loss"], rel=1e-5)
+
+
+def test_predicting_needs_only_images_and_a_prompt(run, tmp_path):
+    picture(tmp_path / "photos/a.png")
+    entry = (
+        f"+data.predict.p.path={tmp_path / 'photos'}",
+        "+data.predict.p.prompt=Colour",
+        "+data.predict.p.max_new_tokens=3",
+    )
+    train(tmp_path / "out", "mode=predict", f"ckpt={run[0] / 'run/checkpoints/last.ckpt'}", "data=custom", *entry)
+    (line,) = jsonl(tmp_path / "out/predictions/p.jsonl")
+    assert (line["key"], line["prompt"], line["image"]) == ("p/a", "Colour", str(tmp_path / "photos/a.png"))
+
+
+def test_early_stopping_ends_a_run_that_no_longer_improves(run, tmp_path):
+    train(tmp_path, "data=custom", *run[1][:2], "model.lr=1e-30", "early_stopping=2", "trainer.max_epochs=50")
+    assert torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 3
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("++data.train.c.path=nowhere", "nowhere does not exist. Set `path`"),
+        ("+data.train.c.wieght=2", "unknown key 'wieght'. Did you mean 'weight'"),
+        ("+data.train.c.task=captoin", "unknown task 'captoin'. Did you mean 'caption'"),
+        (
+            "+data.train.c.task=vqa",
+            "needs answers, and this captions data has none. Set `task` to one of: caption, pretrain",
+        ),
+        ("+data.train.c.task={name:caption,split:1}", "Did you mean 'split_lines'"),
+    ],
+)
+def test_a_mistake_in_an_entry_is_one_line_before_the_model_loads(run, tmp_path, capsys, override, expected):
+    unloadable = "model=smolvlm", f"model.name={tmp_path / 'no model'}"
+    line = refusal(capsys, "train", f"run_dir={tmp_path}", *unloadable, "data=custom", run[1][0], override)
+    assert line.startswith("error: train.c: ") and expected in line
+
+
+def test_ddp_survives_a_rank_that_has_only_text(tmp_path):
+    picture(tmp_path / "a.png")
+    path = write_json(tmp_path / "c.json", [chat("<image>What?", "a box", image="a.png"), chat("Hi", "Hello")])
+    options = (
+        "data=custom",
+        f"+data.train.c.path={path}",
+        f"+data.test.c.path={path}",
+        "trainer.max_steps=4",
+        "data.num_workers=0",
+    )
+    python(
+        "train.py",
+        *options,
+        "data.batch_size=1",
+        "trainer=ddp",
+        "trainer.devices=2",
+        "trainer.accelerator=cpu",
+        f"run_dir={tmp_path / 'ddp'}",
+    )
+    alone = train(tmp_path / "alone", *options, "data.batch_size=2")
+    results = yaml.safe_load((tmp_path / "ddp/metrics.json").read_text())
+    assert results["test/c/loss"] == pytest.approx(alone["test/c/loss"], rel=1e-3)
+
+
+def test_dump_and_help_start_without_torch(tmp_path):
+    path = captions(tmp_path, 1)["path"]
+    for arguments in (["dump", path], ["--help"], ["train", "--help"]):
+        imported = python("-X", "importtime", "-m", "lit_mm", *arguments).stderr
+        assert "lit_mm.cli" in imported and "| torch\n" not in imported.replace("  ", "").replace("|torch", "| torch")
+
+
+def test_the_wheel_trains_from_an_empty_folder(tmp_path):
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path)
+    python(
+        "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", next(tmp_path.glob("*.whl"))
+    )
+    (tmp_path / "empty").mkdir()
+    # -S leaves out the .pth file of the editable install, so that only the wheel can serve.
+    paths = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    arguments = [
+        "train",
+        "trainer.max_steps=1",
+        "trainer.limit_val_batches=1",
+        "trainer.limit_test_batches=1",
+        "run_dir=out",
+    ]
+    command = [sys.executable, "-S", tmp_path / "site/bin/lit-mm", *arguments]
+    done = subprocess.run(
+        command, cwd=tmp_path / "empty", env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Results" in done.stdout, done.stderr[-2000:]
+    assert str(ROOT) + "/lit_mm" not in done.stderr and (tmp_path / "empty/out/metrics.json").is_file()

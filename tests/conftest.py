@@ -1,0 +1,54 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before anything imports torch or lit_mm. Parallel test processes inherit the folder, and so share one demo.
+os.environ.setdefault("LIT_MM_TEST_CACHE", tempfile.mkdtemp(prefix="lit_mm_tests_"))
+os.environ["LIT_MM_CACHE"] = os.environ["LIT_MM_TEST_CACHE"]
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure(config):
+    if not hasattr(config, "workerinput"):
+        import shutil
+
+        shutil.rmtree(os.environ["LIT_MM_TEST_CACHE"], ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def data():
+    from tests.support import DATA, unavailable
+
+    if not DATA.is_dir():
+        unavailable(f"the public datasets are not in {DATA}")
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def demo():
+    from lit_mm.demo import demo_folder
+
+    return demo_folder()
+
+
+@pytest.fixture(scope="session")
+def smol_processor():
+    from tests.support import SMOLVLM, from_hub
+
+    return from_hub("AutoProcessor", SMOLVLM)
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    import torch
+
+    from tests.support import SMOLVLM, from_hub
+
+    return from_hub("AutoModelForImageTextToText", SMOLVLM, dtype=torch.float32)

@@ -1,0 +1,104 @@
+import json
+
+import numpy as np
+import pytest
+from torchmetrics.functional.text import char_error_rate, word_error_rate
+
+from lit_mm import ModelSpec
+from lit_mm.metrics.boxes import MeanAveragePrecision
+from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
+from lit_mm.results import Prediction, Target
+from lit_mm.samples import Answer, Object
+from tests.support import module, perfect
+
+COCO = "coco/annotations/instances_val2017.json"
+
+
+def scores_of_the_truth(entry, **options):
+    data = module(test={"e": entry}, processor=ModelSpec(template="plain", image_size=896), max_length=8192, **options)
+    metrics = data.metrics("e")
+    for batch in data.test_dataloader()[0]:
+        metrics.update(perfect(data, batch), batch.targets)
+        assert all(
+            length - start <= data.generation_options("e")["max_new_tokens"]
+            for (length,), (start,) in zip(batch.lengths, batch.prompt_len, strict=True)
+        )
+    return {name: float(value) for name, value in metrics.compute().items()}
+
+
+@pytest.mark.filterwarnings("ignore:the codec added")
+@pytest.mark.parametrize("codec", ["plain", "thousandths", "pixels", "bins"])
+def test_true_boxes_written_as_text_score_at_least_095(data, codec):
+    scores = scores_of_the_truth({"path": data / COCO}, codec=codec)
+    print(codec, scores)
+    assert scores["map"] >= 0.95
+
+
+@pytest.mark.parametrize(
+    ("path", "task", "expected"),
+    [
+        (COCO, "rec", {"iou_accuracy": 1}),
+        (COCO, "reg", {"exact_match": 1}),
+        ("sroie", "ocr", {"cer": 0, "wer": 0}),
+        ("sroie", "extract", {"field_f1": 1, "field_f1/total": 1}),
+    ],
+)
+def test_true_answers_score_perfectly(data, path, task, expected):
+    assert expected.items() <= scores_of_the_truth({"path": data / path, "task": task}).items()
+
+
+def test_map_of_noisy_predictions_equals_pycocotools(data):
+    from pycocotools.coco import COCO as Annotations
+    from pycocotools.cocoeval import COCOeval
+
+    truth, rng, metric, results = Annotations(data / COCO), np.random.default_rng(0), MeanAveragePrecision(), []
+    for batch in module(test={"e": {"path": data / COCO}}, max_length=8192).test_dataloader()[0]:
+        for target in batch.targets:
+            said = []
+            for item in (item for item in target.objects for _ in range(rng.integers(3))):
+                x, y, w, h = np.abs(
+                    [*item.box[:2], item.box[2] - item.box[0], item.box[3] - item.box[1]] + rng.normal(0, 4, 4)
+                )
+                name = item.category if rng.random() < 0.8 else "person"
+                said.append(Object(name, (x, y, x + w, y + h)))
+                results.append(
+                    {
+                        "image_id": int(target.key[2:]),
+                        "category_id": truth.getCatIds([name])[0],
+                        "bbox": [x, y, w, h],
+                        "score": 1.0,
+                    }
+                )
+            metric.update([Prediction("", tuple(said))], [target])
+    oracle = COCOeval(truth, truth.loadRes(results), "bbox")
+    oracle.evaluate(), oracle.accumulate(), oracle.summarize()
+    assert 0.05 < oracle.stats[0] < 0.6
+    assert [float(value) for value in metric.compute().values()] == pytest.approx(oracle.stats[:2], abs=1e-6)
+
+
+def test_a_difficult_object_is_neither_missed_nor_punished_and_sides_are_scored_apart():
+    hard, cat, dog = (
+        Object("cat", (0, 0, 9, 9), difficult=True),
+        Object("cat", (20, 20, 30, 30)),
+        Object("dog", (0, 0, 5, 5)),
+    )
+    for said in ((cat,), (Object("Cat", hard.box), cat)):
+        scores = MeanAveragePrecision(novel=["dog"])([Prediction("", said)], [Target("k", objects=(hard, cat, dog))])
+        assert [float(scores[name]) for name in ("map", "map/base", "map/novel")] == pytest.approx([0.5, 1, 0])
+
+
+def test_error_rates_equal_torchmetrics():
+    said, truth = ["total 9.00 RM", "", "cash"], ["TOTAL 9.00", "thank you", "cash"]
+    targets = [Target("k", answers=(Answer(text),)) for text in truth]
+    assert float(CharacterErrorRate()(said, targets)) == pytest.approx(float(char_error_rate(said, truth)))
+    assert float(WordErrorRate()(said, targets)) == pytest.approx(float(word_error_rate(said, truth)))
+
+
+def test_field_f1_counts_pairs_also_in_broken_json():
+    targets = [Target(key, answers=(Answer(json.dumps({"date": "1", "total": "9"})),)) for key in "ab"]
+    scores = FieldF1()(['Sure: {"date": "1", "total": "8", "x": "y"}', '{"date": "1", "tot'], targets)
+    assert {name: float(value) for name, value in scores.items()} == {
+        "field_f1": 0.5,
+        "field_f1/date": 1,
+        "field_f1/total": 0,
+    }

@@ -1,0 +1,210 @@
+"""Small datasets and shortcuts that many tests use."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from itertools import groupby, islice
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get("LIT_MM_TEST_DATA", ROOT.parent / "shared" / "data"))
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("LIT_MM_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def from_hub(kind, name, **options):
+    import transformers
+
+    try:
+        return getattr(transformers, kind).from_pretrained(name, **options)
+    except OSError as error:
+        unavailable(f"{name} cannot be fetched: {str(error)[:100]}")
+
+
+def picture(path, size=(40, 30), seed=0):
+    """A smooth image that differs for each seed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC).save(path)
+    return path
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = "\n".join(map(json.dumps, content)) + "\n" if path.suffix == ".jsonl" else json.dumps(content)
+    path.write_text(lines, encoding="utf-8")
+    return path
+
+
+def chat(*texts, **fields):
+    turns = [{"from": ("human", "gpt")[number % 2], "value": text} for number, text in enumerate(texts)]
+    return {"conversations": turns, **fields}
+
+
+def captions(folder, count, name="captions"):
+    """An entry of `count` images with keys "0", "1", ... and captions of many lengths."""
+    records = [
+        {
+            "id": n,
+            "image": picture(folder / name / f"{name}{n}.png", seed=n).name,
+            "caption": "a red" + " box" * (n * 7 % 23),
+        }
+        for n in range(count)
+    ]
+    return {"path": str(write_json(folder / name / "captions.jsonl", records))}
+
+
+def module(**options):
+    """A DataModule that is set up, for the tiny model and without workers unless told otherwise."""
+    from lit_mm import MultimodalDataModule
+
+    data = MultimodalDataModule(**{"processor": "tiny", "num_workers": 0, **options})
+    data.prepare_data()
+    data.setup("fit")
+    return data
+
+
+def batches(data, count):
+    """The next training batches, across epochs."""
+    loader = data.train_dataloader()
+    return list(islice((batch for _ in range(count) for batch in loader), count))
+
+
+def keys_of(found):
+    return [key for batch in found for row in batch.keys for key in row]
+
+
+def supervised(tokenizer, labels):
+    """The text of each run of labels."""
+    runs = groupby(labels.tolist(), lambda label: label != -100)
+    return [tokenizer.decode(list(run), clean_up_tokenization_spaces=False) for counted, run in runs if counted]
+
+
+def assert_same_batches(first, second):
+    import torch
+
+    assert len(first) == len(second) > 0
+    for ours, theirs in zip(first, second, strict=True):
+        assert ours.keys == theirs.keys
+        for name in ("input_ids", "labels", "position_ids", "images"):
+            assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+
+
+def command(*arguments):
+    """What `lit-mm ARGUMENTS` prints, run in this process."""
+    from lit_mm.cli import main
+
+    out = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)
+    with mock.patch.object(sys, "argv", ["lit-mm", *map(str, arguments)]), contextlib.redirect_stdout(out):
+        main()
+    return out.buffer.getvalue().decode()
+
+
+def dump(path, *options):
+    return [json.loads(line) for line in command("dump", path, *options).splitlines()]
+
+
+def refusal(capsys, *arguments):
+    """The one line with which the command fails."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        command(*arguments)
+    lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning")]
+    assert stop.value.code == 1 and len(lines) == 1, lines
+    return lines[0]
+
+
+def train(folder, *overrides):
+    """Run `lit-mm train` in this process, and return its metrics."""
+    command(
+        "train",
+        f"run_dir={folder}",
+        "trainer.enable_progress_bar=false",
+        "trainer.accelerator=cpu",
+        "data.num_workers=0",
+        *overrides,
+    )
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def python(*arguments, timeout=400, check=True, **options):
+    """Run Python in a process of its own."""
+    options.setdefault("cwd", ROOT)
+    options.setdefault("env", {**os.environ, "PYTHONPATH": str(ROOT)})
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+def jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
+
+
+def coco(folder, images, name="instances", size=(64, 48), categories=None):
+    """An entry for `images`: {id: [(category, [x0, y0, x1, y1], more...)]}. Each image differs from all others."""
+    names = categories or sorted({item[0] for items in images.values() for item in items})
+    annotations = [
+        {
+            "image_id": key,
+            "category_id": names.index(category),
+            "bbox": [x0, y0, x1 - x0, y1 - y0],
+            **(more[0] if more else {}),
+        }
+        for key, items in images.items()
+        for category, (x0, y0, x1, y1), *more in items
+    ]
+    for key in images:
+        if not (folder / f"{name}{key}.png").exists():
+            picture(folder / f"{name}{key}.png", size, [key, len(name), ord(name[0])])
+    content = {
+        "images": [{"id": key, "file_name": f"{name}{key}.png"} for key in images],
+        "annotations": annotations,
+        "categories": [{"id": number, "name": category} for number, category in enumerate(names)],
+    }
+    return {"path": str(write_json(folder / f"{name}.json", content))}
+
+
+def answers(data, found):
+    """Key, prompt and supervised text of each row."""
+    for batch in found:
+        for row, ((key,), (start,)) in enumerate(zip(batch.keys, batch.prompt_len, strict=True)):
+            prompt = data.tokenizer.decode(batch.input_ids[row, :start])
+            yield key, prompt, "".join(supervised(data.tokenizer, batch.labels[row]))
+
+
+def perfect(data, batch):
+    """The predictions of a model that gives the true answers."""
+    import torch
+
+    rows = [
+        ids[start:length]
+        for ids, (start,), (length,) in zip(batch.input_ids, batch.prompt_len, batch.lengths, strict=True)
+    ]
+    return data.decode(batch, torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=batch.pad_id))
+
+
+def painted(pixels):
+    """The box around the red pixels of a (3, H, W) image, or None."""
+    red = np.asarray((pixels[0].int() - pixels[1].int()) > 127)
+    ys, xs = np.nonzero(red)
+    return (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1) if len(xs) else None

@@ -5,7 +5,7 @@ demo_novel: [cyan circle, orange square, purple triangle, yellow square]  # for 
 data:
   num_workers: 1
   max_tiles: 1
-  steps_per_epoch: 900
+  steps_per_epoch: 750
   group_by_length: false
   train:
     captions:

@@ -2,10 +2,11 @@
 # The demo's shapes as 3-way episodes with anonymous labels, so that only the references can tell the answer.
 demo_novel: [cyan circle, orange square, purple triangle, yellow square]
 demo_novel_lr: 1e-4
+demo_image_size: 24  # for the tiny model: one token per crop
 default_epochs: 3
 data:
   num_workers: 1
-  steps_per_epoch: 700
+  steps_per_epoch: 600
   group_by_length: false
   train:
     shapes:

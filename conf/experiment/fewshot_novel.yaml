@@ -19,5 +19,6 @@ data:
     manifest: null
 model:
   lr: ${oc.select:demo_novel_lr,1e-5}
+  vision_lr: null
 trainer:
   max_steps: 50

@@ -18,6 +18,7 @@ from lit_mm.models.checkpoints import AtomicCheckpointIO, SaveLast
 from lit_mm.models.module import VisionLanguageModule
 from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary
 from lit_mm.models.seeded_steps import SeededSteps
+from lit_mm.models.throughput import Throughput
 from lit_mm.models.tuning import Tuning
 
 TUNING_KEYS = [item.name for item in fields(Tuning)]
@@ -91,6 +92,7 @@ def build_trainer(settings: Settings, validating: bool, trained_categories: list
     }
     callbacks: list[Callback] = [
         SeededSteps(settings["seed"]),
+        Throughput(),
         *map(_instantiated, options.pop("callbacks", None) or ()),
     ]
     if validating:

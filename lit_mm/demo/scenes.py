@@ -64,11 +64,10 @@ class Scene:
 
     def questions(self, rng: Generator) -> list[tuple[str, str, str]]:
         """Kind, question and answer, one of each kind."""
-        first, second, third = (pick(rng, self.shapes) for _ in range(3))
+        first, second = pick(rng, self.shapes), pick(rng, self.shapes)
         return [
             ("colour", f"What colour is the shape at the {first.place}?", first.colour),
-            ("shape", f"What kind of shape is at the {second.place}?", second.kind),
-            ("place", f"Where is the {third.colour} shape?", third.place),
+            ("place", f"Where is the {second.colour} shape?", second.place),
             ("count", "How many shapes are there?", _COUNTS[len(self.shapes) - 1]),
             ("background", "What colour is the background?", self.background),
         ]

@@ -1,5 +1,6 @@
 """A model's tokenizer, templates and box codec, shared by all entries."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from lit_mm import components
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
+from lit_mm.families.spec import ModelSpec
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Object, hull
 from lit_mm.text.codecs import CODECS, Codec
@@ -22,6 +24,9 @@ class Language:
         self.template = template or family.template
         known = self.tokenizer.get_added_vocab()
         self.codec: Codec = components.build(codec, CODECS, "codec", known_tokens=known)
+        if isinstance(family, ModelSpec) and self.template in BUILT_IN:
+            # Its model is built to fit the tokenizer. A checkpoint's is not, and gets these tokens spelt out.
+            self.tokenizer.add_tokens(re.findall(r"<\|\w+\|>", BUILT_IN[self.template]), special_tokens=True)
         if missing := [token for token in self.codec.tokens() if token not in known]:
             self.tokenizer.add_tokens(missing, special_tokens=True)
             warn(f"the codec added {len(missing)} tokens. The model needs resize_token_embeddings(len(dm.tokenizer)).")

@@ -1,5 +1,6 @@
 """An entry's samples: its index, and the rows of it that the entry uses."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from lit_mm import components
 from lit_mm.entries.config import STAGES, EntryConfig
 from lit_mm.errors import ConfigError, DataError, located, warn
 from lit_mm.samples import Sample
+from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.headers import measure
 from lit_mm.sources.index import Index
 from lit_mm.sources.opening import open_source, vouch_for
@@ -60,7 +62,10 @@ def needs_of(task: Any) -> tuple[str, ...]:
 
 def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = True) -> Dataset:
     """Without `strict`, records that cannot be read are left for the caller to find in the index's summary."""
-    source = Source(config.path, config.images, config.split, config.columns)
+    if isinstance(config.path, str | os.PathLike):
+        source = Source(os.fspath(config.path), config.images, config.split, config.columns)
+    else:
+        source = Source(saved_copy(config.path, config.split), config.images, None, config.columns)
     format, reader, index = open_source(source, config.format, needs_of(config.task))
     summary = index.summary
     if strict:

@@ -7,21 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from lit_mm.boxes import iou
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
-from lit_mm.samples import Box
-
-
-def _area(box: Box) -> float:
-    return max(0.0, box[2] - box[0]) * max(0.0, box[3] - box[1])
-
-
-def iou(first: Box, second: Box) -> float:
-    shared = _area(
-        (max(first[0], second[0]), max(first[1], second[1]), min(first[2], second[2]), min(first[3], second[3]))
-    )
-    return shared / (_area(first) + _area(second) - shared or 1)
 
 
 class IouAccuracy(MeanScore):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.functional import cross_entropy
 from torchmetrics import MetricCollection
 
@@ -34,6 +35,15 @@ class VisionLanguageModule(LightningModule):
     @property
     def data(self) -> MultimodalDataModule:
         return self.trainer.datamodule  # type: ignore[attr-defined]
+
+    def configure_model(self) -> None:
+        """Under `trainer=fsdp`. The vision tower stays in the root's unit, so no collective depends on the images."""
+        if self.device_mesh is None or isinstance(self.model, FSDPModule):
+            return
+        mesh = self.device_mesh["data_parallel"]
+        for layer in self.model.get_decoder().layers:
+            fully_shard(layer, mesh=mesh)
+        fully_shard(self.model, mesh=mesh, reshard_after_forward=False)
 
     def configure_callbacks(self) -> Callback:
         return TokenWeightedLoss()
@@ -100,7 +110,8 @@ class VisionLanguageModule(LightningModule):
         loss = float(totals[:, 0].sum() / totals[:, 1].sum())
         self.results["train/loss"] = loss
         self.log("train/loss", loss, prog_bar=True)
-        self.log_dict(values)
+        for logger in self.loggers:  # `self.log` would repeat an entry's old loss while it has no new one.
+            logger.log_metrics(values, self.global_step)
 
     def on_train_end(self) -> None:
         parts = gathered([self.data.counts()])
@@ -122,7 +133,8 @@ class VisionLanguageModule(LightningModule):
             losses, tokens = (values.tolist() for values in self.sample_losses(batch))
         if stage != "val" or len(self.data.metrics(name, stage)):
             options = {**self.data.generation_options(name, stage), "do_sample": False, "use_cache": True}
-            sharded = "FSDP" in type(self.trainer.strategy).__name__  # Then every token is a collective.
+            if sharded := isinstance(self.model, FSDPModule):  # Then every token is a collective.
+                self.model.unshard()
             ids = self.model.generate(**batch.generation_inputs(self.model.dtype), **options, synced_gpus=sharded)
             predictions = self.data.decode(batch, ids)
         number = batch_idx * self.trainer.world_size + self.global_rank
@@ -145,6 +157,8 @@ class VisionLanguageModule(LightningModule):
         self._finish("predict")
 
     def _finish(self, stage: str) -> None:
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()
         scores = {}
         for name in self.data.names(stage):
             outcomes = sorted(gathered(self._outcomes.pop(name, [])), key=lambda outcome: outcome.order)

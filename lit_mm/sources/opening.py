@@ -7,6 +7,7 @@ from lit_mm import components
 from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.sources import storage
 from lit_mm.sources.formats import FORMATS
+from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.index import Index
 from lit_mm.sources.indexing import open_index
 from lit_mm.sources.jsonfiles import read_values
@@ -15,7 +16,10 @@ from lit_mm.sources.source import Reader, Source
 
 def detect(source: Source, needs: Collection[str] = ()) -> str:
     """The one format that the files are in. Among several, the one that has what the task `needs` is taken."""
-    found = [name for name, reader in FORMATS.items() if reader().recognise(source)]
+    # Parquet records would also pass for those of the other formats.
+    found = (
+        ["hf"] if Hf().recognise(source) else [name for name, reader in FORMATS.items() if reader().recognise(source)]
+    )
     if len(found) > 1:
         found = [name for name in found if name != "imagefolder"]
     if len(found) > 1:

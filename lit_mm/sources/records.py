@@ -1,18 +1,17 @@
 """Records from JSON, JSON Lines, CSV and Parquet files, with fields found under their usual names."""
 
+import ast
 import json
 import math
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-import pyarrow as pa
-
 from lit_mm.errors import DataError
-from lit_mm.sources import jsonfiles, storage, tables
+from lit_mm.sources import columnar, jsonfiles, storage, tables
 from lit_mm.sources.textfiles import open_text
 
-RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet")
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", *columnar.SUFFIXES)
 
 FIELDS: dict[str, tuple[str, ...]] = {
     "id": ("dataid", "question_id", "qid", "id", "uid", "key"),
@@ -96,8 +95,8 @@ class Record:
 
 def read_records(path: str, columns: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
     """Each raw record with its place in the file. A list wrapped in an object, as in `{"data": [...]}`, is opened."""
-    if storage.suffix(path) == ".parquet":
-        yield from _parquet_rows(path)
+    if storage.suffix(path) in columnar.SUFFIXES:
+        yield from columnar.read_rows(path)
     elif _is_json(path):
         for place, value in jsonfiles.read_values(path):
             if (inner := _unwrapped(value)) is None:
@@ -117,8 +116,8 @@ def peek(path: str, columns: Mapping[str, str]) -> Record:
     """The first record, for telling formats apart; an empty one if it cannot be had cheaply."""
     value: Any = None
     try:
-        if storage.suffix(path) == ".parquet":
-            value = next(_parquet_rows(path), (None, None))[1]
+        if storage.suffix(path) in columnar.SUFFIXES:
+            value = next(columnar.read_rows(path), (None, None))[1]
         elif _is_json(path):
             value = jsonfiles.first_value(path)
             value = (_unwrapped(value) or [value])[0]
@@ -149,18 +148,6 @@ def _unwrapped(value: Any) -> list[Any] | None:
             own = any(record.has(role) for role in ("turns", "question", "caption", "boxes"))
             return None if own and name != "data" else inner
     return None
-
-
-def _parquet_rows(path: str) -> Iterator[tuple[str, Any]]:
-    import pyarrow.parquet as pq
-
-    try:
-        with storage.open_file(path) as file:
-            batches = pq.ParquetFile(file).iter_batches(batch_size=256)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    except pa.ArrowException as error:
-        raise DataError(f"{path} is not a readable Parquet file: {error}") from None
 
 
 def _shown(value: Any) -> str:
@@ -214,8 +201,6 @@ def as_list(value: Any) -> list[Any]:
 def as_cell_list(value: Any) -> list[Any]:
     """As `as_list`, and a list that a spreadsheet cell holds as text, `["a", "b"]` or `['a', 'b']`, is opened."""
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        import ast
-
         for parse in (json.loads, ast.literal_eval):
             try:
                 return as_list(parse(value.strip()))

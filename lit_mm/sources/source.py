@@ -28,6 +28,11 @@ def is_split(name: str) -> bool:
     return _SPLIT.fullmatch(name.lower()) is not None
 
 
+def _folder_split(name: str) -> str | None:
+    """Only for a folder that is named for its split and nothing else: `val2017`, `test_images`, but not `test_run`."""
+    return split_name(name) if is_split(re.sub(r"[\d_-]|images?|imgs?|jpeg", "", name.lower())) else None
+
+
 def in_split(text: str, split: str) -> bool:
     if is_split(split):
         return split_name(text) == split_name(split)
@@ -134,24 +139,27 @@ class Source:
 
     def roots(self, file: str, *usual: str) -> tuple[str, ...]:
         """The folders in which the images of an annotation file may be, the likeliest first."""
-        here, name = storage.parent(file), storage.stem(file) if file in self._few_files else ""
+        here, name = storage.parent(file), "" if self._one_per_image else storage.stem(file)
         if (here, name, *usual) not in self._roots:
-            split = split_name(name) or split_name(posixpath.basename(here)) or self.split
+            split = split_name(name) or _folder_split(posixpath.basename(here)) or split_name(self.split or "")
             bases = [self.images] if self.images else [here, storage.parent(here), self.folder]
             found: list[str] = []
             for base in bases:
                 for holder in (base, *self._subfolders(base, ("images", "image", "imgs", "img", "jpegimages"))):
                     inner = storage.list_folder(holder).folders
-                    splits = [folder for folder in inner if split and in_split(folder, split)]
+                    splits = [folder for folder in inner if split and _folder_split(folder) == split]
                     splits.sort(key=lambda folder: folder not in name)
-                    named = self._subfolders(holder, [name.lower(), *(folder.lower() for folder in usual)])
+                    named = self._subfolders(
+                        holder, [name.lower(), *(folder.lower() for folder in (*usual, self.split or ""))]
+                    )
                     found += [*named, *(f"{holder}/{folder}" for folder in splits), holder]
             self._roots[(here, name, *usual)] = tuple(dict.fromkeys([self.images, *found] if self.images else found))
         return self._roots[(here, name, *usual)]
 
     @cached_property
-    def _few_files(self) -> frozenset[str]:
-        return frozenset(self.record_files if len(self.record_files) <= 64 else ())
+    def _one_per_image(self) -> bool:
+        """Then the files' names say nothing of a split or of a folder of images."""
+        return not self.is_file and not 0 < len(self.record_files) <= 64
 
     @staticmethod
     def _subfolders(folder: str, names: Iterable[str]) -> list[str]:
@@ -160,6 +168,10 @@ class Source:
 
     def image(self, name: Any, file: str, size: tuple[int, int] | None = None) -> ImageRef:
         """The image that a record of `file` names, or holds as bytes in the manner of Hugging Face datasets."""
+        if isinstance(name, list) and len(name) == 1:
+            name = name[0]
+        if isinstance(name, ImageRef):
+            return name
         if isinstance(name, Mapping):
             name = name.get("bytes") or name.get("path") or name.get("url") or name.get("file_name")
         if isinstance(name, bytes) and self.store is not None:

@@ -12,7 +12,7 @@ def shuffled(index: int, size: int, key: int) -> int:
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(1, 7):
+        for turn in range(1, 7 if half > 4 else 17):  # Narrow halves need more rounds to mix.
             left, right = right, left ^ (scramble(key ^ (turn << 58) ^ right) & mask)
         index = (left << half) | right
         if index < size:

@@ -47,12 +47,13 @@ class FewshotClassification(Episodes):
         )
         ways = [drawn[index] for index in rng.permutation(min(self.n_way, len(drawn)))]
         labels, prompt = self.labels(ways, rng), pick(rng, self.prompts)
+        labels = sorted(labels) if self.anonymous else labels  # As in a multiple-choice question; `ways` is shuffled.
         shown = [ways[index] for index in rng.permutation(len(ways))] if self.shuffle_references else ways
         parts: list[Part] = []
         for category, label in zip(shown, labels, strict=True):
-            parts += [*self.crops(category, sample, rng), f"{label}\n"]
+            parts += [f"\n{label}" if parts else label, *self.crops(category, sample, rng)]
         return Conversation(
-            user(*parts, Picture(sample.image, sample.hidden, crop=query), prompt),
+            user(*parts, f"\n{prompt}", Picture(sample.image, sample.hidden, crop=query)),
             assistant(labels[ways.index(query.category)] if queries else ""),
             categories=[query.category] if queries else [],
         )

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
+from lit_mm.boxes import is_hidden
 from lit_mm.conversation import Conversation, Picture, assistant, user
 from lit_mm.errors import check_choice, check_share
 from lit_mm.samples import Box, Sample, Word, hull
@@ -64,9 +65,9 @@ class Ocr(Reading):
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         words = sample.words or from_text(_unwrapped("\n".join(sample.captions)))
         unsure = [word for word in words if word.confidence is not None and word.confidence < self.min_confidence]
-        kept = [word for word in words if word.text and word not in unsure]
-        lines = [" ".join(word.text for word in line) for _, line in groupby(kept, lambda word: word.line)]
         hidden = (*sample.hidden, *(word.box for word in unsure if word.box))
+        kept = [word for word in words if word.text and word not in unsure and not is_hidden(word.box, hidden)]
+        lines = [" ".join(word.text for word in line) for _, line in groupby(kept, lambda word: word.line)]
         return Conversation(
             user(Picture(sample.image, hidden, keep=(text_region(sample, kept),)), pick(rng, self.prompts)),
             assistant(("\n" if self.keep_lines else " ").join(lines)),

@@ -96,7 +96,11 @@ class ChatTemplate:
             return parts or [{"type": "text", "text": ""}]
         text = ""
         for item in content:
-            if text and not text.endswith("\n") and (item is None or text.endswith(self.image_token)):
+            if (
+                text
+                and not text.endswith("\n")
+                and (item is None or (text.endswith(self.image_token) and item[:1] != "\n"))
+            ):
                 text += "\n"
             text += self.image_token if item is None else item
         return text

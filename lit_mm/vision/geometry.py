@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_mm.boxes import MIN_VISIBLE
 from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
 
 Matrix = NDArray[np.float64]
-MIN_VISIBLE = 0.3
-"""A box with less of its area in view is gone."""
 
 
 def scaling(x: float, y: float, shift_x: float = 0.0, shift_y: float = 0.0) -> Matrix:

@@ -129,10 +129,10 @@ def test_episodes_label_their_crops_truly_and_queries_do_not_depend_on_k(demo):
         )
         entry, labels = data._pipeline.entries["test"]["e"], []
         for number in range(len(entry.dataset)):
-            *references, query, _ = entry.prepare(number).conversation.turns[0].parts
+            *references, _, query = entry.prepare(number).conversation.turns[0].parts
             shown = {
                 label.strip(): picture.crop.category
-                for picture, label in zip(references[0::2], references[1::2], strict=True)
+                for label, picture in zip(references[0::2], references[1::2], strict=True)
             }
             answer = entry.prepare(number).plan.answer
             assert sorted(shown) == ["A", "B", "C"] and shown[answer] == query.crop.category

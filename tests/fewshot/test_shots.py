@@ -84,7 +84,7 @@ def test_the_coco_preset_is_the_60_20_split(data):
 
 def test_several_entries_are_pooled_and_keys_name_them(tmp_path, entry):
     other = coco(tmp_path, {0: [("cat", box(0))]}, "other")
-    fewshot = {"base": ["dog", "dodo"], "phase": "novel", "k_shot": 4}
+    fewshot = {"novel": ["cat"], "phase": "novel", "k_shot": 4}
     assert sorted(module(train={"a": entry, "b": other}, fewshot=fewshot).fewshot.manifest["cat"]) == [
         "a/0",
         "a/1",

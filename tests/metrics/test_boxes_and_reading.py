@@ -57,7 +57,7 @@ def test_map_of_noisy_predictions_equals_pycocotools(data):
             said = []
             for item in (item for item in target.objects for _ in range(rng.integers(3))):
                 x, y, w, h = np.abs(
-                    [*item.box[:2], item.box[2] - item.box[0], item.box[3] - item.box[1]] + rng.normal(0, 4, 4)
+                    rng.normal([*item.box[:2], item.box[2] - item.box[0], item.box[3] - item.box[1]], 4)
                 )
                 name = item.category if rng.random() < 0.8 else "person"
                 said.append(Object(name, (x, y, x + w, y + h)))

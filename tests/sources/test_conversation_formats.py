@@ -177,11 +177,10 @@ def test_a_broken_file_is_refused_with_its_place_and_cause(folder, capsys, name,
     assert expected in refusal(capsys, "dump", folder / name)
 
 
-def test_real_coco_captions_equal_pycocotools(data):
-    from pycocotools.coco import COCO
-
-    coco = COCO(data / "coco/annotations/captions_train2017.json")
-    expected = {str(key): [item["caption"] for item in coco.imgToAnns[key]] for key in coco.imgs}
+def test_real_coco_captions_are_grouped_by_image(data):
+    expected = {}
+    for item in json.loads((data / "coco/annotations/captions_train2017.json").read_text())["annotations"]:
+        expected.setdefault(str(item["image_id"]), []).append(item["caption"])
     found = dump(data / "coco", "--format", "coco_captions", "--split", "train")
     assert {sample["key"]: sample["captions"] for sample in found} == expected
     assert all("/train2017/" in sample["images"][0]["path"] for sample in found)

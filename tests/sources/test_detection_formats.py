@@ -15,7 +15,8 @@ def voc_xml(*objects, size=(64, 48)):
         f"<bndbox><xmin>{x0}</xmin><ymin>{y0}</ymin><xmax>{x1}</xmax><ymax>{y1}</ymax></bndbox></object>"
         for name, (x0, y0, x1, y1) in objects
     )
-    return f"<annotation><filename>stale.jpg</filename><size><width>{size[0]}</width><height>{size[1]}</height></size>{boxes}</annotation>"
+    stated = f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"
+    return f"<annotation><filename>stale.jpg</filename>{stated}{boxes}</annotation>"
 
 
 def save(path, text):
@@ -153,7 +154,8 @@ def test_the_stated_size_says_whether_boxes_are_on_upright_or_stored_pixels(tmp_
     assert (sample["images"][0]["width"], sample["objects"][0]["box"]) == (48, box)
 
 
-TESSERACT = "level\tpage_num\tblock_num\tpar_num\tline_num\tword_num\tleft\ttop\twidth\theight\tconf\ttext\n4\t1\t1\t1\t1\t0\t1\t2\t3\t4\t-1\t\n"
+COLUMNS = "level page_num block_num par_num line_num word_num left top width height conf text"
+TESSERACT = f"{COLUMNS}\n4 1 1 1 1 0 1 2 3 4 -1 \n".replace(" ", "\t")
 WORD = {"text": '"Hi,', "box": [1, 2, 4, 6]}
 
 

@@ -12,7 +12,7 @@ from tests.support import answers, dump, module, picture, write_json
 
 def test_unsure_words_on_real_receipts_are_black_and_unspoken(data, tmp_path):
     """The receipts have no confidences, so every third line gets a low one."""
-    samples = dump(data / "sroie/box", "--images", data / "sroie/img")[:6]
+    samples = dump(data / "sroie/box", "--images", data / "sroie/img")[2:8]
     records = [
         {
             "id": s["key"],
@@ -87,3 +87,14 @@ def test_a_tiling_family_gets_its_own_canvas_and_a_style_turns_augmentation_on(t
     data = module(train={"r": entry}, processor=smol_processor, batch_size=2)
     batch = next(iter(data.train_dataloader()))
     assert batch.num_tiles.tolist() == [9, 9] and not batch.images[:9].equal(batch.images[9:])
+
+
+def test_a_sure_word_under_the_black_of_an_unsure_one_is_not_asked_for(tmp_path):
+    picture(tmp_path / "a.png")
+    words = [("blot", [0, 0, 20, 20], 0.1), ("under", [2, 2, 18, 18], 1), ("clear", [18, 0, 40, 20], 1)]
+    record = {
+        "image": "a.png",
+        "words": [dict(zip(("text", "box", "confidence"), word, strict=True)) for word in words],
+    }
+    data = module(test={"r": {"path": write_json(tmp_path / "r.jsonl", [record])}})
+    assert next(answers(data, data.test_dataloader()[0]))[2] == "clear<|im_end|>"

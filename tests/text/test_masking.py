@@ -45,7 +45,7 @@ def unigram_tokenizer():
 @pytest.fixture(scope="module")
 def language_of(tmp_path_factory):
     @cache
-    def make(kind):
+    def make(kind, template="plain"):
         if kind.startswith("byte-level"):
             tokenizer = from_hub(
                 "AutoTokenizer", "openai-community/gpt2" if "pad" in kind else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,7 +58,7 @@ def language_of(tmp_path_factory):
             tokenizer.pad_token = tokenizer.eos_token
         else:
             tokenizer.add_tokens(CONTROLS, special_tokens=True)
-        return Language(ModelSpec(tokenizer, "plain"))
+        return Language(ModelSpec(tokenizer, template))
 
     return make
 
@@ -83,7 +83,10 @@ def ending(language, template):
 @pytest.mark.parametrize("template", BUILT_IN)
 @pytest.mark.parametrize("kind", KINDS)
 def test_labels_are_the_answers_and_their_end_tokens(language_of, kind, template):
-    language, texts = language_of(kind), ["yes", "yes", "How many?", "12 cafés", "Why?", "Line one\nline two"]
+    language, texts = (
+        language_of(kind, template if "pad" in kind else "plain"),
+        ["yes", "yes", "How many?", "12 cafés", "Why?", "Line one\nline two"],
+    )
     tokens = encode(language, template, *texts, system="Be brief")
     assert labelled(language, tokens) == [answer + ending(language, template) for answer in texts[1::2]]
 

@@ -109,7 +109,7 @@ def test_the_written_box_encloses_the_painted_pixels_and_maps_back(
     )
 
     inverse = np.linalg.inv(view.matrix)
-    if not view.shows_all_of(box):
+    if not all(view.point(corner) for corner in np.reshape(corners(box), (4, 2)).tolist()):
         return
     oriented = language.codec.write([Group("", [view.quad(Object("", box))])], view.size)
     ids = language.vocabulary.encode("".join(piece.text for piece in oriented))[0]

@@ -4,6 +4,7 @@ from lit_mm.sources.formats.captions import Captions
 from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.formats.coco_captions import CocoCaptions
 from lit_mm.sources.formats.dota import Dota
+from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.imagefolder import ImageFolder
 from lit_mm.sources.formats.layout import Layout
 from lit_mm.sources.formats.llava import Llava
@@ -11,6 +12,7 @@ from lit_mm.sources.formats.ocr import Ocr
 from lit_mm.sources.formats.shikra import Shikra
 from lit_mm.sources.formats.voc import Voc
 from lit_mm.sources.formats.vqa import Vqa
+from lit_mm.sources.formats.webdataset import WebDataset
 from lit_mm.sources.formats.yolo import Yolo
 from lit_mm.sources.source import Reader
 
@@ -26,5 +28,7 @@ FORMATS: dict[str, type[Reader]] = {
     "shikra": Shikra,
     "ocr": Ocr,
     "layout": Layout,
+    "webdataset": WebDataset,
+    "hf": Hf,
     "imagefolder": ImageFolder,
 }

@@ -1,0 +1,38 @@
+"""Formats that are only containers: what a record is, is told by its fields."""
+
+from dataclasses import replace
+
+from lit_mm.samples import Object, Sample
+from lit_mm.sources.formats.captions import caption_sample
+from lit_mm.sources.formats.layout import layout_sample
+from lit_mm.sources.formats.llava import chat_sample
+from lit_mm.sources.formats.ocr import ocr_sample
+from lit_mm.sources.formats.vqa import vqa_sample
+from lit_mm.sources.records import Record, as_list, as_text
+from lit_mm.sources.source import Source
+
+TASKS = ("chat", "vqa", "ocr", "extract", "caption", "detection")
+PROVIDES = ("turns", "answers", "words", "document", "captions", "objects")
+
+
+def any_sample(source: Source, file: str, record: Record) -> Sample:
+    if (pairs := as_list(record.get("texts"))) and isinstance(pairs[0], dict):  # As in The Cauldron.
+        turns = [{"role": role, "content": Record(pair).get(role)} for pair in pairs for role in ("user", "assistant")]
+        record = Record({**record.values, "messages": turns}, source.columns)
+    if record.get("turns") is not None:
+        return chat_sample(source, file, record)
+    if record.get("question") is not None:
+        return vqa_sample(source, file, record, {})
+    if record.get("words", "ground_truth") is not None:
+        return ocr_sample(source, file, record)
+    if record.get("boxes", "quads") is not None:
+        return layout_sample(source, file, record)
+    if record.has("caption"):
+        sample = caption_sample(source, file, record)
+    else:
+        images = tuple(source.image(name, file) for name in as_list(record.need("image")))
+        sample = Sample(record.key(), images, fields=record.others("id", "image"))
+    if not isinstance(label := record.get("categories"), str | int):
+        return sample
+    name = as_text(label, "label").strip()
+    return replace(sample, captions=sample.captions or (name,), objects=(Object(name),))

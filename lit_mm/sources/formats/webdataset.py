@@ -1,0 +1,89 @@
+"""Tar shards in which the files of one sample share a name. Images are read in place, by their offsets."""
+
+import json
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+from lit_mm.errors import DataError
+from lit_mm.samples import ImageRef, Sample
+from lit_mm.sources import any_record, storage
+from lit_mm.sources.images import is_image
+from lit_mm.sources.jsonfiles import MAX_RECORD_CHARS
+from lit_mm.sources.records import Record, as_texts
+from lit_mm.sources.source import Reader, Source
+
+Members = dict[str, ImageRef | bytes]
+"""By what follows the first dot of the name."""
+
+
+class WebDataset(Reader):
+    """A sample is its images with a `.txt` caption, a `.cls` label, or a `.json` record of any known kind."""
+
+    task = any_record.TASKS
+    provides = any_record.PROVIDES
+
+    def recognise(self, source: Source) -> list[str]:
+        return source.with_suffix(".tar", ".tgz")
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        for file in files:
+            try:
+                with storage.open_file(file) as raw:
+                    groups = _groups(source, file, raw)
+            except (tarfile.TarError, EOFError, zlib.error) as error:
+                raise DataError(f"{file} is not a whole tar file ({error}). Download it again.") from None
+            for key, members in groups.items():
+                if sample := source.attempt(f"{file}, sample {key}", _sample, source, file, key, members):
+                    yield sample
+
+
+def _groups(source: Source, file: str, raw: IO[bytes]) -> dict[str, Members]:
+    """Nothing is ever extracted under a member's name, so no name can reach outside the cache."""
+    groups: dict[str, Members] = {}
+    with tarfile.open(fileobj=raw) as shard:
+        in_place = shard.fileobj is raw  # A compressed shard has no offsets to seek to, so its images are copied.
+        for member in shard:
+            folder, name = posixpath.split(member.name.removeprefix("./"))
+            stem, _, ending = name.partition(".")
+            ending = ending.lower()
+            if (
+                not member.isfile()
+                or storage.is_litter(name)
+                or not (is_image(name) or ending in ("txt", "json", "cls"))
+            ):
+                continue
+            if member.size > MAX_RECORD_CHARS * (16 if is_image(name) else 1) or member.issparse():
+                raise DataError(f"{file}, {member.name}: {member.size:,} bytes are too many for one member.")
+            members = groups.setdefault(posixpath.join(folder, stem), {})
+            if ending in members:
+                raise DataError(f"{file}: two members are named {member.name}.")
+            if is_image(name) and in_place:
+                members[ending] = ImageRef(file, member.name, span=(member.offset_data, member.size))
+            elif content := shard.extractfile(member):
+                data = content.read()
+                members[ending] = source.store(data, member.name) if is_image(name) and source.store else data
+        # tarfile takes a header that is cut off or damaged for the end of the archive.
+        shard.fileobj.seek(shard.offset)
+        if shard.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError(f"no end marker after {len(groups)} samples")
+    return groups
+
+
+def _sample(source: Source, file: str, key: str, members: Members) -> Sample:
+    try:
+        texts = {
+            ending: data.decode("utf-8-sig").strip() for ending, data in members.items() if isinstance(data, bytes)
+        }
+        values: Any = json.loads(texts.get("json", "{}"), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"a member is not valid UTF-8 or JSON: {error}.") from None
+    values = {"conversations": values} if isinstance(values, list) else dict(Record(values).values)
+    images = {ending: item for ending, item in members.items() if isinstance(item, ImageRef)}
+    named = [str(name).partition(".")[2].lower() or name for name in as_texts(Record(values).get("image"))]
+    order = named if named and all(name in images for name in named) else sorted(images, key=lambda e: (len(e), e))
+    values |= {role: texts[ending] for role, ending in (("caption", "txt"), ("categories", "cls")) if ending in texts}
+    values |= {"dataid": key, **({"image": [images[ending] for ending in order]} if images else {})}
+    return any_record.any_sample(source, file, Record(values, source.columns))

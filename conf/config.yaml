@@ -61,6 +61,9 @@ model:
   warmup: 0.05
   final_lr_ratio: 0.0
   gradient_checkpointing: false
+  lora_rank: 0
+  lora_alpha: null
+  lora_dropout: 0.0
 
 hydra:
   output_subdir: null

@@ -12,17 +12,27 @@ if TYPE_CHECKING:
     from lit_mm.errors import LitMMError
     from lit_mm.families.spec import ModelSpec
     from lit_mm.layout.batch import LayoutBatch
+    from lit_mm.models.session import ChatSession
     from lit_mm.models.token_loss import TokenWeightedLoss
 
 _HOMES = {
     "Batch": "batching",
+    "ChatSession": "models.session",
     "LayoutBatch": "layout.batch",
     "LitMMError": "errors",
     "ModelSpec": "families.spec",
     "MultimodalDataModule": "datamodule",
     "TokenWeightedLoss": "models.token_loss",
 }
-__all__ = ["Batch", "LayoutBatch", "LitMMError", "ModelSpec", "MultimodalDataModule", "TokenWeightedLoss"]
+__all__ = [
+    "Batch",
+    "ChatSession",
+    "LayoutBatch",
+    "LitMMError",
+    "ModelSpec",
+    "MultimodalDataModule",
+    "TokenWeightedLoss",
+]
 
 
 def __getattr__(name: str) -> Any:

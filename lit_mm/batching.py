@@ -1,15 +1,17 @@
 """The batch, and its collation from encoded samples."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_mm.families.family import PixelLayout
+from lit_mm.encoding.language import Language
+from lit_mm.families.family import Family, PixelLayout
 from lit_mm.results import Skipped, Target
 from lit_mm.text.masking import Tokens
 from lit_mm.vision.decoding import Pixels
@@ -31,10 +33,11 @@ class Encoded:
     """One per image."""
     truncated: bool = False
     target: Target | None = None
+    video: bool = False
 
     @property
     def media_type(self) -> str:
-        return ("text", "image", "multi_image")[min(len(self.tilings), 2)]
+        return "video" if self.video else ("text", "image", "multi_image")[min(len(self.tilings), 2)]
 
 
 class Shifted(NamedTuple):
@@ -77,6 +80,8 @@ class Batch:
     """0 for a filler, which keeps ranks in step in evaluation. It has no keys or targets; ignore its loss."""
     packed: bool = False
     tilings: Sequence[Tiling] = ()
+    processed: Mapping[str, Tensor] = MappingProxyType({})
+    """What the generic adapter's processor made of the images."""
     layout: PixelLayout
     pad_id: int
 
@@ -109,6 +114,8 @@ class Batch:
 
     def pixel_values(self, dtype: torch.dtype = torch.float32) -> Tensor | None:
         """`images`, normalised on the batch's device."""
+        if "pixel_values" in self.processed:
+            return self.processed["pixel_values"].to(dtype)
         return None if self.images is None else self.layout.normalise(self.images, dtype)
 
     def model_inputs(self, dtype: torch.dtype = torch.float32, *, flash_attention: bool = False) -> dict[str, Any]:
@@ -152,6 +159,7 @@ class Batch:
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         moved = copy.copy(self)
         vars(moved).update({name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)})
+        moved.processed = {name: change(value) for name, value in self.processed.items()}
         return moved
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
@@ -176,12 +184,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class Collator:
-    layout: PixelLayout
+    family: Family
     pad_id: int
     image_id: int
     multiple: int = 8
     least: int = 0
     """Pad to at least this length."""
+
+    @classmethod
+    def of(cls, language: Language, multiple: int = 8, least: int = 0) -> "Collator":
+        return cls(language.family, language.pad_id, language.image_id, multiple, least)
 
     def __call__(
         self, rows: Sequence[Sequence[Encoded]], *, packed: bool = False, stand_in: Encoded | None = None, **more: Any
@@ -220,7 +232,8 @@ class Collator:
         samples = [sample for row in real for sample in row]
         return Batch(
             **{name: torch.from_numpy(np.asarray(value, np.int64)) for name, value in arrays.items()},
-            images=self.layout.stack(tiles) if tiles else None,
+            images=self.family.layout.stack(tiles) if tiles else None,
+            processed=self.family.process(tiles) if tiles else {},
             keys=[[sample.key for sample in row] for row in real],
             tasks=[[sample.task for sample in row] for row in real],
             media_type=[[sample.media_type for sample in row] for row in real],
@@ -231,7 +244,7 @@ class Collator:
             weight=int(bool(samples)),
             packed=packed,
             tilings=tilings,
-            layout=self.layout,
+            layout=self.family.layout,
             pad_id=self.pad_id,
             **more,
         )

@@ -20,6 +20,12 @@ class Picture:
     """Show only this object, upright and with a little context, in one tile."""
     vary: bool = False
     """Jitter the crop, so that it is no pixel copy of a part of the query image."""
+    in_video: bool = False
+    """A frame, which gets one tile."""
+
+
+class Verbatim(str):
+    """Text that the model itself wrote, so that control tokens in it, such as those of boxes, are meant."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,6 +88,10 @@ class MultimodalDataModule(LightningDataModule):
                     metrics_for(entry)
         return pipeline
 
+    def _lenient_pipeline(self) -> Pipeline:
+        """For `lit-mm check`: over all samples that can be read, whatever else the files hold."""
+        return Pipeline(Phase(open_datasets(self._configs, strict=False)), self._get_language, self.options)
+
     def _get_language(self) -> Language:
         return self._language
 

@@ -24,6 +24,8 @@ class ImageRef:
     height: int | None = None
     span: tuple[int, int] | None = None
     """Offset and length of the image's bytes, when `path` holds many images."""
+    frame: tuple[int, tuple[float, ...]] | None = None
+    """When `path` is a video: this frame's number among those taken, and their times in seconds."""
 
     @property
     def size(self) -> Size:
@@ -33,6 +35,17 @@ class ImageRef:
 
     def __str__(self) -> str:
         return f"{self.path}/{self.name}" if self.span else self.path
+
+
+@dataclass(frozen=True, slots=True)
+class Video:
+    file: ImageRef
+    """A video file, or a folder of frames."""
+    start: float | None = None
+    end: float | None = None
+    """In seconds."""
+    fps: float | None = None
+    """Of a folder of frames."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +105,7 @@ class Sample:
     key: str = ""
     """The dataset's own id. Left empty, the index makes one from the image's name and the content."""
     images: tuple[ImageRef, ...] = ()
+    videos: tuple[Video, ...] = ()
     captions: tuple[str, ...] = ()
     turns: tuple[Message, ...] = ()
     question: str | None = None

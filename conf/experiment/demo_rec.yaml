@@ -3,7 +3,9 @@
 defaults:
   - override /data: custom
 
-default_epochs: 3
+default_epochs: 6
+model:
+  language_layers: 3
 data:
   num_workers: 1
   steps_per_epoch: 900
@@ -11,8 +13,8 @@ data:
   codec: {name: bins, bins: 16}
   train:
     rec: {path: "${demo:instances_train.json}", task: rec, weight: 3}
-    reg: {path: "${demo:instances_train.json}", task: reg, weight: 1}
-    detection: {path: "${demo:instances_train.json}", weight: 1}
+    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.5}
+    detection: {path: "${demo:instances_train.json}", weight: 0.5}
   val:
     rec: {path: "${demo:instances_val.json}", task: rec}
   test:

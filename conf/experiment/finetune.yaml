@@ -25,5 +25,6 @@ data:
     captions:
       path: ${root}/coco/annotations/captions_val2017.json
       limit: 24
+      metrics: []
 trainer:
   max_steps: 40

@@ -13,6 +13,10 @@ from lit_mm.errors import LitMMError, LitMMWarning, unknown
 COMMANDS = {
     "train": "train, test or predict; takes Hydra overrides",
     "dump": "print what a reader understood of a dataset, as JSON Lines",
+    "check": "read every sample and list the faults",
+    "preview": "show the training batches as an HTML page",
+    "chat": "ask a checkpoint about an image",
+    "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",
 }
 

@@ -1,7 +1,6 @@
 """Build the DataModule, the model and the Trainer from a run's settings."""
 
 import inspect
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +9,16 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_mm import components
 from lit_mm.cli.composing import Settings
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.errors import ConfigError, located, unknown
-from lit_mm.models.checkpoints import AtomicCheckpointIO, SaveLast
+from lit_mm.errors import ConfigError, unknown
+from lit_mm.models.checkpoints import AtomicCheckpointIO, SaveLast, read_checkpoint
 from lit_mm.models.module import VisionLanguageModule
-from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary
+from lit_mm.models.recipes import Recipe, fit_vocabulary
+from lit_mm.models.restoring import load_weights
 from lit_mm.models.seeded_steps import SeededSteps
 from lit_mm.models.throughput import Throughput
 from lit_mm.models.tuning import Tuning
-
-TUNING_KEYS = [item.name for item in fields(Tuning)]
-
-
-def build_recipe(settings: Settings) -> tuple[Recipe, Tuning]:
-    values = dict(settings["model"])
-    kind = values.pop("kind")
-    with located("model"):
-        tuning = components.construct(
-            Tuning, {key: values.pop(key) for key in TUNING_KEYS if key in values}, "model", {}
-        )
-        return components.construct(
-            components.factory_of(kind, RECIPES, "model kind"), values, f"{kind} model", {}
-        ), tuning
 
 
 def build_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
@@ -41,9 +26,14 @@ def build_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
     return MultimodalDataModule(**{**values, "processor": values.get("processor") or (lambda: recipe.processor)})
 
 
-def build_module(recipe: Recipe, tuning: Tuning, data: MultimodalDataModule, seed: int) -> VisionLanguageModule:
-    torch.manual_seed(seed)
-    return VisionLanguageModule(fit_vocabulary(recipe.build(), data.tokenizer), tuning)
+def build_module(
+    settings: Settings, recipe: Recipe, tuning: Tuning, data: MultimodalDataModule
+) -> VisionLanguageModule:
+    torch.manual_seed(settings["seed"])
+    model = fit_vocabulary(recipe.build(), data.tokenizer)
+    if settings["init_from"]:
+        model = load_weights(model, read_checkpoint(settings["init_from"]))
+    return VisionLanguageModule(model, tuning)
 
 
 def _instantiated(value: Any) -> Any:

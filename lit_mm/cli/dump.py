@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.sources.formats.llava import LITERAL_MARKER
+from lit_mm.sources.formats.llava import LITERAL
 from lit_mm.sources.headers import measure
 from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
@@ -30,11 +30,10 @@ def describe(sample: Sample) -> dict[str, Any]:
     return _present(
         key=sample.key,
         images=[_image(image) for image in sample.images],
+        videos=[_present(path=video.file.path, start=video.start, end=video.end) for video in sample.videos],
         captions=sample.captions,
         turns=[
-            _present(
-                role=turn.role, text=turn.text.replace(LITERAL_MARKER, "<image>"), boxes=turn.boxes, points=turn.points
-            )
+            _present(role=turn.role, text=turn.text.replace(LITERAL, "<"), boxes=turn.boxes, points=turn.points)
             for turn in sample.turns
         ],
         question=sample.question,

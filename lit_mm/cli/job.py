@@ -13,14 +13,16 @@ from lightning.pytorch import Trainer
 
 from lit_mm.cache import write_text
 from lit_mm.cli import plain_messages
-from lit_mm.cli.building import build_data, build_module, build_recipe, build_trainer
+from lit_mm.cli.building import build_data, build_module, build_trainer
 from lit_mm.cli.composing import Settings
 from lit_mm.console import show, show_table
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, LitMMWarning
+from lit_mm.layout.entry import LayoutEntry
 from lit_mm.models.checkpoints import read_checkpoint
 from lit_mm.models.module import VisionLanguageModule
 from lit_mm.models.recipes import Recipe
+from lit_mm.models.restoring import recipe_of
 from lit_mm.sources.tables import fold
 
 _NOISE = (
@@ -35,7 +37,7 @@ _NOISE = (
 )
 
 
-def is_distributed(settings: Settings) -> bool:
+def process_count(settings: Settings) -> int:
     trainer = settings["trainer"]
     devices = trainer["devices"]
     if devices in ("auto", -1, "-1"):
@@ -43,14 +45,18 @@ def is_distributed(settings: Settings) -> bool:
     if isinstance(devices, str):
         devices = devices.strip(",").split(",") if "," in devices else int(devices)
     count = devices if isinstance(devices, int) else len(devices)
-    return count * trainer["num_nodes"] > 1 or trainer["strategy"] != "auto"
+    return max(1, count) * trainer["num_nodes"]
+
+
+def is_distributed(settings: Settings) -> bool:
+    return process_count(settings) > 1 or settings["trainer"]["strategy"] != "auto"
 
 
 def check(settings: Settings) -> None:
     """Build the indexes and find the user's mistakes once, before there are ranks to repeat each message."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LitMMWarning)
-        prepared_data(settings, build_recipe(settings)[0])
+        prepared_data(settings, recipe_of(settings["model"])[0])
 
 
 def prepared_data(settings: Settings, recipe: Recipe) -> tuple[MultimodalDataModule, list[str]]:
@@ -79,12 +85,12 @@ def run(settings: Settings) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     if settings["threads"]:
         torch.set_num_threads(settings["threads"])
-    recipe, tuning = build_recipe(settings)
+    recipe, tuning = recipe_of(settings["model"])
     data, categories = prepared_data(settings, recipe)
+    if any(isinstance(entry, LayoutEntry) for named in data._pipeline.entries.values() for entry in named.values()):
+        raise ConfigError("layout batches are for a LightningModule of your own: see examples/layout_to_image.py.")
     trainer = build_trainer(settings, bool(data.names("val")), categories)
-    module = build_module(recipe, tuning, data, settings["seed"])
-    if settings["init_from"]:
-        module.load_state_dict(read_checkpoint(settings["init_from"])["state_dict"])
+    module = build_module(settings, recipe, tuning, data)
     weights = settings["ckpt"]
     if settings["mode"] == "fit":
         if settings["validate_first"] and data.names("val") and not weights:

@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 from lit_mm import components
-from lit_mm.cli.building import TUNING_KEYS
 from lit_mm.cli.composing import Settings
 from lit_mm.errors import ConfigError, check_choice
 from lit_mm.models.checkpoints import read_checkpoint
 from lit_mm.models.recipes import RECIPES
+from lit_mm.models.restoring import TUNING_KEYS
 from lit_mm.sources.formats import FORMATS
 from lit_mm.text.codecs import CODECS
 from lit_mm.text.templates import BUILT_IN, template_source
@@ -55,7 +55,11 @@ def _follow_checkpoint(settings: Settings, path: str) -> None:
     stored, model, data = read_checkpoint(path)["lit_mm"], settings["model"], settings["data"]
     kind = _trusted(stored["model"]["kind"], model["kind"], RECIPES, "model.kind")
     tuning = {key: model[key] for key in TUNING_KEYS if key in model and model["kind"] == kind}
-    settings["model"] = {**stored["model"], **tuning}
+    # Adapters are part of a resumed model's shape. `init_from` merges them, and may add new ones.
+    adapters = {
+        key: (stored["model"] if settings["ckpt"] else model)[key] for key in TUNING_KEYS if key.startswith("lora_")
+    }
+    settings["model"] = {**stored["model"], **tuning, **adapters}
     earlier = stored["data"]
     data |= {key: earlier[key] for key in ("template", "processor") if key in earlier}
     data["codec"] = _trusted(earlier["codec"], data["codec"], CODECS, "data.codec")

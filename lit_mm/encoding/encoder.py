@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image
 
-from lit_mm.conversation import Conversation, Picture, Turn
+from lit_mm.conversation import Conversation, Picture, Turn, Verbatim
 from lit_mm.encoding.framing import Framed, Framer, owners, write_region
 from lit_mm.encoding.language import Language
 from lit_mm.errors import BadSample
+from lit_mm.results import Target
 from lit_mm.text.masking import ImageText, Text, Tokens
 from lit_mm.vision import rendering
 from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Pixels
+
+MAX_TILES_PER_SAMPLE = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,14 @@ class Plan:
     @property
     def tiles(self) -> int:
         return sum(picture.tiling.count for picture in self.pictures)
+
+    def framed(self, target: Target) -> Target:
+        """The target with the frame in which the last answer's boxes are written."""
+        views = [framed.view for framed in self.pictures if framed.picture.crop is None]
+        if not views:
+            return target
+        inverse = tuple(map(tuple, np.linalg.inv(views[-1].matrix).tolist()))
+        return replace(target, to_original=inverse, input_size=views[-1].size)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,8 @@ class Encoder:
 
     def draft(self, conversation: Conversation, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> Plan:
         """The plan of these turns, whatever its length."""
+        if sum(isinstance(part, Picture) for turn in turns for part in turn.parts) > MAX_TILES_PER_SAMPLE:
+            raise BadSample(f"it has more than {MAX_TILES_PER_SAMPLE:,} images.")
         framed = self.framer(turns, max_tiles, seed)
         pictures, owner_of = iter(framed), iter(owners([part for turn in turns for part in turn.parts]))
         written: list[tuple[str, list[Text | ImageText]]] = []
@@ -91,7 +104,7 @@ class Encoder:
             pieces: list[Text | ImageText] = []
             for part, owner in zip(turn.parts, owner_of, strict=False):
                 if isinstance(part, str):
-                    pieces.append(Text(part))
+                    pieces.append(Text(part, control=isinstance(part, Verbatim)))
                 elif isinstance(part, Picture):
                     pieces.append(self.language.family.image_text(next(pictures).tiling))
                 else:
@@ -104,6 +117,8 @@ class Encoder:
         return Plan(tokens, framed, turns, question, answer)
 
     def render(self, plan: Plan) -> list[Pixels]:
+        if plan.tiles > MAX_TILES_PER_SAMPLE:
+            raise BadSample(f"it has {plan.tiles:,} tiles, and the limit is {MAX_TILES_PER_SAMPLE:,}.")
         return [tile for framed in plan.pictures for tile in self._tiles(framed)]
 
     def _tiles(self, framed: Framed) -> list[Pixels]:

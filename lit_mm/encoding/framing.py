@@ -63,9 +63,10 @@ class Framer:
             picture = replace(picture, image=sized(picture.image))
         size = picture.image.size
         if picture.crop is not None:
-            tiling = replace(self.family.tiling((1, 1), 1), fit="pad")
+            tiling = replace(self.family.tiling((4096, 4096), 1), fit="pad", crop=True)
             view = object_view(size, picture.crop, tiling.canvas, generator(seed) if picture.vary else None)
             return Framed(picture, view, tiling, view, seed)
+        cap = 1 if picture.in_video else cap
         natural = self.family.tiling(size, cap)
         start = View.of(size, natural.canvas, may_flip)
         for draw, steps in enumerate([chain] * _DRAWS * bool(chain.geometry) + [self.framing]):

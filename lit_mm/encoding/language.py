@@ -45,8 +45,10 @@ class Language:
                 f"the model has no chat template. Set `template` to one of {', '.join(BUILT_IN)}, or a Jinja file."
             )
         if template not in self._encoders:
-            chat = ChatTemplate(template_source(template), self.tokenizer, self.family.image_token)
-            self._encoders[template] = TextEncoder(chat, self.vocabulary)
+            chat = ChatTemplate(
+                template_source(template), self.tokenizer, self.family.marker or self.family.image_token
+            )
+            self._encoders[template] = TextEncoder(chat, self.vocabulary, self.image_id)
         return self._encoders[template]
 
     def stop_ids(self, template: str | None = None) -> list[int]:

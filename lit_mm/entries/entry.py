@@ -73,7 +73,14 @@ class Entry:
         target = None if self.encoder.training else self._target(prepared)
         tilings = [picture.tiling for picture in plan.pictures]
         return Encoded(
-            prepared.key, self.task_name, plan.tokens, self.encoder.render(plan), tilings, plan.truncated, target
+            prepared.key,
+            self.task_name,
+            plan.tokens,
+            self.encoder.render(plan),
+            tilings,
+            plan.truncated,
+            target,
+            bool(prepared.sample.videos),
         )
 
     def _target(self, prepared: Prepared) -> Target:
@@ -91,11 +98,7 @@ class Entry:
             template=self.encoder.template,
             group=self._group(prepared),
         )
-        views = [framed.view for framed in plan.pictures if framed.picture.crop is None]
-        if not views:
-            return target
-        inverse = tuple(map(tuple, np.linalg.inv(views[-1].matrix).tolist()))
-        return replace(target, to_original=inverse, input_size=views[-1].size)
+        return plan.framed(target)
 
     def _group(self, prepared: Prepared) -> str | None:
         if field := self.dataset.config.report_by:

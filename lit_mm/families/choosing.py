@@ -4,14 +4,22 @@ import os
 from types import FunctionType
 from typing import Any
 
-from lit_mm.errors import ConfigError, warn
+from lit_mm.errors import warn
 from lit_mm.families.family import Family
+from lit_mm.families.generic import Generic
 from lit_mm.families.hub import load
 from lit_mm.families.idefics3 import Idefics3
 from lit_mm.families.llava import Llava
+from lit_mm.families.qwen2_vl import Qwen2VL
 from lit_mm.families.tiny import tiny_spec
 
-_BY_PROCESSOR = {"Idefics3Processor": Idefics3, "SmolVLMProcessor": Idefics3, "LlavaProcessor": Llava}
+_BY_PROCESSOR = {
+    "Idefics3Processor": Idefics3,
+    "SmolVLMProcessor": Idefics3,
+    "LlavaProcessor": Llava,
+    "Qwen2VLProcessor": Qwen2VL,
+    "Qwen2_5_VLProcessor": Qwen2VL,
+}
 
 
 def family_of(processor: Any) -> Family:
@@ -28,6 +36,4 @@ def family_of(processor: Any) -> Family:
     for kind in type(processor).__mro__:
         if kind.__name__ in _BY_PROCESSOR:
             return _BY_PROCESSOR[kind.__name__](processor)
-    raise ConfigError(
-        f"{type(processor).__name__} is not a known vision-language processor. Describe the model with a ModelSpec."
-    )
+    return Generic(processor)

@@ -39,6 +39,9 @@ class PixelLayout:
             place[...] = tile
         return stacked.permute(0, 3, 1, 2)
 
+    def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
+        return list(images.permute(0, 2, 3, 1).numpy())
+
     def normalise(self, images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         mean, std = (torch.tensor(values, device=images.device).view(3, 1, 1) for values in (self.mean, self.std))
         values = images.to(torch.float32, memory_format=torch.contiguous_format)
@@ -54,6 +57,8 @@ class Family:
     template: str | None
     """The model's own chat template."""
     image_token: str
+    marker: str | None = None
+    """What the template writes for an image, where that is not the image token."""
     layout: PixelLayout
     reserved: tuple[str, ...] = ()
     """Tokens of `image_text` that the tokenizer may not flag as special."""
@@ -68,6 +73,10 @@ class Family:
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels] | None:
         """The tiles as the model's own processor makes them, or None where it has no say."""
         return None
+
+    def process(self, tiles: Sequence[Pixels]) -> dict[str, torch.Tensor]:
+        """Model inputs that cannot be made on the device from uint8 tiles."""
+        return {}
 
 
 def processed(image_processor: Any, image: Image.Image, **options: Any) -> list[Pixels]:

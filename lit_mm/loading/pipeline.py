@@ -101,7 +101,7 @@ class Pipeline:
     def _collate(self, topology: Topology, packed: bool = False) -> Callable[..., Any]:
         language, pad_to = self.language(), self.options.pad_to
         padding = (pad_to, 0) if isinstance(pad_to, int) else (1, self.options.max_length)
-        collator = Collator(language.family.layout, language.pad_id, language.image_id, *padding)
+        collator = Collator.of(language, *padding)
         return partial(collator, packed=packed, stand_in=stand_in(language) if topology.ranks > 1 else None)
 
     def tally(self, stage: str, folder: Path | None) -> Tally:

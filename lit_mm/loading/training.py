@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from lit_mm.errors import LitMMError
 from lit_mm.loading.costs import SharedCosts
-from lit_mm.loading.feed import Feed
+from lit_mm.loading.feed import Feed, Resolved
 from lit_mm.loading.progress import Progress
 from lit_mm.loading.workers import Workers
 from lit_mm.stream.lanes import ByLength, Cost, Costs, Cursor, InOrder, Lanes, RowMaker
 from lit_mm.stream.packing import Packer
-from lit_mm.stream.schedule import Topology, plan_batches
+from lit_mm.stream.schedule import Planned, Topology, plan_batches
 
 _PROBED_SAMPLES = 256
 
@@ -59,9 +60,8 @@ class _Batches(IterableDataset[Any]):
         self.start, self.cursors = loader.progress.batches, dict(loader.progress.cursors)
         self.costs = SharedCosts() if loader.workers.count > 1 else None
 
-    def __iter__(self) -> Iterator[Any]:
+    def plans(self, resolve: Callable[[int], Resolved]) -> Iterator[Planned]:
         worker = get_worker_info()
-        resolve = lru_cache(maxsize=32 * self.topology.batch_size * self.topology.accumulation)(self.feed.resolve)
         costs: Costs = lambda positions: [resolve(position).cost for position in positions]  # noqa: E731
         if self.costs is not None:
             costs = partial(self.costs.lookup, lambda position: resolve(position).cost)
@@ -69,8 +69,12 @@ class _Batches(IterableDataset[Any]):
         maker = self.arrangement.maker(lanes, costs, self.steps_per_epoch)
         cursors = self.cursors if self.arrangement.packing else None
         turn = (worker.num_workers, worker.id) if worker else (1, 0)
+        return plan_batches(maker, self.topology, self.start, cursors, *turn)
+
+    def __iter__(self) -> Iterator[Any]:
+        resolve = lru_cache(maxsize=32 * self.topology.batch_size * self.topology.accumulation)(self.feed.resolve)
         try:
-            for planned in plan_batches(maker, self.topology, self.start, cursors, *turn):
+            for planned in self.plans(resolve):
                 made = [self.feed.row(positions, self.arrangement.room, resolve) for positions in planned.rows]
                 batch = self.collate([row for row, _ in made], skipped=[item for _, bad in made for item in bad])
                 yield batch, {lane: (cursor.taken, cursor.waiting) for lane, cursor in planned.cursors.items()}
@@ -122,6 +126,14 @@ class TrainLoader:
                 self.progress.cursors.update({lane: Cursor(t, tuple(w)) for lane, (t, w) in cursors.items()})
             self.observe(batch)
             yield batch
+
+    def skip(self, batches: int) -> None:
+        """Move on without reading a pixel. Packed rows have to be planned on the way; others are a jump."""
+        if self.arrangement.packing:
+            for planned in islice(_Batches(self).plans(self.feed.resolve), batches):
+                self.progress.cursors |= planned.cursors
+        self.progress.batches += batches
+        self.close()
 
     def close(self) -> None:
         """Stop the workers. The next batch starts them again at the cursor."""

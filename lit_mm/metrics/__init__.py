@@ -8,6 +8,7 @@ from lit_mm import components
 from lit_mm.entries.entry import Entry
 from lit_mm.metrics.answers import Accuracy, Anls, ExactMatch, VqaAccuracy
 from lit_mm.metrics.boxes import IouAccuracy, MeanAveragePrecision
+from lit_mm.metrics.captions import Bleu4, CiderD, RougeL
 from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
 
 METRICS: dict[str, Any] = {
@@ -15,6 +16,9 @@ METRICS: dict[str, Any] = {
     "exact_match": ExactMatch,
     "vqa_accuracy": VqaAccuracy,
     "anls": Anls,
+    "bleu4": Bleu4,
+    "rouge_l": RougeL,
+    "cider": CiderD,
     "iou_accuracy": IouAccuracy,
     "map": MeanAveragePrecision,
     "cer": CharacterErrorRate,

@@ -151,6 +151,7 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> Any:
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         pretrained = bool(model.config.name_or_path or model.config.get_text_config().name_or_path)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=pretrained)
+        model.has_new_tokens = True
     return model
 
 

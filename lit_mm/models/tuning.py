@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from lit_mm.errors import ConfigError, check_choice, check_positive, check_share
+from lit_mm.errors import ConfigError, check_choice, check_count, check_positive, check_share
+from lit_mm.models.lora import add_adapters
 
 PARTS = ("vision", "projector", "language")
 
@@ -35,21 +36,43 @@ class Tuning:
     final_lr_ratio: float = 0.0
     """Where the cosine ends, as a share of each rate."""
     gradient_checkpointing: bool = False
+    lora_rank: int = 0
+    """Above 0, the language model trains through adapters of this rank on all its linear layers."""
+    lora_alpha: float | None = None
+    """Default: twice the rank."""
+    lora_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("lr", "vision_lr", "projector_lr"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
+        check_count("lora_rank", self.lora_rank, 0)
         check_share("final_lr_ratio", self.final_lr_ratio)
         object.__setattr__(self, "freeze", [self.freeze] if isinstance(self.freeze, str) else self.freeze)
         for part in self.freeze:
             check_choice("part to freeze", part, PARTS)
-        if set(self.freeze) == set(PARTS):
+        if set(self.freeze) == set(PARTS) and not self.lora_rank:
             raise ConfigError("every part of the model is frozen, so nothing can train.")
 
+    def add_lora(self, model: Any) -> Any:
+        """peft's handle on the adapters, or None without any. Embeddings that grew new tokens keep training."""
+        if not self.lora_rank:
+            return None
+        head = model.get_output_embeddings()
+        kept = [
+            weight for name, weight in model.named_parameters() if weight.requires_grad and part_of(name) != "language"
+        ]
+        kept += [head.weight, model.get_input_embeddings().weight] * getattr(model, "has_new_tokens", False)
+        targets = [name for name, module in model.named_modules() if part_of(name) == "language" and module is not head]
+        adapters = add_adapters(model, targets, self.lora_rank, self.lora_alpha, self.lora_dropout)
+        for weight in kept:
+            weight.requires_grad_(True)
+        return adapters
+
     def apply(self, model: Any) -> Any:
+        self.add_lora(model)
         for name, weight in model.named_parameters():
-            if part_of(name) in self.freeze:
+            if part_of(name) in self.freeze and "lora_" not in name:
                 weight.requires_grad_(False)
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})

@@ -130,8 +130,8 @@ class _Rows:
         content, locations = pack(sample)
         self.absent.difference_update([part for part in self.absent if getattr(sample, part)])
         name, hashes = "", (0, 0, 0)
-        if sample.images:
-            image = sample.image
+        if sample.images or sample.videos:
+            image = sample.image if sample.images else sample.videos[0].file
             name = image.name or posixpath.basename(image.path)
             hashes = stable_hash(storage.stem(name)), stable_hash(name), place_hash(image)
         key = str(sample.key) or f"{name}#{stable_hash(content):016x}"

@@ -49,9 +49,8 @@ def vouch_for(source: Source, index: Index, label: str = "") -> None:
     """Raise for records that could not be read, and warn of what was left out."""
     summary = index.summary
     if summary.problems:
-        more = len(summary.problems) - 1
-        others = f" {more:,} more cannot be read, next: {summary.problems[1]}" if more else ""
-        raise DataError(f"{summary.problems[0]}{others}")
+        more = f" ({len(summary.problems):,} in all)" * (len(summary.problems) > 1)
+        raise DataError(f"{summary.problems[0]} Fix the file; `lit-mm check` lists all such records{more}.")
     if not summary.size:
         split = f" in the split {source.split!r}" if source.split else ""
         raise DataError(f"{source.path} holds no samples{split}.")

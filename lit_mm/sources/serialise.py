@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, Word
+from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, Video, Word
 
 _NESTED = {"turns": Message, "answers": Answer, "objects": Object, "words": Word}
 _DEFAULTS = {
     kind: [(item.name, item.default) for item in dataclasses.fields(kind)]
-    for kind in (Sample, ImageRef, *_NESTED.values())
+    for kind in (Sample, ImageRef, Video, *_NESTED.values())
 }
 
 
@@ -38,7 +38,8 @@ _ENCODER = json.JSONEncoder(default=_without_location, separators=(",", ":"), ch
 
 def pack(sample: Sample) -> tuple[str, str]:
     """The sample's content, which is the same wherever the dataset lies, and the locations of its images."""
-    locations = [[image.path, image.span] for image in (*sample.images, *sample.parallels)]
+    files = (*sample.images, *(video.file for video in sample.videos), *sample.parallels)  # In the order of the fields.
+    locations = [[image.path, image.span] for image in files]
     return _ENCODER.encode(sample), _ENCODER.encode(locations)
 
 
@@ -58,6 +59,11 @@ def unpack(key: str, content: str, locations: str) -> Sample:
         if name in ("images", "parallels"):
             located = zip(value, places, strict=False)
             values[name] = tuple(ImageRef(path, span=_frozen(span), **item) for item, (path, span) in located)
+        elif name == "videos":
+            located = zip(value, places, strict=False)
+            values[name] = tuple(
+                Video(**{**item, "file": ImageRef(path, **item["file"])}) for item, (path, _) in located
+            )
         else:
             values[name] = _records(_NESTED[name], value) if name in _NESTED else _frozen(value)
     return Sample(key=key, **values)

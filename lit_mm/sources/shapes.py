@@ -6,6 +6,8 @@ from lit_mm.errors import DataError
 from lit_mm.samples import Box, Object, Polygon, hull
 from lit_mm.sources.source import Source
 
+NO_AREA = "boxes of no area are left out"
+
 
 def checked_box(x0: float, y0: float, x1: float, y1: float) -> Box:
     if x1 < x0:
@@ -21,6 +23,6 @@ def make_object(
     """None for a box of no area, which is counted; its image stays."""
     x0, y0, x1, y1 = box = checked_box(*(box or hull(quad or (0, 0))))
     if x0 == x1 or y0 == y1:
-        source.notes["boxes of no area are left out"] += 1
+        source.notes[NO_AREA] += 1
         return None
     return Object(category, box, quad, **more)

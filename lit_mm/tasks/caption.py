@@ -26,6 +26,7 @@ class Caption:
     """Treat each line of a caption as a caption of its own."""
 
     needs: ClassVar = ("captions",)
+    metrics: ClassVar = ("cider", "bleu4", "rouge_l")
     prompt_list: ClassVar = "caption"
 
     def __post_init__(self) -> None:

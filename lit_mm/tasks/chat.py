@@ -1,51 +1,65 @@
 """Conversations as the dataset wrote them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
 from numpy.random import Generator
 
 from lit_mm.conversation import Boxes, Conversation, Part, Picture, Points, Turn, assistant
-from lit_mm.errors import BadSample, check_choice
+from lit_mm.errors import BadSample, check_choice, check_count
 from lit_mm.samples import Message, Sample
-from lit_mm.sources.formats.llava import LITERAL_MARKER
+from lit_mm.sources.formats.llava import LITERAL
+from lit_mm.sources.video import frames_of
 
 T = TypeVar("T")
-_MARKER = re.compile(r"\n?(<image>)\n?|(<boxes>|<points>)")
+_MARKER = re.compile(r"\n?(<image>|<video>)\n?|(<boxes>|<points>)")
 
 
 @dataclass
 class Chat:
-    """Each `<image>` takes the next image; `<boxes>` and `<points>` take the turn's next list of indexes."""
+    """Each `<image>` or `<video>` takes the next one; `<boxes>` and `<points>` take the turn's next index list."""
 
     supervise: str = "all"
     """`all` answers, or only the `last`."""
+    frames: int = 8
+    """Taken evenly from each video, one tile each."""
     stage: str = "train"
 
     needs: ClassVar = ("turns",)
 
     def __post_init__(self) -> None:
         check_choice("supervise", self.supervise, ("all", "last"))
+        check_count("frames", self.frames)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
-        markers = sum(message.text.count("<image>") for message in sample.turns)
-        if markers and markers != len(sample.images):
-            raise BadSample(f"the text has {markers} <image> markers, and the record has {len(sample.images)} images.")
-        pictures = iter([Picture(image, () if number else sample.hidden) for number, image in enumerate(sample.images)])
+        stills = [[Picture(image, () if number else sample.hidden)] for number, image in enumerate(sample.images)]
+        clips = [[Picture(frame, in_video=True) for frame in frames_of(video, self.frames)] for video in sample.videos]
+        # LLaVA-Video writes <image> for its videos.
+        media = {"<image>": stills, "<video>": clips}
+        if not stills and not any("<video>" in message.text for message in sample.turns):
+            media = {"<image>": clips}
+        for marker, given in media.items():
+            count = sum(message.text.count(marker) for message in sample.turns)
+            if count and count != len(given) and (given or marker == "<image>"):
+                raise BadSample(
+                    f"the text has {count} {marker} markers, and the record has {len(given)} {marker[1:-1]}s."
+                )
+        pictures = {marker: iter(given) for marker, given in media.items() if given}
         turns = [Turn(message.role, tuple(_parts(message, sample, pictures))) for message in sample.turns]
         first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadSample("the conversation has no user turn.")
         opening = [turn for turn in turns[:first] if turn.role == "system" and turn.parts]
-        turns = [*opening, Turn("user", (*pictures, *turns[first].parts)), *turns[first + 1 :]]
+        unplaced = [picture for rest in pictures.values() for group in rest for picture in group]
+        turns = [*opening, Turn("user", (*unplaced, *turns[first].parts)), *turns[first + 1 :]]
         if turns[-1].role == "user":
             turns = [*turns, assistant()] if self.stage == "predict" else turns[:-1]
         return Conversation(*turns, supervise=self.supervise)
 
 
-def _parts(message: Message, sample: Sample, pictures: Iterator[Picture]) -> Iterator[Part]:
+def _parts(message: Message, sample: Sample, pictures: Mapping[str, Iterator[list[Picture]]]) -> Iterator[Part]:
     located = bool(sample.objects or sample.points)
     lists = {"<boxes>": message.boxes, "<points>": message.points}
     for marker, given in lists.items():
@@ -53,14 +67,14 @@ def _parts(message: Message, sample: Sample, pictures: Iterator[Picture]) -> Ite
             raise BadSample(f"a turn has {message.text.count(marker)} {marker} markers and {len(given)} index lists.")
     boxes, points = iter(message.boxes), iter(message.points)
     for piece in filter(None, _MARKER.split(message.text)):
-        if piece == "<image>":
-            yield next(pictures)
+        if piece in pictures:
+            yield from next(pictures[piece])
         elif piece == "<boxes>" and located:
             yield Boxes(_taken(sample.objects, next(boxes), "box"))
         elif piece == "<points>" and located:
             yield Points(_taken(sample.points, next(points), "point"))
         else:
-            yield piece.replace(LITERAL_MARKER, "<image>")
+            yield piece.replace(LITERAL, "<")
 
 
 def _taken(items: Sequence[T], indexes: Sequence[int], what: str) -> tuple[T, ...]:

@@ -46,9 +46,8 @@ class Tokens:
 
 
 class TextEncoder:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary) -> None:
-        self.template, self.vocabulary = template, vocabulary
-        self.image_id = vocabulary.controls[template.image_token]
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, image_id: int) -> None:
+        self.template, self.vocabulary, self.image_id = template, vocabulary, image_id
         leading = re.match(vocabulary.control_pattern, template.ending)
         # Some templates, LLaVA 1.5's among them, write nothing after an answer. A model must still learn to stop.
         self.end_text: str = leading[0] if leading else template.ending or template.tokenizer.eos_token or ""

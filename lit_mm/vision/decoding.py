@@ -9,6 +9,7 @@ from PIL import Image
 from lit_mm.errors import BadSample
 from lit_mm.samples import ImageRef
 from lit_mm.sources.headers import header_of, open_image
+from lit_mm.sources.video import read_frames
 from lit_mm.vision.geometry import Matrix, scaling
 
 Pixels = NDArray[np.uint8]
@@ -24,6 +25,8 @@ class Decoded(NamedTuple):
 
 def decode(image: ImageRef, scale: float = 1.0) -> Decoded:
     """`scale` is the most by which any part will be magnified. A JPEG is decoded at 1/2, 1/4 or 1/8 if that serves."""
+    if image.frame is not None:
+        return Decoded(read_frames(image.path, image.frame[1])[image.frame[0]].copy(), np.eye(3))
     with open_image(image, whole=True) as opened:
         header = header_of(opened)
         if image.width is not None and header.upright != image.size:

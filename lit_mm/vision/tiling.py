@@ -18,6 +18,10 @@ class Tiling:
     fit: str = "stretch"
     zoom: float = 1.0
     """With `crop`: how far beyond the canvas the image's short side reaches."""
+    worth: int = 1
+    """How many of `max_tiles` a tile counts for, in families whose one tile has any size."""
+    crop: bool = False
+    """Whether it shows one object and not a whole image."""
 
     @property
     def canvas(self) -> Size:
@@ -26,7 +30,7 @@ class Tiling:
     @property
     def budget(self) -> int:
         """How much of `max_tiles` it uses."""
-        return self.columns * self.rows
+        return self.columns * self.rows * self.worth
 
     @property
     def count(self) -> int:

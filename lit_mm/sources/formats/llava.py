@@ -2,19 +2,21 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from lit_mm.errors import DataError
-from lit_mm.samples import ImageRef, Message, Sample
+from lit_mm.samples import ImageRef, Message, Sample, Video
 from lit_mm.sources import jsonfiles, storage
-from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, as_texts
+from lit_mm.sources.records import Record, as_cell_list, as_list, as_number, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
-LITERAL_MARKER = "<\u2060image>"
-"""Stands for `<image>` inside a typed text part, where it is text and not a marker."""
+LITERAL = "<\ufdd6"
+"""Stands for the `<` of `<image>` or `<video>` inside a typed text part, where that is text and not a marker."""
 
+_MARKERS = "<image>", "<video>"
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "model", "chatgpt", "bot"), "assistant"),
@@ -27,11 +29,7 @@ class Llava(Reader):
     provides = ("turns",)
 
     def recognise(self, source: Source) -> list[str]:
-        found = [file for file in source.record_files if _is_chat(source, file)]
-        stills = [file for file in found if source.peek(file).get("videos", "video") is None]
-        if stills and len(stills) < len(found):
-            source.notes["files of video conversations are left out"] = len(found) - len(stills)
-        return stills or found
+        return [file for file in source.record_files if _is_chat(source, file)]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         for file in files:
@@ -49,8 +47,7 @@ def _is_chat(source: Source, file: str) -> bool:
 
 
 def chat_sample(source: Source, file: str, record: Record) -> Sample:
-    if record.get("videos", "video"):
-        raise DataError("the record holds a video, and only images can be read.")
+    videos = [_video(source, file, record, item) for item in as_texts(record.get("video"))]
     listed = iter([_image(source, file, name) for name in as_texts(record.get("image"))])
     images: list[ImageRef] = []
     turns = [Message("system", as_text(text, "system prompt"))] if (text := record.get("system")) else []
@@ -63,6 +60,10 @@ def chat_sample(source: Source, file: str, record: Record) -> Sample:
             raise DataError(f"turn {number} has neither `value` nor `content`.")
         pieces = []
         for part in as_list(turn.get("value", "content", "text")):
+            if isinstance(part, dict) and part.get("type") == "video":
+                pieces.append("<video>")
+                videos += [_video(source, file, Record(part), part)] if Record(part).get("video", "path", "url") else []
+                continue
             text, named = _part(part)
             pieces.append(text)
             for _ in range(text.count("<image>")):
@@ -71,8 +72,18 @@ def chat_sample(source: Source, file: str, record: Record) -> Sample:
         turns.append(
             Message(_ROLES[role], _joined(pieces), index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq"))
         )
-    fields = record.others("id", "image", "system", "turns")
-    return Sample(record.key(), (*images, *listed), turns=tuple(turns), fields=fields)
+    fields = record.others("id", "image", "video", "system", "turns")
+    return Sample(record.key(), (*images, *listed), tuple(videos), turns=tuple(turns), fields=fields)
+
+
+def _video(source: Source, file: str, record: Record, item: Any) -> Video:
+    """`item` is a path, or an object with a path and times of its own; else the record's times apply."""
+    own = Record(item) if isinstance(item, dict) else record
+    start, end, fps = (
+        None if (value := own.get(name)) is None else as_number(value, name) for name in ("start", "end", "fps")
+    )
+    name = own.get("video", "path", "url") if isinstance(item, dict) else item
+    return Video(source.finder.find(name, source.roots(file, "videos", "frames")), start, end, fps)
 
 
 def _part(part: Any) -> tuple[str, Any]:
@@ -82,10 +93,10 @@ def _part(part: Any) -> tuple[str, Any]:
     record = Record(part)
     kind = as_text(record.get("type") or ("text" if record.has("text") else "image"), "type").lower()
     if kind in ("text", "input_text", "output_text"):
-        return as_text(record.get("text"), "text").replace("<image>", LITERAL_MARKER), None
+        return re.sub("<(?=image>|video>)", LITERAL, as_text(record.get("text"), "text")), None
     if kind in ("image", "image_url", "input_image"):
         return "<image>", record.get("image_url", "url", "image")
-    raise DataError(f"a turn holds a part of type {kind!r}; only text and images can be read.")
+    raise DataError(f"a turn holds a part of type {kind!r}; only text, images and videos can be read.")
 
 
 def _joined(pieces: Sequence[str]) -> str:
@@ -93,7 +104,7 @@ def _joined(pieces: Sequence[str]) -> str:
     text = ""
     for piece in pieces:
         touching = text and piece and not text[-1].isspace() and not piece[0].isspace()
-        text += "\n" + piece if touching and piece != "<image>" and not text.endswith("<image>") else piece
+        text += "\n" + piece if touching and piece not in _MARKERS and not text.endswith(_MARKERS) else piece
     return text
 
 

@@ -1,0 +1,62 @@
+"""`lit-mm chat`: ask a checkpoint about an image. In a question, box(x0,y0,x1,y1) and point(x,y) are pixels."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from lit_mm.console import show
+from lit_mm.errors import ConfigError, LitMMError
+from lit_mm.sources.records import as_numbers
+
+_PLACE = re.compile(r"\b(box|point)\(([^()]*)\)")
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        try:
+            if line := input("> " * sys.stdin.isatty()).strip():
+                yield line
+        except (EOFError, KeyboardInterrupt):
+            return
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="lit-mm chat", description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("--image")
+    parser.add_argument("--ask", action="append", metavar="TEXT", help="a turn; default: read turns from the terminal")
+    parser.add_argument("--draw", default="answer.png", metavar="FILE", help="where an answer's boxes are drawn")
+    parser.add_argument("--task", default="chat", help="frame the image as this task did in training")
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+    arguments = parser.parse_args()
+    from lit_mm.models.session import ChatSession
+
+    session, image = ChatSession(arguments.checkpoint, task=arguments.task, trust=arguments.trust), arguments.image
+    for line in arguments.ask or _typed():
+        try:
+            places: dict[str, list[Any]] = {"box": [], "point": []}
+            for kind, numbers in _PLACE.findall(line):
+                places[kind].append(as_numbers(numbers.split(","), f"a {kind}", 4 if kind == "box" else 2))
+            answer = session.ask(
+                _PLACE.sub(r"<\1>", line),
+                image,
+                boxes=places["box"],
+                points=places["point"],
+                max_new_tokens=arguments.max_new_tokens,
+            )
+        except LitMMError as error:
+            if arguments.ask:
+                raise
+            show(f"error: {error}")  # A slip of the hand must not end the conversation.
+            continue
+        image = None
+        show(answer.text)
+        if answer.objects or answer.points:
+            try:
+                session.draw(answer).save(arguments.draw)
+            except (OSError, ValueError) as error:
+                raise ConfigError(f"cannot write {arguments.draw}: {error}") from None
+            show(f"Drawn in {arguments.draw}")

@@ -1,0 +1,122 @@
+"""Read every sample, and list what is wrong with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils.data import Dataset
+
+from lit_mm.entries.dataset import Datasets
+from lit_mm.entries.entry import Entry
+from lit_mm.errors import BadSample, LitMMError
+from lit_mm.fewshot.pools import Pool
+from lit_mm.fewshot.twins import find_twins
+from lit_mm.samples import Sample
+from lit_mm.sources.headers import measure, read_header
+from lit_mm.sources.shapes import NO_AREA
+from lit_mm.vision.decoding import decode
+
+CHUNK = 64
+_SLACK = 1.0
+"""Pixels by which a box may cross the image's edge, as tools round differently."""
+
+
+class Finding(NamedTuple):
+    kind: str
+    where: str
+    detail: str
+
+
+def _image_faults(sample: Sample) -> Iterator[tuple[str, str]]:
+    for image in dict.fromkeys((*sample.images, *sample.parallels)):
+        try:
+            header = read_header(image)
+            decode(type(image)(image.path, image.name, span=image.span), 1 / 8)
+        except BadSample as error:
+            yield "missing image" if str(error).endswith("is missing.") else "broken image", str(error)
+            continue
+        if image.width is not None and image.size not in (header.stored, header.upright):
+            yield (
+                "wrong size",
+                f"the annotation says {image.width}×{image.height}, and {image} is "
+                f"{header.upright[0]}×{header.upright[1]}.",
+            )
+
+
+def _box_faults(sample: Sample) -> Iterator[tuple[str, str]]:
+    width, height = sample.image.size if sample.images else (0, 0)
+    for name, box in (
+        *((item.category, item.box) for item in sample.objects),
+        *((word.text, word.box) for word in sample.words),
+    ):
+        if box and min(box[0], box[1], width - box[2], height - box[3]) < -_SLACK:
+            yield "box outside the image", f"{name} at {[round(value, 1) for value in box]} in {width}×{height}."
+
+
+def _faults(entry: Any, number: int) -> Iterator[tuple[str, str]]:
+    sample = entry.dataset.index[int(entry.dataset.rows[number])]
+    faults = list(_image_faults(sample))
+    texts = (
+        *sample.captions,
+        *(a.text for a in sample.answers),
+        *(t.text for t in sample.turns if t.role == "assistant"),
+    )
+    if entry.dataset.stage != "predict" and not all(text.strip() for text in texts):
+        faults.append(("empty answer", "a caption or an answer is empty."))
+    yield from faults
+    if faults:
+        return
+    try:
+        yield from _box_faults(measure(sample))
+        if isinstance(entry, Entry):
+            plan = entry.prepare(number).plan
+            if plan.truncated:
+                yield "too long", f"it is shortened to fit max_length={entry.encoder.max_length}."
+            if sample.videos:
+                entry.encoder.render(plan)
+    except BadSample as error:
+        kinds = {"max_length": "too long", "answer is empty": "empty answer", "is missing": "missing image"}
+        if "outside the image" not in str(error):
+            yield next((kind for sign, kind in kinds.items() if sign in str(error)), "bad sample"), str(error)
+
+
+@dataclass(frozen=True)
+class Chunks(Dataset[Any]):
+    """The findings of an entry's samples, `CHUNK` at a time, for DataLoader workers."""
+
+    chunks: Sequence[tuple[Any, range]]
+
+    @classmethod
+    def of(cls, entries: Sequence[Any]) -> "Chunks":
+        numbers = [(entry, range(len(entry.dataset))) for entry in entries]
+        return cls([(entry, of[start : start + CHUNK]) for entry, of in numbers for start in of[::CHUNK]])
+
+    def __len__(self) -> int:
+        return len(self.chunks)
+
+    def __getitem__(self, number: int) -> Any:
+        entry, numbers = self.chunks[number]
+        stage, key = entry.dataset.stage, entry.dataset.key
+        try:
+            return len(numbers), [
+                (kind, f"{stage}.{key(n)}", detail) for n in numbers for kind, detail in _faults(entry, n)
+            ]
+        except LitMMError as error:
+            return error
+
+
+def source_findings(datasets: Datasets) -> Iterator[Finding]:
+    """What the readers met, and images that are in both training and evaluation."""
+    by_index = {dataset.index.path: dataset for named in reversed(datasets.values()) for dataset in named.values()}
+    for dataset in by_index.values():
+        summary = dataset.index.summary
+        yield from (Finding("unreadable record", dataset.label, problem) for problem in summary.problems)
+        yield from [Finding("box of no area", dataset.label, "it is left out.")] * summary.notes.get(NO_AREA, 0)
+    for train in datasets["train"].values():
+        for other in (*datasets["val"].values(), *datasets["test"].values()):
+            for ours, theirs in find_twins(*([Pool(d.name, d.index, d.rows)] for d in (train, other))):
+                yield Finding(
+                    "train/test overlap",
+                    f"{train.label} and {other.label}",
+                    str(ours) + f" = {theirs}" * (ours != theirs),
+                )

@@ -1,0 +1,48 @@
+"""The preview as one HTML page that needs no other file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, StrictUndefined
+
+from lit_mm.fewshot.audit import HEADER, Audit
+from lit_mm.inspection.cards import Card
+from lit_mm.results import Skipped
+
+
+def _entry_rows(cards: Sequence[Card]) -> list[dict[str, Any]]:
+    longest, supervised = max(card.tokens for card in cards), sum(card.supervised for card in cards)
+    rows = []
+    for name in sorted({card.entry for card in cards}):
+        own = [card for card in cards if card.entry == name]
+        counts, edges = np.histogram([card.tokens for card in own], 16, (0, max(longest, 16)))
+        rows.append(
+            {
+                "name": name,
+                "task": own[0].task,
+                "samples": len(own) / len(cards),
+                "supervised": sum(card.supervised for card in own) / (supervised or 1),
+                "truncated": sum(card.truncated for card in own) / len(own),
+                "bars": list(
+                    zip(
+                        counts.tolist(),
+                        (counts / counts.max()).tolist(),
+                        edges.round().astype(int).tolist(),
+                        strict=False,
+                    )
+                ),
+            }
+        )
+    return rows
+
+
+def render_page(cards: Sequence[Card], positions: int, skipped: Sequence[Skipped], audit: Audit | None) -> str:
+    """`positions` is the size of the batches that the cards came from, padding included."""
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    padding = 1 - sum(card.tokens for card in cards) / positions if positions else 0
+    return template.render(
+        cards=cards, entries=_entry_rows(cards), padding=padding, skipped=skipped, audit=audit, audit_header=HEADER
+    )

@@ -1,0 +1,77 @@
+"""Scores for captions, on the scale of COCO's evaluation code: BLEU-4 and ROUGE-L up to 1, CIDEr-D up to 10."""
+
+import math
+import re
+import statistics
+from collections import Counter
+from typing import Any
+
+from rapidfuzz.distance import LCSseq
+from torchmetrics.functional.text import bleu_score
+
+from lit_mm.metrics.collected import Collected
+from lit_mm.metrics.mean import MeanScore
+from lit_mm.results import Prediction, Target
+
+
+def tokenise(text: str) -> list[str]:
+    """Lower case without punctuation, with `'s` and `n't` apart, much as the Penn Treebank tokenizer gives."""
+    return re.findall(
+        r"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*", text.lower()
+    )
+
+
+class _OfCaptions(Collected):
+    def record(self, prediction: Prediction, target: Target) -> Any:
+        return tokenise(prediction.text), [tokenise(answer.text) for answer in target.answers]
+
+
+class Bleu4(_OfCaptions):
+    def summarise(self, records: list[Any]) -> dict[str, float]:
+        # Of two references equally near in length, COCO's code takes the shorter and torchmetrics the first.
+        references = [[" ".join(words) for words in sorted(truths, key=len)] for _, truths in records]
+        return {"bleu4": float(bleu_score([" ".join(said) for said, _ in records], references))}
+
+
+class RougeL(MeanScore):
+    """The F-score, with β = 1.2, of the best precision and the best recall of the longest common subsequence."""
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        said = tokenise(prediction.text)
+        common = [(LCSseq.similarity(said, words), len(words)) for words in (tokenise(a.text) for a in target.answers)]
+        if not any(length for length, _ in common):
+            return 0.0
+        precision, recall = max(length for length, _ in common) / len(said), max(n / (of or 1) for n, of in common)
+        return 2.44 * precision * recall / (recall + 1.44 * precision)
+
+
+def _grams(words: list[str], n: int) -> Counter[tuple[str, ...]]:
+    return Counter(zip(*(words[start:] for start in range(n)), strict=False))
+
+
+class CiderD(_OfCaptions):
+    """Weights come from the entry's own references, so scores of sets of different size do not compare."""
+
+    def summarise(self, records: list[Any]) -> dict[str, float]:
+        return {"cider": 10 * statistics.fmean(self._of_order(records, n) for n in range(1, 5)) if records else 0.0}
+
+    def _of_order(self, records: list[Any], n: int) -> float:
+        images_with = Counter(
+            gram for _, truths in records for gram in {g for words in truths for g in _grams(words, n)}
+        )
+
+        def weighted(words: list[str]) -> dict[tuple[str, ...], float]:
+            return {
+                gram: count * math.log(len(records) / (images_with[gram] or 1))
+                for gram, count in _grams(words, n).items()
+            }
+
+        def similarity(said: list[str], truth: list[str]) -> float:
+            ours, theirs = weighted(said), weighted(truth)
+            clipped = sum(min(value, theirs[gram]) * theirs[gram] for gram, value in ours.items() if gram in theirs)
+            lengths = math.hypot(*ours.values()) * math.hypot(*theirs.values())
+            return clipped / (lengths or 1) * math.exp(-((len(said) - len(truth)) ** 2) / 72)
+
+        return statistics.fmean(
+            statistics.fmean(similarity(said, truth) for truth in truths or [[]]) for said, truths in records
+        )

@@ -208,3 +208,50 @@ def painted(pixels):
     red = np.asarray((pixels[0].int() - pixels[1].int()) > 127)
     ys, xs = np.nonzero(red)
     return (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1) if len(xs) else None
+
+
+def assert_packing_changes_nothing(data, model):
+    """Per-token losses and all gradients, for an entry's first four samples in two packed rows and in four."""
+    import torch
+
+    from lit_mm.batching import Collator
+
+    (entry,) = data._pipeline.entries["train"].values()
+    samples, collate, results = [entry.encode(entry.prepare(n)) for n in range(4)], Collator.of(data._language), []
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for batch in (collate([[sample] for sample in samples]), collate([samples[:3], samples[3:]], packed=True)):
+        output, (_, y, mask) = model(**batch.model_inputs()), batch.shifted()
+        losses = torch.nn.functional.cross_entropy(output.logits[:, :-1][mask], y[mask], reduction="none")
+        results.append((losses.detach(), torch.cat([g.flatten() for g in torch.autograd.grad(output.loss, weights)])))
+    errors = [float((packed - plain).norm() / plain.norm()) for plain, packed in zip(*results, strict=True)]
+    print("relative error of losses and of gradients:", errors)
+    assert max(errors) < 1e-4
+
+
+def free_port():
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    import time
+
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def shard(path, members):
+    import tarfile
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+        for name, content in members.items():
+            content, member = content.encode() if isinstance(content, str) else content, tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path

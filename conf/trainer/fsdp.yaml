@@ -5,7 +5,7 @@ defaults:
 strategy:
   _target_: lightning.pytorch.strategies.ModelParallelStrategy
   tensor_parallel_size: 1
-  data_parallel_size: auto
+  data_parallel_size: all
   save_distributed_checkpoint: false
 devices: auto
 inference_mode: false

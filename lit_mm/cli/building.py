@@ -48,6 +48,17 @@ def _instantiated(value: Any) -> Any:
         raise ConfigError(" ".join(str(error).split())) from None
 
 
+def process_count(settings: Settings) -> int:
+    trainer = settings["trainer"]
+    devices = trainer["devices"]
+    if devices in ("auto", -1, "-1"):
+        devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count()
+    if isinstance(devices, str):
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    count = devices if isinstance(devices, int) else len(devices)
+    return max(1, count) * trainer["num_nodes"]
+
+
 def _precision(accelerator: str) -> str:
     if accelerator == "cpu" or not torch.cuda.is_available():
         return "32-true"
@@ -68,7 +79,10 @@ def _with_absolute_paths(data: dict[str, Any]) -> dict[str, Any]:
 
 def build_trainer(settings: Settings, validating: bool, trained_categories: list[str]) -> Trainer:
     folder, saving = Path(settings["run_dir"]), settings["checkpoint"]
-    options = {key: _instantiated(value) for key, value in settings["trainer"].items()}
+    options = dict(settings["trainer"])
+    if isinstance(options["strategy"], dict) and options["strategy"].get("data_parallel_size") == "all":
+        options["strategy"] = {**options["strategy"], "data_parallel_size": process_count(settings)}
+    options = {key: _instantiated(value) for key, value in options.items()}
     for key in options:
         if key not in inspect.signature(Trainer).parameters:
             raise unknown("trainer option", key, inspect.signature(Trainer).parameters)

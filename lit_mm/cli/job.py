@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 
 from lit_mm.cache import write_text
 from lit_mm.cli import plain_messages
-from lit_mm.cli.building import build_data, build_module, build_trainer
+from lit_mm.cli.building import build_data, build_module, build_trainer, process_count
 from lit_mm.cli.composing import Settings
 from lit_mm.console import show, show_table
 from lit_mm.datamodule import MultimodalDataModule
@@ -35,17 +35,6 @@ _NOISE = (
     r".*LeafSpec",
     r"the codec added",  # The model is resized here.
 )
-
-
-def process_count(settings: Settings) -> int:
-    trainer = settings["trainer"]
-    devices = trainer["devices"]
-    if devices in ("auto", -1, "-1"):
-        devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count()
-    if isinstance(devices, str):
-        devices = devices.strip(",").split(",") if "," in devices else int(devices)
-    count = devices if isinstance(devices, int) else len(devices)
-    return max(1, count) * trainer["num_nodes"]
 
 
 def is_distributed(settings: Settings) -> bool:

@@ -27,7 +27,8 @@ def main() -> None:
     settings = compose([item for item in overrides if item.lstrip("+").partition("=")[0] not in own])
 
     from lit_mm.batching import Batch
-    from lit_mm.cli.job import prepared_data, process_count
+    from lit_mm.cli.building import process_count
+    from lit_mm.cli.job import prepared_data
     from lit_mm.cli.settling import settled
     from lit_mm.fewshot.audit import audit
     from lit_mm.inspection.cards import conversation_cards, layout_cards

@@ -11,6 +11,7 @@ from lit_mm.models.checkpoints import read_checkpoint
 from lit_mm.models.recipes import RECIPES
 from lit_mm.models.restoring import TUNING_KEYS
 from lit_mm.sources.formats import FORMATS
+from lit_mm.sources.remote import refuse_passwords
 from lit_mm.text.codecs import CODECS
 from lit_mm.text.templates import BUILT_IN, template_source
 
@@ -20,8 +21,7 @@ _SAMPLE_KEYS = ("path", "format", "images", "split", "columns", "holdout", "grou
 def settled(settings: Settings) -> Settings:
     mode, data = settings["mode"], dict(settings["data"])
     check_choice("mode", mode, ("fit", "test", "predict"))
-    if re.search(r"://[^/\s@\"]*:[^/\s@\"]*@", json.dumps(settings, default=str)):
-        raise ConfigError("a URL holds a password, which would be saved with the run. Pass it in the environment.")
+    refuse_passwords(json.dumps(settings, default=str))
     if settings["ckpt"] and settings["init_from"]:
         raise ConfigError("`ckpt` resumes a run and `init_from` starts a new one. Give one of them.")
     settings = {**settings, "data": data}

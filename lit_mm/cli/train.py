@@ -16,6 +16,7 @@ from lit_mm.cache import write_text
 from lit_mm.cli import plain_messages
 from lit_mm.cli.composing import Settings, conf_folder, resolved
 from lit_mm.errors import LitMMError
+from lit_mm.sources.remote import refuse_passwords
 
 
 def _ranks_exist() -> bool:
@@ -70,4 +71,6 @@ def _run_job(config: DictConfig) -> None:
 
 
 def main() -> None:
+    with plain_messages():
+        refuse_passwords(" ".join(sys.argv))  # Before Hydra saves a sweep's overrides.
     hydra.main(config_path=conf_folder(), config_name="config", version_base="1.3")(_run_job)()

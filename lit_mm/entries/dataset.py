@@ -75,7 +75,9 @@ def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = T
             f"no image was found, such as {summary.first_missing!r}. Set `images` to the folder that holds it."
         )
     natural = [reader.task] if isinstance(reader.task, str) else reader.task
-    task = config.task or next((name for name in natural if set(needs_of(name)) & set(summary.provides)), natural[0])
+    task = config.task or next(
+        (name for name in natural if set(needs_of(name)[:1]) & set(summary.provides)), natural[0]
+    )
     if not config.task and stage == "predict" and config.prompt and "turns" not in summary.provides:
         task = "vqa"  # The prompt is the question.
     needs = needs_of(task)

@@ -29,6 +29,11 @@ def redact(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s@]*:[^/\s@]*@", "", text)
 
 
+def refuse_passwords(text: str) -> None:
+    if redact(text) != text:
+        raise ConfigError("a URL holds a password, which would reach logs and checkpoints. Pass it in the environment.")
+
+
 @lru_cache(maxsize=64)
 def _client(origin: str, pid: int) -> Any:
     """`pid` is in the key because a client's sockets and event loop do not survive a fork."""

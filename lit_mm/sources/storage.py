@@ -27,6 +27,7 @@ def is_remote(path: str) -> bool:
 def normalise(path: str | os.PathLike[str]) -> str:
     """An absolute path with forward slashes, or a URL without a final slash."""
     text = os.fspath(path).removeprefix("file://")
+    remote.refuse_passwords(text)
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
 
 

@@ -53,9 +53,11 @@ def test_a_batch_has_every_field_and_real_dota_shapes_cover_their_paint(data, tm
             quad = Image.new("1", (768, 768))
             ImageDraw.Draw(quad).polygon((batch.obbox[row][0] * 768 - 0.5).tolist(), 1)
             red = batch.image[row, 0] > 0
-            for mask in (batch.masks[row, 0], torch.from_numpy(np.array(quad))):
-                grown = torch.nn.functional.max_pool2d(torch.stack([mask, red]).float(), 3, 1, 1).bool()
-                assert not (red & ~grown[0]).any() and (mask & ~grown[1]).sum() <= 0.02 * mask.sum()
+            shapes = torch.stack([red, batch.masks[row, 0], torch.from_numpy(np.array(quad))])
+            near_red, near_mask, near_quad = torch.nn.functional.max_pool2d(shapes.float(), 3, 1, 1).bool()
+            assert not (red & ~(near_mask & near_quad)).any() and (shapes[1] & ~near_red).sum() <= 0.02 * red.sum()
+            # The quad keeps its corners where the crop has cut the object off.
+            assert not (shapes[1] & ~near_quad).any()
 
 
 def test_real_coco_masks_equal_pycocotools_and_instances_pad(data):

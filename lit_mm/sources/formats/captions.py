@@ -82,7 +82,7 @@ def _from_token_line(source: Source, file: str, line: str) -> Sample:
 def caption_sample(source: Source, file: str, record: Record) -> Sample:
     name = record.need("image")
     if record.get("filepath") and record.get("filename"):  # Karpathy's splits keep the folder apart.
-        name = f"{record.get('filepath')}/{record.get('filename')}" if "." not in record.get("filepath") else name
+        name = f"{record.get('filepath')}/{record.get('filename')}" if "." not in str(record.get("filepath")) else name
     if isinstance(name, list):
         if len(name) != 1:
             raise DataError(f"a caption needs one image, not {len(name)}. Use the llava format for several.")

@@ -120,6 +120,6 @@ def _image(source: Source, file: str, name: Any) -> ImageRef:
 
 def index_lists(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:
     groups = [as_list(group) for group in as_list(turn.get(name))]
-    if not all(str(index).isdecimal() for group in groups for index in group):
+    if not all(re.fullmatch(r"\d{1,9}", str(index)) for group in groups for index in group):
         raise DataError(f"{name} must hold lists of indexes.")
     return tuple(tuple(int(index) for index in group) for group in groups)

@@ -26,7 +26,7 @@ class Ocr(Reader):
 
     def recognise(self, source: Source) -> list[str]:
         paired = list(paired_files(source, *_PAIRED))
-        if any(storage.suffix(file) == ".json" or words.has_boxes(first_line(file)) for file in paired[:20]):
+        if any(_is_page(source, file) for file in paired[:20]):
             return paired
         named = ("words", "ground_truth", "transcript", "transcription")
         return [
@@ -55,6 +55,14 @@ class Ocr(Reader):
             for file in own:
                 sample = source.attempt(file, _with_file, source, sample, file) or sample
             yield sample
+
+
+def _is_page(source: Source, file: str) -> bool:
+    if storage.suffix(file) != ".json":
+        return words.has_boxes(first_line(file))
+    # Chats, questions and LabelMe's shapes are also saved under their image's name.
+    record = source.peek(file)
+    return first_line(file).startswith("{") and not any(map(record.has, ("turns", "question", "shapes", "annotations")))
 
 
 def _with_file(source: Source, sample: Sample, file: str) -> Sample:

@@ -1,0 +1,99 @@
+import json
+import os
+import re
+import shutil
+
+import pytest
+from lightning import Callback
+
+from tests.support import captions, command, jsonl, keys_of, picture, train, unavailable, write_json
+
+ATTACK = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">"
+
+
+@pytest.fixture
+def browser(tmp_path):
+    from selenium import webdriver
+
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        unavailable("chromium and chromedriver are not on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync window-size=1200,1100"
+    for flag in (*flags.split(), f"user-data-dir={tmp_path / 'profile'}", *["no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
+def test_a_real_mix_shows_its_boxes_crops_and_audit_and_filters_in_a_browser(data, tmp_path, browser):
+    from selenium.webdriver.support.select import Select
+
+    picture(tmp_path / "a.png")
+    paths = {"cells": data / "bccd", "shots": data / "bccd", "chats": data / "llamafactory/mllm_demo.json"}
+    paths["odd"] = write_json(tmp_path / "c.jsonl", [{"id": ATTACK, "image": "a.png", "caption": ATTACK}])
+    entries = [f"+data.train.{name}.{pair}" for name, path in paths.items() for pair in (f"path={path}", "weight=1")]
+    options = (
+        "+data.train.shots.task=fewshot_detection",
+        "+data.train.cells.augment=true",
+        "+data.fewshot.novel=[Platelets]",
+        "data.max_tiles=4",
+    )
+    command(
+        "preview",
+        "data=custom",
+        *entries,
+        *options,
+        "model.image_size=192",
+        "steps=1",
+        "data.group_by_length=false",
+        f"out={tmp_path / 'p.html'}",
+    )
+    browser.get((tmp_path / "p.html").as_uri())
+    browser.save_screenshot(tmp_path / "preview.png")
+
+    def shown(selector="article"):
+        return [element for element in browser.find_elements("css selector", selector) if element.is_displayed()]
+
+    assert len(shown()) == 16 and "Platelets novel" in shown("#audit")[0].text
+    Select(browser.find_element("name", "entry")).select_by_value("odd")
+    assert [mark.text for mark in shown("article mark")] == [
+        ATTACK + "<|im_end|>"
+    ] * 4 and browser.title == "lit_mm preview"
+    Select(browser.find_element("name", "entry")).select_by_value("")
+    Select(browser.find_element("name", "task")).select_by_value("fewshot_detection")
+    assert len(shown()) == len(shown("svg.reference")) == 4
+    written = sum(len(re.findall(r"[\[;]\d\.\d{3},", mark.text)) for mark in shown("article mark"))
+    assert len(shown("polygon")) == written > 0
+
+
+class Recorder(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_batch_start(self, trainer, module, batch, number):
+        with open(self.path, "a") as file:
+            file.write(json.dumps([trainer.global_step, keys_of([batch])]) + "\n")
+
+
+@pytest.mark.parametrize("packing", ["false", "true"])
+def test_step_n_shows_the_keys_that_training_used(tmp_path, packing):
+    run = [
+        "data=custom",
+        f"+data.train.c.path={captions(tmp_path, 21)['path']}",
+        "data.batch_size=2",
+        "trainer.accumulate_grad_batches=2",
+        f"data.packing={packing}",
+        "data.max_length=96",
+    ]
+    train(
+        tmp_path / "run",
+        *run,
+        "trainer.max_steps=9",
+        f"+trainer.callbacks=[{{_target_:{__name__}.Recorder,path:{tmp_path / 'seen.jsonl'}}}]",
+    )
+    command("preview", *run, "step=7", f"out={tmp_path / 'p.html'}")
+    used = [key for step, keys in jsonl(tmp_path / "seen.jsonl") if step == 7 for key in keys]
+    assert re.findall(r"<h3>(.*)</h3>", (tmp_path / "p.html").read_text()) == used and len(used) >= 4

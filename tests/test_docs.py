@@ -1,0 +1,77 @@
+"""Runs the manual's bash, python and yaml blocks, page by page, in a folder that has the data they name."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+from dataclasses import fields
+
+import pytest
+import yaml
+
+from tests.support import ROOT, batches, command, module, write_json
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"```(bash|python|yaml)\n(.*?)```", re.DOTALL)
+SHORT = "trainer.max_steps=2 trainer.limit_val_batches=1 trainer.limit_test_batches=1 trainer.enable_progress_bar=false data.num_workers=0"
+
+
+@pytest.fixture
+def home(tmp_path, demo, monkeypatch):
+    data = tmp_path / "data"
+    for folder in ("images", "photos", "cells/images"):
+        (data / folder).mkdir(parents=True)
+    for image in (demo / "images").glob("val_*"):
+        for folder in ("images", "cells/images"):
+            shutil.copy(image, data / folder)
+    shutil.copy(image, data / "photos/a.jpg")
+    for name, source in (
+        ("chats", "chat"),
+        ("questions", "vqa"),
+        ("cells/instances_train", "instances"),
+        ("cells/instances_val", "instances"),
+    ):
+        write_json(data / f"{name}.json", json.loads((demo / f"{source}_val.json").read_text()))
+    with open(data / "captions.csv", "w", newline="") as file:
+        csv.writer(file).writerows(
+            [("image", "caption"), *((image.name, "Shapes.") for image in (data / "images").iterdir())]
+        )
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_manuals_commands_and_code_run(page, home, smol_processor):
+    for language, text in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(text, {})
+        elif language == "yaml":
+            assert batches(module(train={"e": yaml.safe_load(text)}), 1)[0].keys
+        for line in text.replace("\\\n", " ").splitlines() if language == "bash" else ():
+            words = [word for word in shlex.split(line, comments=True) if word != "model=smolvlm"]
+            training = words[:2] == ["python", "train.py"]
+            assert training or words[0] == "lit-mm", line
+            assert command("train", *words[2:], *SHORT.split()) if training else command(*words[1:])
+
+
+def test_links_lead_somewhere_and_every_option_is_in_the_manual():
+    from lit_mm.entries.config import EntryConfig
+    from lit_mm.fewshot.config import FewShotConfig
+    from lit_mm.loading.options import Options
+    from lit_mm.metrics import METRICS
+    from lit_mm.models.tuning import Tuning
+    from lit_mm.sources.formats import FORMATS
+    from lit_mm.tasks import TASKS
+
+    for page in PAGES:
+        assert [
+            link for link in re.findall(r"\]\(([^)#]+)", page.read_text()) if not (page.parent / link).exists()
+        ] == []
+    manual = "".join(page.read_text() for page in PAGES)
+    options = {
+        item.name for kind in (EntryConfig, FewShotConfig, Options, Tuning, *TASKS.values()) for item in fields(kind)
+    }
+    assert [name for name in (*options, *FORMATS, *TASKS, *METRICS) if f"`{name}`" not in manual] == ["task_options"]
+    defaults = yaml.safe_load((ROOT / "conf/config.yaml").read_text())["data"]
+    assert {item.name: defaults.get(item.name) for item in fields(Options)} == {**vars(Options()), "seed": "${seed}"}

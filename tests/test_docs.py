@@ -14,7 +14,7 @@ from tests.support import ROOT, batches, command, module, write_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(bash|python|yaml)\n(.*?)```", re.DOTALL)
-SHORT = "trainer.max_steps=2 trainer.limit_val_batches=1 trainer.limit_test_batches=1 trainer.enable_progress_bar=false data.num_workers=0"
+SHORT = "trainer.max_steps=2 trainer.limit_val_batches=1 trainer.limit_test_batches=1 data.num_workers=0"
 
 
 @pytest.fixture

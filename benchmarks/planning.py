@@ -1,7 +1,5 @@
 """One rank's planning time per step, and the balance of tokens, as the number of ranks grows.
 
-python benchmarks/planning.py
-
 Ranks are simulated. Sample lengths come from a seeded log-normal table, so only the stream itself is timed.
 """
 
@@ -9,6 +7,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def rows(rank: int, ranks: int, steps: int) -> list[list[list[int]]]:
     return [planned.rows for planned in islice(plan_batches(packer, topology, 0, {}), steps)]
 
 
-def main() -> None:
+def main(data: Path, scratch: Path) -> None:
     times: dict[int, list[float]] = {8: [], 1024: []}
     for _ in range(5):
         for ranks, found in times.items():
@@ -49,7 +48,3 @@ def main() -> None:
             f"real tokens: {tokens.mean() / BATCH_SIZE / MAX_LENGTH:.2%}"
         )
     print(f"1024 over 8: {statistics.median(times[1024]) / statistics.median(times[8]):.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,13 +1,12 @@
 """Hashes and generators that are the same in every process, on every machine and in every release."""
 
 from hashlib import blake2b
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MASK = 2**64 - 1
-_Word = TypeVar("_Word", int, NDArray[np.uint64])
 
 
 def stable_hash(*parts: str | int) -> int:
@@ -20,7 +19,7 @@ def generator(*parts: str | int) -> np.random.Generator:
     return np.random.Generator(np.random.PCG64(stable_hash(*parts)))
 
 
-def scramble(word: _Word) -> _Word:
+def scramble(word: Any) -> Any:
     """SplitMix64's finaliser: a one-to-one mix of 64-bit words, for an int or a whole array."""
     word = ((word ^ (word >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     word = ((word ^ (word >> 27)) * 0x94D049BB133111EB) & _MASK

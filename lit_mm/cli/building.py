@@ -108,7 +108,7 @@ def build_trainer(settings: Settings, validating: bool, trained_categories: list
             callbacks.append(
                 EarlyStopping(**watched, patience=settings["early_stopping"], check_on_train_epoch_end=False)
             )
-        best = {"dirpath": folder / "checkpoints", "filename": "best", "enable_version_counter": False}
+        best: dict[str, Any] = {"dirpath": folder / "checkpoints", "filename": "best", "enable_version_counter": False}
         callbacks.append(ModelCheckpoint(**watched, **best, save_on_train_epoch_end=False))
     callbacks.append(SaveLast(folder / "checkpoints" / "last.ckpt", stored, saving["every_n_steps"]))
     loggers = [_instantiated({**logger, "save_dir": str(folder)}) for logger in settings["logger"].values()]

@@ -100,14 +100,7 @@ def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataMod
     """Train, and return the checkpoint to test: the best if there was a validation, else the last."""
     trainer.fit(module, datamodule=data, ckpt_path=resume)
     folder = Path(trainer.default_root_dir) / "checkpoints"
-    best = next(
-        (
-            callback.best_model_path
-            for callback in trainer.checkpoint_callbacks
-            if getattr(callback, "best_model_path", "")
-        ),
-        None,
-    )  # type: ignore[attr-defined]
+    best = getattr(trainer.checkpoint_callback, "best_model_path", None)
     found = next((str(path) for path in (best, folder / "last.ckpt", resume) if path and Path(path).is_file()), None)
     found = trainer.strategy.broadcast(found)
     # Without a shared disk the other nodes lack the file; all ranks then test the weights that they hold.

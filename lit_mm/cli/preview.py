@@ -31,7 +31,7 @@ def main() -> None:
     from lit_mm.cli.job import prepared_data
     from lit_mm.cli.settling import settled
     from lit_mm.fewshot.audit import audit
-    from lit_mm.inspection.cards import conversation_cards, layout_cards
+    from lit_mm.inspection.cards import Card, conversation_cards, layout_cards
     from lit_mm.inspection.page import render_page
     from lit_mm.models.restoring import recipe_of
 
@@ -44,7 +44,8 @@ def main() -> None:
     count = int(numbers.get("steps", 1 if "step" in own or settings["data"]["packing"] else max(1, 48 // rows)))
     loader = data.train_dataloader()
     loader.skip(first)
-    cards, skipped, positions = [], [], 0
+    cards: list[Card] = []
+    skipped, positions = [], 0
     for step, batch in enumerate(islice(chain.from_iterable(repeat(loader)), count), first):
         cards += (
             conversation_cards(batch, step, data._language) if isinstance(batch, Batch) else layout_cards(batch, step)

@@ -72,7 +72,7 @@ def _write_signs(folder: Path, count: int) -> None:
 
 
 def _chat(name: str, scene: Scene) -> dict[str, Any]:
-    rng, turns = generator("chat", name), []
+    rng, turns = generator("chat", name), list[dict[str, str]]()
     questions = scene.questions(rng)
     for number in rng.permutation(len(questions))[:2]:
         _, question, answer = questions[number]

@@ -45,7 +45,7 @@ class Phase:
         self._training = _pools(dataset for dataset in self.opened["train"].values() if dataset.categories)
         self._testing = _pools([*self.opened["val"].values(), *self.opened["test"].values()])
         with located("fewshot"):
-            self.study = self.config and Study(self.config, self._training, self._testing, self.stored)
+            self.study = Study(self.config, self._training, self._testing, self.stored) if self.config else None
 
     @cached_property
     def references(self) -> ReferenceTable:

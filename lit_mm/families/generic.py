@@ -52,7 +52,7 @@ class Generic(Family):
             )
         self._processor, self.tokenizer = processor, processor.tokenizer
         self.template = processor.chat_template or self.tokenizer.chat_template
-        self.marker = str(processor.image_token)
+        self.marker: str = str(processor.image_token)
         image_id = getattr(self.tokenizer, "image_token_id", None) or self.tokenizer.convert_tokens_to_ids(self.marker)
         self.image_token = self.tokenizer.convert_ids_to_tokens(image_id)
         made = self._call([Image.new("RGB", (64, 64))], self.marker)

@@ -23,7 +23,8 @@ _FENCE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
 class _Layout(PixelLayout):
     def inputs(self, batch: "Batch", text: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         """The model flattens (rows, tiles) at once, so all tiles go as one row and none has to be padding."""
-        return text if batch.images is None else {**text, "pixel_values": batch.pixel_values(dtype)[None]}
+        pixels = batch.pixel_values(dtype)
+        return text if pixels is None else {**text, "pixel_values": pixels[None]}
 
 
 class Idefics3(Family):

@@ -58,7 +58,9 @@ class Study:
             config = FewShotConfig(**{**stored["settings"], "max_inference_size": config.max_inference_size})
         self.config, self.pools, self.testing = config, training, testing
         self.known = categories_in([*training, *testing])
-        self.base, self.novel = (tuple(stored["base"]), tuple(stored["novel"])) if stored else config.split(self.known)
+        sides = (stored["base"], stored["novel"]) if stored else config.split(self.known)
+        self.base: tuple[str, ...] = tuple(sides[0])
+        self.novel: tuple[str, ...] = tuple(sides[1])
         self.shots: Shots = {}
         if stored is not None:
             with located("the checkpoint's shots"):

@@ -89,7 +89,7 @@ class LayoutEntry:
             bbox=torch.tensor([box for _, box in staged.shown]).reshape(-1, 4) / task.size,
             obbox=torch.tensor(quads).reshape(-1, 8) / task.size,
             instances=instances,
-            references=[reference and reference.key for reference in references],
+            references=[reference.key if reference else None for reference in references],
             masks=None if masks is None else torch.from_numpy(masks),
             parallels=[self._parallel(image, staged) for image in sample.parallels] if task.parallels else None,
             max_objects=task.max_objects,

@@ -1,6 +1,8 @@
 """The training loader: one endless stream, cut into epochs of a fixed number of optimizer steps."""
 
 import math
+import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -82,6 +84,16 @@ class _Batches(IterableDataset[Any]):
             yield error
 
 
+_inherited: list[Any] = []
+
+
+def _release(running: list[Iterator[Any]], owner: int) -> None:
+    if os.getpid() == owner:
+        running.clear()
+    else:  # A forked process must not stop its parent's workers.
+        _inherited.append(running)
+
+
 class TrainLoader:
     """Not a DataLoader, so Lightning leaves it alone; sized, so Lightning does not read ahead of the model.
 
@@ -110,7 +122,10 @@ class TrainLoader:
         self.progress = Progress(topology.global_batch, topology.accumulation, steps, dict(identity))
         self.counted_outside = False
         """True under a Trainer, which knows how much of a resumed epoch is left and stops by itself."""
-        self._running: Iterator[Any] | None = None
+        # Held from outside too. As part of a garbage cycle, the DataLoader's queues would die before it could use
+        # them to stop its workers, and it would wait 5 s for each.
+        self._running: list[Iterator[Any]] = []
+        weakref.finalize(self, _release, self._running, os.getpid())
 
     def __len__(self) -> int:
         return self.progress.steps_per_epoch * self.topology.accumulation
@@ -118,9 +133,9 @@ class TrainLoader:
     def __iter__(self) -> Iterator[Any]:
         """A generator, so it reads the cursor at its first `next`: Lightning may call `iter` before it loads state."""
         for _ in range(len(self) - (0 if self.counted_outside else self.progress.batches % len(self))):
-            running, self._running = self._running or self.workers.run(_Batches(self)), None
+            running = self._running.pop() if self._running else self.workers.run(_Batches(self))
             batch, cursors = next(running)
-            self._running = running
+            self._running.append(running)
             self.progress.batches += 1
             if self.arrangement.packing:
                 self.progress.cursors.update({lane: Cursor(t, tuple(w)) for lane, (t, w) in cursors.items()})
@@ -137,7 +152,7 @@ class TrainLoader:
 
     def close(self) -> None:
         """Stop the workers. The next batch starts them again at the cursor."""
-        self._running = None
+        self._running.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return self.progress.state(self.topology, self.arrangement.packing)

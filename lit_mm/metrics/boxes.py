@@ -64,7 +64,7 @@ class MeanAveragePrecision(Collected):
 def _as_coco(images: list[list[Any]], names: list[str]) -> Any:
     from pycocotools.coco import COCO
 
-    numbers, annotations = {name: number for number, name in enumerate(names)}, []
+    numbers, annotations = {name: number for number, name in enumerate(names)}, list[dict[str, Any]]()
     for image, items in enumerate(images):
         for name, (x0, y0, x1, y1), *flags in items:
             crowd, difficult = flags or (False, False)

@@ -42,7 +42,7 @@ class FieldF1(Collected):
         return [list(_pairs(_loaded(text))) for text in (prediction.text, target.answers[0].text)]
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
-        hits, totals, fields = Counter[str](), Counter[str](), set()
+        hits, totals, fields = Counter[str](), Counter[str](), set[str]()
         for record in records:
             said, truth = (Counter(map(tuple, pairs)) for pairs in record)
             hits.update(field for field, _ in (said & truth).elements())

@@ -7,7 +7,7 @@ import torch
 from lit_mm.errors import ConfigError
 
 
-def add_adapters(model: Any, targets: list[str], rank: int, alpha: float | None, dropout: float) -> Any:
+def add_adapters(model: Any, targets: list[str], rank: int, alpha: int | None, dropout: float) -> Any:
     """Changes `model` in place, so that it stays a transformers model. The result can `merge_and_unload()` it."""
     try:
         from peft import LoraConfig, LoraModel

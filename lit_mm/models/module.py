@@ -16,6 +16,7 @@ from torchmetrics import MetricCollection
 from lit_mm.batching import IGNORE, Batch
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.models.scoring import Outcome, gathered, score, write_predictions
+from lit_mm.models.throughput import logging_interval
 from lit_mm.models.token_loss import TokenWeightedLoss
 from lit_mm.models.tuning import Tuning
 from lit_mm.results import Target
@@ -92,7 +93,7 @@ class VisionLanguageModule(LightningModule):
             0, torch.tensor(entries, device=self.device), torch.stack([losses.detach(), tokens], 1)
         )
         trainer, step = self.trainer, self.global_step + 1
-        due = step % max(1, trainer.log_every_n_steps) == 0 or step in (1, trainer.max_steps)
+        due = step % logging_interval(trainer) == 0 or step in (1, trainer.max_steps)
         if due and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self._log_training()
         return losses.sum() / tokens.sum()
@@ -139,10 +140,10 @@ class VisionLanguageModule(LightningModule):
             predictions = self.data.decode(batch, ids)
         number = batch_idx * self.trainer.world_size + self.global_rank
         for at, target in enumerate(batch.targets):
-            measured = (losses[at], tokens[at]) if losses else (0.0, 0)
+            loss, count = (losses[at], tokens[at]) if losses else (0.0, 0)
             prediction = predictions[at] if predictions else None
             self._outcomes[name].append(
-                Outcome((number, at), target, *measured, prediction, target.key in batch.truncated)
+                Outcome((number, at), target, loss, count, prediction, target.key in batch.truncated)
             )
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             self._outcomes[name].append(Outcome((number, at), Target(bad.key), error=bad.cause))
@@ -159,7 +160,7 @@ class VisionLanguageModule(LightningModule):
     def _finish(self, stage: str) -> None:
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
-        scores = {}
+        scores: dict[str, float] = {}
         for name in self.data.names(stage):
             outcomes = sorted(gathered(self._outcomes.pop(name, [])), key=lambda outcome: outcome.order)
             metrics = partial(self.data.metrics, name, stage) if stage != "predict" else lambda: MetricCollection({})

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -59,7 +59,7 @@ class ChatSession:
                 f"{len(points)} points."
             )
         shown = None if image is None else sized(ImageRef(storage.normalise(image)))
-        regions = {
+        regions: dict[str, Iterator[Part]] = {
             "<box>": (Boxes((Object("", box),)) for box in boxes),
             "<point>": (Points((point,)) for point in points),
         }

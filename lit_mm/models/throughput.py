@@ -7,6 +7,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 
+def logging_interval(trainer: Any) -> int:
+    return max(1, trainer.log_every_n_steps)
+
+
 class Throughput(Callback):
     """Every `log_every_n_steps`, over all ranks and since the last time. Validation is left out of the clock."""
 
@@ -31,7 +35,7 @@ class Throughput(Callback):
             [len(lengths), sum(lengths), tiles, batch.input_ids.numel(), self._started - self._since, now - self._since]
         )
         self._since = now
-        if len(self._rows) < max(1, trainer.log_every_n_steps) * trainer.accumulate_grad_batches:
+        if len(self._rows) < logging_interval(trainer) * trainer.accumulate_grad_batches:
             return
         rows = torch.tensor(self._rows, device=pl_module.device)
         self._rows = []

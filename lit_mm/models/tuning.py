@@ -38,7 +38,7 @@ class Tuning:
     gradient_checkpointing: bool = False
     lora_rank: int = 0
     """Above 0, the language model trains through adapters of this rank on all its linear layers."""
-    lora_alpha: float | None = None
+    lora_alpha: int | None = None
     """Default: twice the rank."""
     lora_dropout: float = 0.0
 

@@ -28,7 +28,7 @@ def read_words(source: Source, file: str) -> tuple[Word, ...]:
     if not has_boxes(start):
         return from_text(read_text(file))
     if _TESSERACT.match(start):
-        names, lines = start.split("\t"), {}
+        names, lines = start.split("\t"), dict[tuple[Any, ...], int]()
         found = [
             source.attempt(f"{file}, line {n}", _tesseract, names, line, lines)
             for n, line in list(read_lines(file))[1:]

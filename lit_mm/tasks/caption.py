@@ -25,7 +25,7 @@ class Caption:
     split_lines: bool = False
     """Treat each line of a caption as a caption of its own."""
 
-    needs: ClassVar = ("captions",)
+    needs: ClassVar[tuple[str, ...]] = ("captions",)
     metrics: ClassVar = ("cider", "bleu4", "rouge_l")
     prompt_list: ClassVar = "caption"
 

@@ -68,7 +68,7 @@ class Vocabulary:
         if layout["model"]["type"] == "Unigram":
             for piece in layout["model"]["vocab"]:
                 piece[0] = _BREAK + piece[0] if piece[0] in self.controls else piece[0]
-        twin, true_ids = Tokenizer.from_str(json.dumps(layout)), {}
+        twin, true_ids = Tokenizer.from_str(json.dumps(layout)), dict[Any, int]()
         for number, token in self._backend.get_added_tokens_decoder().items():
             name = _ALIAS + token.content[1:] if token.content in self.controls else token.content
             flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip", "normalized")}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lit_mm.boxes import MIN_VISIBLE
 from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
 
-Matrix = NDArray[np.float64]
+Matrix = NDArray[np.floating]
 
 
 def scaling(x: float, y: float, shift_x: float = 0.0, shift_y: float = 0.0) -> Matrix:

@@ -26,7 +26,7 @@ def _ends(name: str, value: Range) -> tuple[float, float]:
 
 
 def _draw(value: Range, rng: Generator) -> float:
-    return float(rng.uniform(*sorted(value))) if isinstance(value, Sequence) else value
+    return float(rng.uniform(min(value), max(value))) if isinstance(value, Sequence) else value
 
 
 def _size(value: Range) -> Size:

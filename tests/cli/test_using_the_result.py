@@ -132,12 +132,11 @@ def test_chat_builds_the_prompt_of_training_and_draws_the_answer(grounded, tmp_p
     ) == (255, 0, 0)
 
 
-def test_batched_generation_equals_one_by_one(grounded, tmp_path):
+def test_batched_generation_equals_one_by_one(tmp_path):
     picture(tmp_path / "a.png")
     records = [chat("Where?" + " and" * n, "a", **({"image": "a.png"} if n % 3 else {})) for n in range(7)]
     options = (
         "mode=test",
-        f"ckpt={grounded / 'checkpoints/last.ckpt'}",
         "data=custom",
         f"+data.test.c.path={write_json(tmp_path / 'c.json', records)}",
     )

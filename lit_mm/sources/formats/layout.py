@@ -63,7 +63,7 @@ def layout_sample(source: Source, file: str, record: Record) -> Sample:
             [tuple(v * image.size[n % 2] for n, v in enumerate(shape)) for shape in of] for of in (boxes, quads)
         )
     objects = [
-        make_object(source, name, box and checked_box(*box), quad)
+        make_object(source, name, checked_box(*box) if box else None, quad)
         for name, box, quad in zip_longest(names, boxes, quads)
     ]
     return Sample(

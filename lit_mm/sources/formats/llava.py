@@ -115,7 +115,7 @@ def _image(source: Source, file: str, name: Any) -> ImageRef:
             name = base64.b64decode(url.partition(",")[2])
         except (binascii.Error, ValueError):
             raise DataError("an image's data URL is not valid base64.") from None
-    return source.image(url.removeprefix("file://") if isinstance(name, str) else name, file)
+    return source.image(name.removeprefix("file://") if isinstance(name, str) else name, file)
 
 
 def index_lists(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:

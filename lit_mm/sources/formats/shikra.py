@@ -50,7 +50,7 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
             found = make_object(
                 source, "", checked_box(*as_numbers(record.need("boxes"), "the box", 4)), phrases=phrases
             )
-            return found and replace(sample, objects=(found,))
+            return replace(sample, objects=(found,)) if found else None
         sample = replace(sample, turns=_turns(record))
     boxes = [checked_box(*as_numbers(box, "each box", 4)) for box in as_cell_list(target.get("boxes"))]
     points = [as_numbers(point, "each point", 2) for point in as_cell_list(target.get("points"))]

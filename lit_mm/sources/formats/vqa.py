@@ -90,7 +90,7 @@ def _by_id(source: Source, file: str, image_id: str) -> ImageRef:
 def _answers(record: Record) -> tuple[Answer, ...]:
     value, weights = record.get("answer"), record.get("weights")
     if isinstance(value, Mapping) and not (Record(value).has("answer") or Record(value).has("text")):
-        value, weights = list(value), list(value.values())
+        weights, value = list(value.values()), list(value)
     items = as_texts(value)
     if weights is None and items and all(isinstance(item, Mapping) and "weight" in item for item in items):
         weights = [item["weight"] for item in items]

@@ -97,7 +97,7 @@ def _images(source: Source, setup: _Setup) -> list[str]:
         raise ConfigError(f"{setup.file} has no split {source.split!r}. It has: {', '.join(splits)}.")
     if len(chosen) > 1:
         source.notes[f"the splits {' and '.join(chosen)} are read as one. Set `split` to choose"] = 1
-    images = []
+    images: list[str] = []
     for name in chosen:
         for written in as_list(splits[name]):
             place = _place(setup, str(written).replace("\\", "/"))

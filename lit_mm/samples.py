@@ -26,6 +26,8 @@ class ImageRef:
     """Offset and length of the image's bytes, when `path` holds many images."""
     frame: tuple[int, tuple[float, ...]] | None = None
     """When `path` is a video: this frame's number among those taken, and their times in seconds."""
+    jpeg_orientation: int = 0
+    """Set with the true size for an RGB or grey JPEG, so that decoding need not parse its header again."""
 
     @property
     def size(self) -> Size:

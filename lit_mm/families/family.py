@@ -17,12 +17,21 @@ if TYPE_CHECKING:
     from lit_mm.batching import Batch
 
 
-def empty_shared(*shape: int) -> torch.Tensor:
-    """uint8. In a worker it is made in shared memory, which saves the copy on the way to the trainer."""
-    if torch.utils.data.get_worker_info() is None:
-        return torch.empty(shape, dtype=torch.uint8)
-    storage = torch.UntypedStorage._new_shared(int(np.prod(shape)))
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
+def joined(parts: Sequence[Pixels]) -> torch.Tensor:
+    """The arrays end to end, flat. In a worker they go straight into shared memory, where the trainer reads them."""
+    size = sum(part.size for part in parts)
+    if torch.utils.data.get_worker_info() is None or torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        flat, start = np.empty(size, np.uint8), 0
+        for part in parts:
+            flat[start : start + part.size].reshape(part.shape)[...] = part
+            start += part.size
+        return torch.from_numpy(flat)
+    storage = torch.UntypedStorage._new_shared(size)
+    # Writing to the file takes half the time of writing to its mapping, which faults on every page.
+    with open(storage._get_shared_fd(), "wb", closefd=False) as file:
+        for part in parts:
+            file.write(np.ascontiguousarray(part).data)
+    return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,7 @@ class PixelLayout:
 
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
         """(tiles, 3, H, W), with channels last in memory so that filling it is a plain copy of rows."""
-        stacked = empty_shared(len(tiles), *tiles[0].shape)
-        for place, tile in zip(stacked.numpy(), tiles, strict=True):
-            place[...] = tile
-        return stacked.permute(0, 3, 1, 2)
+        return joined(tiles).view(len(tiles), *tiles[0].shape).permute(0, 3, 1, 2)
 
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         return list(images.permute(0, 2, 3, 1).numpy())

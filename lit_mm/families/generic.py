@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, PixelLayout, layout_values
+from lit_mm.families.family import Family, PixelLayout, joined, layout_values
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
@@ -32,7 +32,7 @@ class _Whole(PixelLayout):
     type_ids: tuple[str, ...]
 
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([tile.ravel() for tile in tiles]))
+        return joined(tiles)
 
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         parts = images.split([3 * math.prod(tiling.tile) for tiling in tilings])

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import BadSample
-from lit_mm.families.family import Family, PixelLayout, empty_shared, layout_values, side_of
+from lit_mm.families.family import Family, PixelLayout, joined, layout_values, side_of
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
@@ -36,15 +36,11 @@ class _Patches(PixelLayout):
         return height // (self.patch * self.merge), width // (self.patch * self.merge)
 
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
-        stacked, start = empty_shared(sum(tile.size for tile in tiles) // (3 * self.patch**2), 3, self.patch**2), 0
+        blocks = []
         for tile in tiles:
             rows, columns = self._blocks(tile.shape[1], tile.shape[0])
-            blocks = tile.reshape(rows, self.merge, self.patch, columns, self.merge, self.patch, 3).transpose(
-                0, 3, 1, 4, 6, 2, 5
-            )
-            stacked.numpy().ravel()[start : start + tile.size].reshape(blocks.shape)[...] = blocks
-            start += tile.size
-        return stacked
+            blocks.append(tile.reshape(rows, self.merge, self.patch, columns, self.merge, self.patch, 3))
+        return joined([block.transpose(0, 3, 1, 4, 6, 2, 5) for block in blocks]).view(-1, 3, self.patch**2)
 
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         tiles = []

@@ -1,5 +1,7 @@
 """Run a dataset of whole batches in DataLoader workers."""
 
+import contextlib
+import ctypes
 import os
 import signal
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from lit_mm.errors import LitMMError
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -25,11 +29,11 @@ class Workers:
         """The dataset's items. It hands over our errors as items, so that they arrive without a worker's traceback."""
         options: dict[str, Any] = {}
         if self.count:
-            shield = partial(_outlive_sigterm, _running(os.getpid()))
+            start = partial(_start_worker, _running(os.getpid()))
             options = {
                 "prefetch_factor": self.prefetch,
                 "multiprocessing_context": self.start_method,
-                "worker_init_fn": shield,
+                "worker_init_fn": start,
             }
         loader = DataLoader(
             dataset,
@@ -58,6 +62,11 @@ def _running(pid: int) -> torch.Tensor:
     return flag
 
 
-def _outlive_sigterm(running: torch.Tensor, worker: int) -> None:
-    """Schedulers send SIGTERM to every process of a job, and the trainer needs its workers until it has saved."""
+def _start_worker(running: torch.Tensor, worker: int) -> None:
+    # Schedulers send SIGTERM to every process of a job, and the trainer needs its workers until it has saved.
     signal.signal(signal.SIGTERM, lambda *_: None if running.item() else os._exit(0))
+    # glibc would give each image's memory back to the system, and fault it in again for the next.
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -23,6 +23,7 @@ class Header(NamedTuple):
     stored: Size
     orientation: int
     """EXIF's 1 to 8."""
+    plain_jpeg: bool = False
 
     @property
     def upright(self) -> Size:
@@ -72,7 +73,8 @@ def header_of(opened: Image.Image) -> Header:
         orientation = opened.getexif().get(0x0112, 1) if tagged else 1
     except (SyntaxError, ValueError, OSError):
         orientation = 1
-    return Header(opened.size, int(orientation) if orientation in range(1, 9) else 1)
+    plain = opened.format == "JPEG" and opened.mode in ("RGB", "L")
+    return Header(opened.size, int(orientation) if orientation in range(1, 9) else 1, plain)
 
 
 def read_header(image: ImageRef) -> Header:
@@ -85,7 +87,13 @@ def sized(image: ImageRef) -> ImageRef:
 
 
 def _with_size(image: ImageRef, header: Header) -> ImageRef:
-    return ImageRef(image.path, image.name, *header.upright, span=image.span)
+    return ImageRef(
+        image.path,
+        image.name,
+        *header.upright,
+        span=image.span,
+        jpeg_orientation=header.orientation * header.plain_jpeg,
+    )
 
 
 def measure(sample: Sample) -> Sample:

@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 from lit_mm import components
 from lit_mm.errors import ConfigError, check_choice
+from lit_mm.vision.colour import apply_step
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View
 from lit_mm.vision.steps import STEPS, Step
@@ -99,15 +100,11 @@ class Augmentation:
         """Steps get uint8 (3, H, W). torchvision draws from the global generator, so that is seeded and put back."""
         if not self.photometric:
             return pixels
-        image = torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            changed = image
             for step in self.photometric:
-                changed = step(changed)
-        if changed.shape != image.shape or changed.dtype != image.dtype:
-            raise ConfigError("a photometric step changed the image's shape or type; it must return uint8 of one size.")
-        return changed.permute(1, 2, 0).numpy()
+                pixels = apply_step(step, pixels)
+        return pixels
 
 
 def _refuse_hidden_geometry(step: Any) -> None:

@@ -2,15 +2,28 @@
 
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from lit_mm.errors import BadSample
-from lit_mm.samples import ImageRef
-from lit_mm.sources.headers import header_of, open_image
+from lit_mm.samples import ImageRef, Size
+from lit_mm.sources import storage
+from lit_mm.sources.headers import Header, header_of, open_image
 from lit_mm.sources.video import read_frames
 from lit_mm.vision.geometry import Matrix, scaling
+
+# Workers give the parallelism, and OpenCV's own threads do not survive their fork.
+cv2.setNumThreads(0)
+
+_REDUCED = {
+    1: 0,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+}
+"""Despite their names, these are the bits for the scale alone."""
 
 Pixels = NDArray[np.uint8]
 """(H, W, 3)."""
@@ -23,20 +36,52 @@ class Decoded(NamedTuple):
     """From these pixels to those of the upright image at full size."""
 
 
-def decode(image: ImageRef, scale: float = 1.0) -> Decoded:
-    """`scale` is the most by which any part will be magnified. A JPEG is decoded at 1/2, 1/4 or 1/8 if that serves."""
+def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
+    """`scale` is the most by which any part will be magnified. A JPEG is decoded at 1/2, 1/4 or 1/8 if that serves.
+
+    None asks for the very pixels that Pillow gives at full size.
+    """
     if image.frame is not None:
         return Decoded(read_frames(image.path, image.frame[1])[image.frame[0]].copy(), np.eye(3))
+    if scale is not None and (decoded := _plain_jpeg(image, scale)):
+        return decoded
     with open_image(image, whole=True) as opened:
         header = header_of(opened)
         if image.width is not None and header.upright != image.size:
             raise BadSample(f"the image {image} changed its size while it was being read.")
         width, height = opened.size
-        reduction = next(n for n in (8, 4, 2, 1) if n == 1 or (scale * n <= 1 + 1e-9 and min(width, height) >= n))
+        reduction = _reduction(opened.size, scale or 1.0)
         drafted = opened.draft("RGB", (width // reduction, height // reduction)) if reduction > 1 else None
         reduction = round(width / drafted[1][2]) if drafted else 1
         rgb = to_rgb(opened)
         pixels = np.frombuffer(bytearray(rgb.tobytes()), np.uint8).reshape(rgb.height, rgb.width, 3)
+    return _placed(pixels, header, reduction)
+
+
+def _reduction(size: Size, scale: float) -> int:
+    return next(n for n in (8, 4, 2, 1) if n == 1 or (scale * n <= 1 + 1e-9 and min(size) >= n))
+
+
+def _plain_jpeg(image: ImageRef, scale: float) -> Decoded | None:
+    """OpenCV decodes straight into an array, which saves Pillow's two copies. Any doubt is left to Pillow."""
+    if not image.jpeg_orientation:
+        return None
+    try:
+        data = storage.read_bytes(image.path, image.span)
+    except FileNotFoundError:
+        return None
+    if not data.endswith(b"\xff\xd9"):  # OpenCV would paint what is missing grey.
+        return None
+    header = Header(Header(image.size, image.jpeg_orientation).upright, image.jpeg_orientation)
+    reduction = _reduction(header.stored, scale)
+    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION | _REDUCED[reduction]
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None or pixels.shape[1::-1] != tuple(-(-side // reduction) for side in header.stored):
+        return None
+    return _placed(np.asarray(pixels, np.uint8), header, reduction)
+
+
+def _placed(pixels: Pixels, header: Header, reduction: int) -> Decoded:
     to_upright = np.array([*header.to_upright(), 0, 0, 1], float).reshape(3, 3)
     return Decoded(pixels, to_upright @ scaling(reduction, reduction))
 

@@ -1,7 +1,7 @@
 """A view of an image: one matrix, an output size, and the part of the output that shows the image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,10 +85,12 @@ class View:
         x0, y0, x1, y1 = hull(window) if window else (0, 0, 0, 0)
         if min(x0, y0, size[0] - x1, size[1] - y1) < -1e-6:
             window = clip(window, corners((0, 0, *size)))
-        return replace(self, matrix=matrix @ self.matrix, size=size, window=window)
+        return View(matrix @ self.matrix, size, window, self.canvas, self.may_flip)
 
     def resized(self, width: float, height: float) -> "View":
         size = max(1, round(width)), max(1, round(height))
+        if size == self.size:
+            return self
         return self.then(scaling(size[0] / self.size[0], size[1] / self.size[1]), size)
 
     def scaled(self, factor: float) -> "View":

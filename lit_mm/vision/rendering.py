@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
 from torch.nn.functional import interpolate
 
 from lit_mm.samples import Box, ImageRef, Size, corners, hull
@@ -18,7 +18,7 @@ Colour = tuple[int, int, int]
 
 def load(image: ImageRef, view: View, hidden: Sequence[Box] = (), *, full_scale: bool = False) -> Decoded:
     """Decode for `view`, and paint the `hidden` regions black."""
-    decoded = decode(image, 1.0 if full_scale else max(_magnification(view.matrix, image.size)))
+    decoded = decode(image, None if full_scale else max(_magnification(view.matrix, image.size)))
     if hidden:
         inverse = np.linalg.inv(decoded.to_upright)
         for box in hidden:
@@ -97,14 +97,18 @@ def _warp(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
     if min(factors) < 0.8:
         width, height = (max(1, round(side * min(1.0, factor))) for side, factor in zip(size, factors, strict=True))
         part, matrix = resize(part, (width, height)), matrix @ scaling(size[0] / width, size[1] / height)
-    inverse = np.linalg.inv(matrix)
-    terms = (inverse / inverse[2, 2]).ravel().tolist()
-    method = Image.Transform.PERSPECTIVE if abs(terms[6]) + abs(terms[7]) > 1e-12 else Image.Transform.AFFINE
-    warped = Image.fromarray(part).transform(view.size, method, terms[:8], Image.Resampling.BILINEAR, fillcolor=fill)
-    outside = Image.new("1", view.size, 1)
-    ImageDraw.Draw(outside).polygon([value - 0.01 for value in view.window], fill=0)
-    warped.paste(fill, mask=outside)
-    return np.array(warped)
+    x0, y0, x1, y1 = hull(view.window)
+    left, top = min(max(0, math.floor(x0)), view.size[0] - 1), min(max(0, math.floor(y0)), view.size[1] - 1)
+    canvas = _blank(view.size, fill)
+    place = canvas[top : max(top + 1, math.ceil(y1)), left : max(left + 1, math.ceil(x1))]
+    # OpenCV's coordinates are those of pixel centres.
+    matrix = scaling(1, 1, -left - 0.5, -top - 0.5) @ matrix @ scaling(1, 1, 0.5, 0.5)
+    warped = cv2.warpPerspective(part, matrix, (place.shape[1], place.shape[0]), borderMode=cv2.BORDER_REPLICATE)
+    inside = np.zeros(place.shape[:2], np.uint8)
+    window = np.reshape(view.window, (-1, 2)) - (left + 0.5, top + 0.5)
+    cv2.fillConvexPoly(inside, np.round(16 * window).astype(np.int32), (1,), shift=4)
+    cv2.copyTo(warped, inside, place)
+    return canvas
 
 
 def cut(canvas: Pixels, tiling: Tiling) -> list[Pixels]:

@@ -52,7 +52,15 @@ def test_predicting_needs_only_images_and_a_prompt(run, tmp_path):
 
 
 def test_early_stopping_ends_a_run_that_no_longer_improves(run, tmp_path):
-    train(tmp_path, "data=custom", *run[1][:2], "model.lr=1e-30", "model.vision_lr=null", "early_stopping=2", "trainer.max_epochs=50")
+    train(
+        tmp_path,
+        "data=custom",
+        *run[1][:2],
+        "model.lr=1e-30",
+        "model.vision_lr=null",
+        "early_stopping=2",
+        "trainer.max_epochs=50",
+    )
     assert torch.load(tmp_path / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 3
 
 

@@ -70,7 +70,7 @@ def document_transform(side: int) -> Callable[[Image.Image], Any]:
     turn = transforms.RandomRotation(5, transforms.InterpolationMode.BILINEAR)
     return transforms.Compose(
         [
-            MergeTransform([LongEdge(), turn, transforms.RandomPerspective(0.1, 0.1), Canvas()]),
+            MergeTransform([LongEdge(None), turn, transforms.RandomPerspective(0.1, 0.1), Canvas(None)]),
             transforms.ColorJitter((0.8, 1.2), (0.7, 1.0)),
             transforms.RandomGrayscale(0.5),
             transforms.RandomInvert(0.5),

@@ -68,6 +68,7 @@ class MultimodalDataModule(LightningDataModule):
         self._processor = processor
         self._loader: TrainLoader | None = None
         self._stream_state: dict[str, Any] | None = None
+        self._loaded_by_hand: dict[str, Any] | None = None
         self._tallies: dict[str, Tally] = {}
         self._shown: set[str] = set()
 
@@ -115,7 +116,8 @@ class MultimodalDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         self.prepare_data()
         if stage == "fit" and self.trainer is not None and self.trainer.global_step == 0:
-            self._loader = None  # A look at a batch before the run must not cost the run that batch.
+            # A look at a batch before the run must not cost the run that batch.
+            self._loader, self._stream_state = None, self._loaded_by_hand
         if self._first_time("entries"):
             self._show_entries(training=stage in (None, "fit", "validate"))
             warn_of_overlap(self._pipeline.datasets)
@@ -192,10 +194,11 @@ class MultimodalDataModule(LightningDataModule):
             self._restore_shots(state_dict["fewshot"])
         if self.trainer is None or self.trainer.state.fn in (None, "fit"):
             self._stream_state = state_dict["stream"]
+            self._loaded_by_hand = state_dict["stream"] if self.trainer is None else None
             if self._stream_state is None:
                 self._loader = None
-            elif self._loader is not None and self.trainer is None:
-                self.train_dataloader()  # The caller may hold the loader already.
+            elif self._loader is not None:
+                self.train_dataloader()  # Its holder will not ask again. FSDP's Trainer, for one, loads state late.
 
     def _restore_shots(self, stored: dict[str, Any]) -> None:
         assert self._fewshot is not None

@@ -17,7 +17,7 @@ from lit_mm.cli.building import build_data, build_module, build_trainer, process
 from lit_mm.cli.composing import Settings
 from lit_mm.console import show, show_table
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.errors import ConfigError, LitMMWarning
+from lit_mm.errors import ConfigError, LitMMWarning, unknown
 from lit_mm.layout.entry import LayoutEntry
 from lit_mm.models.checkpoints import read_checkpoint
 from lit_mm.models.module import VisionLanguageModule
@@ -74,10 +74,19 @@ def run(settings: Settings) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     if settings["threads"]:
         torch.set_num_threads(settings["threads"])
+    try:
+        _run(settings)
+    finally:
+        if wandb := sys.modules.get("wandb"):
+            wandb.finish()  # Else a sweep's next job would log into this one's run.
+
+
+def _run(settings: Settings) -> None:
     recipe, tuning = recipe_of(settings["model"])
     data, categories = prepared_data(settings, recipe)
     if any(isinstance(entry, LayoutEntry) for named in data._pipeline.entries.values() for entry in named.values()):
         raise ConfigError("layout batches are for a LightningModule of your own: see examples/layout_to_image.py.")
+    _check_monitor(settings["checkpoint"]["monitor"], data)
     trainer = build_trainer(settings, bool(data.names("val")), categories)
     module = build_module(settings, recipe, tuning, data)
     weights = settings["ckpt"]
@@ -96,6 +105,16 @@ def run(settings: Settings) -> None:
         _report(module.results, Path(settings["run_dir"]))
 
 
+def _check_monitor(monitor: str, data: MultimodalDataModule) -> None:
+    """Lightning would say so only after the first epoch, and before saving it."""
+    known = [
+        "val/loss",
+        *(f"val/{name}/{metric}" for name in data.names("val") for metric in ("loss", *data.metrics(name, "val"))),
+    ]
+    if data.names("val") and not any(monitor.startswith(name) for name in known):
+        raise unknown("checkpoint.monitor", monitor, known)
+
+
 def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataModule, resume: str | None) -> str | None:
     """Train, and return the checkpoint to test: the best if there was a validation, else the last."""
     trainer.fit(module, datamodule=data, ckpt_path=resume)
@@ -108,7 +127,10 @@ def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataMod
 
 
 def _report(results: dict[str, Any], folder: Path) -> None:
-    write_text(folder / "metrics.json", json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    path = folder / "metrics.json"
+    tested_in_place = path.is_file() and (folder / "checkpoints").is_dir()
+    earlier = json.loads(path.read_text(encoding="utf-8")) if tested_in_place else {}
+    write_text(path, json.dumps(earlier | results, indent=1, ensure_ascii=False) + "\n")
     rows = []
     for key, value in results.items():
         stage, name, metric = (*key.split("/", 2), "")[:3]

@@ -54,7 +54,14 @@ def _follow_checkpoint(settings: Settings, path: str) -> None:
     """The model's shape, the template and the codec; and to test, where the shots and references come from."""
     stored, model, data = read_checkpoint(path)["lit_mm"], settings["model"], settings["data"]
     kind = _trusted(stored["model"]["kind"], model["kind"], RECIPES, "model.kind")
-    tuning = {key: model[key] for key in TUNING_KEYS if key in model and model["kind"] == kind}
+    if model["kind"] != kind:
+        if settings["mode"] == "fit":  # Else rates and frozen parts would be those of another model's config.
+            group = {"pretrained": "smolvlm or model=llava"}.get(kind, kind)
+            raise ConfigError(
+                f"{path} holds a {kind} model, and this run is set up for a {model['kind']} one. Pass model={group}."
+            )
+        settings["threads"] = None
+    tuning = {key: model[key] for key in TUNING_KEYS}
     # Adapters are part of a resumed model's shape. `init_from` merges them, and may add new ones.
     adapters = {
         key: (stored["model"] if settings["ckpt"] else model)[key] for key in TUNING_KEYS if key.startswith("lora_")

@@ -1,10 +1,12 @@
 """`lit-mm train` and `python train.py`. Hydra only composes the config; `job` does the work."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import hydra
 import yaml
@@ -31,6 +33,10 @@ def _start(settings: Settings) -> None:
 
     settings = settled(settings)
     saved = Path(settings["run_dir"]) / "config.yaml"
+    if settings["mode"] == "fit":
+        saved.with_name("metrics.json").unlink(missing_ok=True)
+    elif saved.with_name("checkpoints").is_dir():  # The training run's own record stays.
+        saved = saved.with_name(f"config.{settings['mode']}.yaml")
     if os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
         write_text(saved, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
     if _ranks_exist() or not job.is_distributed(settings):
@@ -51,13 +57,25 @@ def _start(settings: Settings) -> None:
         raise LitMMError(f"the job in {saved.parent} ended with exit code {code}; the cause is above.")
 
 
+def _folder(config: DictConfig, state: Any) -> Path:
+    """A resume goes on in its run's own folder, where the best checkpoint so far is, unless it is given another."""
+    folder, last = Path(state.runtime.output_dir).absolute(), Path(config.ckpt or "").absolute()
+    chosen = state.mode == RunMode.MULTIRUN or any(
+        "run_dir=" in item or "hydra.run.dir=" in item for item in (*state.overrides.task, *state.overrides.hydra)
+    )
+    if chosen or config.mode != "fit" or last.name != "last.ckpt" or not (last.parent.parent / "config.yaml").is_file():
+        return folder
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+    return last.parent.parent
+
+
 def _run_job(config: DictConfig) -> None:
     state = HydraConfig.get()
-    folder = Path(state.runtime.output_dir).absolute()
+    folder = _folder(config, state)
     with plain_messages():
         try:
-            for stale in ("error.txt", "metrics.json"):
-                (folder / stale).unlink(missing_ok=True)
+            (folder / "error.txt").unlink(missing_ok=True)
             _start({**resolved(config), "run_dir": str(folder)})
         except Exception as error:
             if state.mode != RunMode.MULTIRUN:

@@ -66,7 +66,7 @@ def open_dataset(name: str, stage: str, config: EntryConfig, *, strict: bool = T
         source = Source(os.fspath(config.path), config.images, config.split, config.columns)
     else:
         source = Source(saved_copy(config.path, config.split), config.images, None, config.columns)
-    format, reader, index = open_source(source, config.format, needs_of(config.task))
+    format, reader, index = open_source(source, config.format, needs_of(config.task), stage == "predict")
     summary = index.summary
     if strict:
         vouch_for(source, index, f"{stage}.{name}")

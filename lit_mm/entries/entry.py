@@ -139,6 +139,4 @@ class Entry:
                 continue
             texts = [answer.text for answer in self._target(prepared).answers]
             longest = max([longest, *(len(self.encoder.language.vocabulary.encode(text)[0]) for text in texts)])
-        if self.dataset.stage == "predict" and ("objects" in getattr(self.task, "needs", ()) or not longest):
-            return max(256, longest + longest // 4 + 8)
-        return longest + longest // 4 + 8
+        return max(256 * (self.dataset.stage == "predict"), longest + longest // 4 + 8)

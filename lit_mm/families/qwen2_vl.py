@@ -53,6 +53,8 @@ class _Patches(PixelLayout):
         return super().normalise(images[:, :, None], dtype).expand(-1, -1, self.steps, -1).flatten(1)
 
     def inputs(self, batch: "Batch", text: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+        # The model would pass FlashAttention's lengths on to its vision tower. It finds them from the positions.
+        text = {name: value for name, value in text.items() if not name.startswith(("cu_seq_lens", "max_length"))}
         ids = text["input_ids"]
         inputs = {**super().inputs(batch, text, dtype), "mm_token_type_ids": (ids == self.image_id).long()}
         if batch.images is not None:

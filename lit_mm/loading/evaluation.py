@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from lit_mm.errors import BadSample, LitMMError
 from lit_mm.loading.feed import Producer
-from lit_mm.loading.workers import Workers
+from lit_mm.loading.workers import Workers, check_ranks
 from lit_mm.results import Skipped
 from lit_mm.stream.schedule import Topology
 
@@ -58,6 +58,7 @@ class EvalLoader:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[Any]:
+        check_ranks(self._batches.topology.ranks)
         for batch in self._workers.run(self._batches):
             self._observe(batch)
             yield batch

@@ -15,7 +15,7 @@ from lit_mm.errors import LitMMError
 from lit_mm.loading.costs import SharedCosts
 from lit_mm.loading.feed import Feed, Resolved
 from lit_mm.loading.progress import Progress
-from lit_mm.loading.workers import Workers
+from lit_mm.loading.workers import Workers, check_ranks
 from lit_mm.stream.lanes import ByLength, Cost, Costs, Cursor, InOrder, Lanes, RowMaker
 from lit_mm.stream.packing import Packer
 from lit_mm.stream.schedule import Planned, Topology, plan_batches
@@ -132,6 +132,7 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, so it reads the cursor at its first `next`: Lightning may call `iter` before it loads state."""
+        check_ranks(self.topology.ranks)
         for _ in range(len(self) - (0 if self.counted_outside else self.progress.batches % len(self))):
             running = self._running.pop() if self._running else self.workers.run(_Batches(self))
             batch, cursors = next(running)

@@ -11,9 +11,10 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
-from lit_mm.errors import LitMMError
+from lit_mm.errors import ConfigError, LitMMError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -48,6 +49,14 @@ class Workers:
             if isinstance(item, LitMMError):
                 raise item
             yield item
+
+
+def check_ranks(ranks: int) -> None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() != ranks:
+        raise ConfigError(
+            "this loader was made before the run's ranks existed, so each would get the same batches. "
+            "Give the Trainer the DataModule, not its loaders."
+        )
 
 
 def _unchanged(item: Any) -> Any:

@@ -96,7 +96,10 @@ class VisionLanguageModule(LightningModule):
         due = step % logging_interval(trainer) == 0 or step in (1, trainer.max_steps)
         if due and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self._log_training()
-        return losses.sum() / tokens.sum()
+        loss = losses.sum() / tokens.sum()
+        if not loss.requires_grad:  # Only text, while only the projector or the vision tower trains.
+            loss = loss + 0 * next(weight for weight in self.parameters() if weight.requires_grad).sum()
+        return loss
 
     def _log_training(self) -> None:
         """Losses per token since the last time, over all ranks."""

@@ -74,14 +74,14 @@ class Pretrained:
 
     name: str
     attention: str | None = None
-    """transformers' `attn_implementation`, such as `flash_attention_2`."""
+    """The language model's `attn_implementation`, such as `flash_attention_2`."""
 
     @cached_property
     def processor(self) -> Any:
         return load("AutoProcessor", self.name)
 
     def build(self) -> Any:
-        model = load("AutoModelForImageTextToText", self.name, dtype=torch.float32, attn_implementation=self.attention)
+        model = load("AutoModelForImageTextToText", self.name, dtype=torch.float32, **_for_text(self.attention))
         if model.config.model_type == "llava":
             return _without_idle_weights(model, input_side(self.processor.image_processor))
         return model
@@ -139,11 +139,16 @@ class Composed:
             vision_feature_select_strategy="default" if self._drops_first else "full",
         )
         with torch.device("meta"):
-            model = LlavaForConditionalGeneration._from_config(config, attn_implementation=self.attention)
+            model = LlavaForConditionalGeneration._from_config(config, **_for_text(self.attention))
         model.model.vision_tower, model.model.language_model = tower, language.base_model
         model.lm_head = language.get_output_embeddings()
         model.model.multi_modal_projector = type(model.model.multi_modal_projector)(config)
         return _without_idle_weights(fit_vocabulary(model, spec.tokenizer), spec.image_size)
+
+
+def _for_text(attention: str | None) -> dict[str, Any]:
+    """LLaVA passes a packed row's lengths on to its vision tower, which FlashAttention there would take for its own."""
+    return {"attn_implementation": {"text_config": attention}} if attention else {}
 
 
 def fit_vocabulary(model: Any, tokenizer: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.formats.captions import caption_sample
 from lit_mm.sources.formats.layout import layout_sample
@@ -27,6 +28,8 @@ def any_sample(source: Source, file: str, record: Record) -> Sample:
         return ocr_sample(source, file, record)
     if record.get("boxes", "quads") is not None:
         return layout_sample(source, file, record)
+    if record.get("objects") and not record.has("caption"):
+        raise DataError("the `objects` column does not say how its boxes are written. Save the set as COCO JSON.")
     if record.has("caption"):
         sample = caption_sample(source, file, record)
     else:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
@@ -26,7 +27,7 @@ class _Folder:
     names: frozenset[str]
     _loose: dict[str, list[str]] = field(default_factory=dict)
 
-    def spelling(self, name: str) -> str | None:
+    def spelling(self, name: str, any_ending: bool) -> str | None:
         """The file or folder that `name` means: itself, else the only one that differs in case, accents or ending."""
         if name in self.names:
             return name
@@ -36,7 +37,7 @@ class _Folder:
                 if is_image(real):
                     self._loose.setdefault(_loose(storage.stem(real)) + ".*", []).append(real)
         bare = storage.stem(name) if is_image(name) else name
-        found = self._loose.get(_loose(name)) or self._loose.get(_loose(bare) + ".*") or []
+        found = self._loose.get(_loose(name)) or (any_ending and self._loose.get(_loose(bare) + ".*")) or []
         return found[0] if len(found) == 1 else None
 
 
@@ -52,7 +53,7 @@ class ImageFinder:
         self.used: set[str] = set()
         """The roots under which images were found."""
         self.searched: set[str] = set()
-        """Folders that would change if a missing image were added."""
+        """Folders that would change if an image were added or renamed."""
 
     def _folder(self, path: str) -> _Folder:
         if path not in self._folders:
@@ -60,10 +61,10 @@ class ImageFinder:
             self._folders[path] = _Folder(frozenset([*files, *folders]))
         return self._folders[path]
 
-    def _under(self, root: str, parts: Sequence[str]) -> str | None:
+    def _under(self, root: str, parts: Sequence[str], any_ending: bool) -> str | None:
         path = root
         for part in parts:
-            real = part if part.startswith(".") else self._folder(path).spelling(part)
+            real = part if part.startswith(".") else self._folder(path).spelling(part, any_ending)
             if real is None:
                 return None
             path = storage.parent(path) if real == ".." else f"{path.rstrip('/')}/{real}"
@@ -81,10 +82,11 @@ class ImageFinder:
         absolute = re.match(r"/|[A-Za-z]:/", name) is not None
         if absolute and storage.exists(name):
             return name
-        for start in range(len(parts)):
+        # Another ending is the last resort: masks are often named as their photos are.
+        for any_ending, start in product((False, True), range(len(parts))):
             for root in roots:
                 fits = not start or absolute or _loose(posixpath.basename(root)) == _loose(parts[start - 1])
-                if fits and (path := self._under(root, parts[start:])):
+                if fits and (path := self._under(root, parts[start:], any_ending)):
                     self._last_root[roots] = root
                     self.used.add(root)
                     return path
@@ -104,4 +106,6 @@ class ImageFinder:
                 self.searched.update((storage.parent(path), *roots))
         else:
             self.found += 1
+            if len(self.searched) < 256:
+                self.searched.add(storage.parent(path))
         return ImageRef(path, text, *(size or (None, None)))

@@ -61,7 +61,7 @@ class Summary:
     first_missing: str
     image_roots: list[str] = field(default_factory=list)
     watched: dict[str, str] = field(default_factory=dict)
-    """Stamps of the folders in which missing images may yet appear."""
+    """Stamps of the folders in which images were found, or may yet appear."""
 
 
 class Index:

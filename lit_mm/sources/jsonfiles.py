@@ -104,6 +104,17 @@ def first_value(path: str, chars: int = 1 << 20) -> Any:
         return None
 
 
+def first_wrapped(path: str, wrappers: tuple[str, ...]) -> Any:
+    """The first item of a list under one of `wrappers`, in a document too large for `first_value`."""
+    with open_text(path, sniffing=True) as file:
+        head = file.read(1 << 20)
+    found = re.search(rf'"(?:{"|".join(wrappers)})"\s*:\s*\[\s*(?=\{{)', head)
+    try:
+        return found and _DECODER.raw_decode(head, found.end())[0]
+    except (ValueError, RecursionError):
+        return None
+
+
 def first_key(path: str, keys: tuple[str, ...]) -> str | None:
     """Which of `keys` comes first in the file, at any depth. Far quicker than parsing a large document."""
     pattern = re.compile(rf'"({"|".join(keys)})"\s*:', re.IGNORECASE)

@@ -14,7 +14,7 @@ from lit_mm.sources.jsonfiles import read_values
 from lit_mm.sources.source import Reader, Source
 
 
-def detect(source: Source, needs: Collection[str] = ()) -> str:
+def detect(source: Source, needs: Collection[str] = (), bare_images: bool = False) -> str:
     """The one format that the files are in. Among several, the one that has what the task `needs` is taken."""
     # Parquet records would also pass for those of the other formats.
     found = (
@@ -25,6 +25,14 @@ def detect(source: Source, needs: Collection[str] = ()) -> str:
     if len(found) > 1:
         found = [name for name in found if set(needs) & set(FORMATS[name].provides)] or found
     source.notes.clear()
+    tables = [file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".json", ".jsonl")]
+    if found == ["imagefolder"] and tables and not bare_images:
+        # Reading the folder's names as labels would pass for a success.
+        fields = ", ".join(map(str, list(source.peek(tables[0]).values)[:20]))
+        raise ConfigError(
+            f"cannot tell the format of {tables[0]} (fields: {fields or 'unknown'}). "
+            "Name its fields with `columns`, or set `format`: imagefolder reads the images alone."
+        )
     if len(found) == 1:
         return found[0]
     if found:
@@ -38,9 +46,11 @@ def detect(source: Source, needs: Collection[str] = ()) -> str:
     raise ConfigError(f"cannot tell the format of {source.path}.{fields} Set `format` to one of: {', '.join(FORMATS)}.")
 
 
-def open_source(source: Source, format: Any = None, needs: Collection[str] = ()) -> tuple[str, Reader, Index]:
+def open_source(
+    source: Source, format: Any = None, needs: Collection[str] = (), bare_images: bool = False
+) -> tuple[str, Reader, Index]:
     """The format's name, its reader and the source's index."""
-    format = format or detect(source, needs)
+    format = format or detect(source, needs, bare_images)
     reader = components.build(format, FORMATS, "format")
     return components.name_of(format), reader, open_index(reader, source)
 

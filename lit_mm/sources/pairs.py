@@ -37,10 +37,12 @@ def paired_files(source: Source, *suffixes: str) -> dict[str, str]:
     by_stem = defaultdict(list)
     for image in nearby_images(source) if files else ():
         by_stem[_stem(image)].append(image)
-    pairs = {}
+    pairs, with_images = {}, {storage.parent(image) for images in by_stem.values() for image in images}
     for file in files:
         if images := by_stem.get(_stem(file)) or by_stem.get(_stem(file).removeprefix("gt_")):
             beside = [image for image in images if storage.parent(image) == storage.parent(file)]
+            if not beside and storage.parent(file) in with_images:
+                continue  # Its own image is gone. One of that name in another folder is another image.
             exact = [image for image in beside if file.startswith(image)]
             pairs[file] = max(exact or beside or images, key=lambda image: _kinship(file, image))
     return pairs

@@ -23,7 +23,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "start": ("start", "start_time", "video_start"),
     "end": ("end", "end_time", "video_end"),
     "image_id": ("image_id",),
-    "caption": ("caption", "captions", "sentences", "comment", "description", "title", "text"),
+    "caption": ("caption", "captions", "sentences", "text", "comment", "description", "title"),
     "turns": ("conversations", "messages", "conversation"),
     "system": ("system",),
     "question": ("question", "query"),
@@ -123,7 +123,7 @@ def peek(path: str, columns: Mapping[str, str]) -> Record:
             value = next(columnar.read_rows(path), (None, None))[1]
         elif _is_json(path):
             value = jsonfiles.first_value(path)
-            value = (_unwrapped(value) or [value])[0]
+            value = jsonfiles.first_wrapped(path, _WRAPPERS) if value is None else (_unwrapped(value) or [value])[0]
         elif header := _header(path, columns):
             value = dict.fromkeys(header.names)
     except DataError:
@@ -213,8 +213,8 @@ def as_cell_list(value: Any) -> list[Any]:
 
 
 def as_texts(value: Any) -> list[Any]:
-    """One text or several. Text such as `[0.1, 0.2]` stays text: only a list of quoted strings is opened."""
-    items = as_cell_list(value)
+    """One text or several. Only a table's cell is opened, and only if it is a list of quoted strings."""
+    items = as_cell_list(value) if isinstance(value, tables.Cell) else as_list(value)
     return [value] if isinstance(value, str) and not (items and all(isinstance(i, str) for i in items)) else items
 
 

@@ -33,9 +33,14 @@ def _folder_split(name: str) -> str | None:
     return split_name(name) if is_split(re.sub(r"[\d_-]|images?|imgs?|jpeg", "", name.lower())) else None
 
 
+def _path_split(path: str) -> str | None:
+    """A folder named for a split outranks the names inside it: `val/train_007.jpg` is validation data."""
+    return next(filter(None, map(_folder_split, path.split("/")[:-1])), None) or split_name(path)
+
+
 def in_split(text: str, split: str) -> bool:
     if is_split(split):
-        return split_name(text) == split_name(split)
+        return _path_split(text) == split_name(split)
     return re.search(rf"(?<![a-z0-9]){re.escape(split.lower())}(?![a-z0-9])", text.lower()) is not None
 
 
@@ -109,7 +114,7 @@ class Source:
         """Files that may hold many records: in a folder, those that are not named after one image."""
         if not self.is_folder:
             return [file for file in self.files if not is_image(file)]
-        stems = {posixpath.basename(stem) for stem in self.image_stems}
+        stems = {posixpath.basename(stem) for stem in self.image_stems} - {"train", "val", "valid", "test", "metadata"}
         found = [file for file in self.with_suffix(*RECORD_SUFFIXES, ".token") if storage.stem(file) not in stems]
         crowded = {folder for folder, n in Counter(map(storage.parent, found)).items() if n > 2048}
         return [file for file in found if storage.parent(file) not in crowded]
@@ -122,7 +127,7 @@ class Source:
     def of_split(self, files: Sequence[str]) -> list[str]:
         """Those of `files` whose path, or whose records' own `split` field, can serve the split."""
         if self.split is None:
-            splits = sorted({name for file in files if (name := split_name(self.relative(file)))})
+            splits = sorted({name for file in files if (name := _path_split(self.relative(file)))})
             if len(splits) > 1:
                 self.notes[f"the splits {' and '.join(splits)} are read as one. Set `split` to choose"] = 1
             return list(files)
@@ -130,9 +135,9 @@ class Source:
         if not chosen and len(files) <= 2048:
             chosen = [file for file in files if not is_image(file) and self.peek(file).has("split")]
         if not chosen and in_split(posixpath.basename(self.folder), self.split):
-            chosen = [file for file in files if not split_name(self.relative(file))]
+            chosen = [file for file in files if not _path_split(self.relative(file))]
         if files and not chosen:
-            known = sorted({name for file in files if (name := split_name(self.relative(file)))})
+            known = sorted({name for file in files if (name := _path_split(self.relative(file)))})
             fix = f"It has: {', '.join(known)}." if known else "It has no splits: remove `split`, or use `holdout`."
             raise ConfigError(f"{self.path} has no split {self.split!r}. {fix}")
         return chosen
@@ -200,6 +205,9 @@ class Source:
         def one(values: Any) -> T | None:
             record = Record(values, self.columns)
             own = as_text(record.get("split"), "split")
+            if self.split and record.has("split") and not own and not in_split(self.relative(file), self.split):
+                self.notes["records with an empty split are left out"] += 1
+                return None
             return parse(record) if not (self.split and own) or in_split(own, self.split) else None
 
         for place, values in read_records(file, self.columns):

@@ -17,6 +17,10 @@ def fold(name: object) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
 
 
+class Cell(str):
+    """Text from a table, which unlike JSON has no other way to hold a list."""
+
+
 @dataclass(frozen=True)
 class Header:
     names: tuple[str, ...]
@@ -54,7 +58,7 @@ def read_rows(path: str, header: Header) -> Iterator[tuple[str, dict[str, str] |
                 cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
                 yield f"line {line}", DataError(cause)
             else:
-                yield f"line {line}", dict(zip(header.names, cells, strict=False))
+                yield f"line {line}", dict(zip(header.names, map(Cell, cells), strict=False))
 
 
 def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:
@@ -83,7 +87,11 @@ def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[in
         else:
             if cells is None:
                 return
-            yield number, cells
+            rows = [_split_line(line, header.delimiter) for line in taken if line.strip()] if len(taken) > 1 else []
+            if header.delimiter in "\t|" and len(rows) > 1 and all(len(row) == len(header.names) for row in rows):
+                yield from enumerate(rows, number)
+            else:
+                yield number, cells
         number += len(taken)
         taken.clear()
 

@@ -78,6 +78,25 @@ def test_fsdp_trains_as_one_process_does_and_logs_the_balance(entries, alone, tm
     assert 1 <= float(row["balance/heaviest_over_mean_tokens"]) < 2 and 0 < float(row["speed/padding_share"]) < 1
 
 
+def test_fsdp_resumes_where_the_stream_was(entries, tmp_path):
+    options = *entries[:-2], *CPU, "model.final_lr_ratio=1", "model.warmup=0", "data.steps_per_epoch=2"
+    train(tmp_path / "whole", *options, "data.batch_size=4", "trainer.max_epochs=2")
+    sharded = (
+        "train.py",
+        *options,
+        "trainer=fsdp",
+        "trainer.devices=2",
+        "data.batch_size=2",
+        f"run_dir={tmp_path / 'run'}",
+    )
+    python(*sharded, "trainer.max_epochs=1")
+    python(*sharded, "trainer.max_epochs=2", f"ckpt={tmp_path / 'run/checkpoints/last.ckpt'}")
+    assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["MultimodalDataModule"]["stream"]["batches"] == 4
+    torch.testing.assert_close(
+        *(weights(tmp_path / name)["model.lm_head.weight"] for name in ("run", "whole")), atol=2e-4, rtol=0
+    )
+
+
 def started(folder, *overrides):
     """A run in a process group of its own, once it has saved a checkpoint."""
     command = [sys.executable, "train.py", *overrides, *CPU, f"run_dir={folder}"]

@@ -1,6 +1,7 @@
 import csv
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -8,8 +9,9 @@ import sysconfig
 import pytest
 import torch
 import yaml
+from lightning import Callback
 
-from tests.support import ROOT, captions, chat, jsonl, picture, python, refusal, train, write_json
+from tests.support import ROOT, captions, chat, command, jsonl, picture, python, refusal, train, write_json
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +131,52 @@ def test_the_wheel_trains_from_an_empty_folder(tmp_path):
         "trainer.limit_test_batches=1",
         "run_dir=out",
     ]
-    command = [sys.executable, "-S", tmp_path / "site/bin/lit-mm", *arguments]
+    line = [sys.executable, "-S", tmp_path / "site/bin/lit-mm", *arguments]
     done = subprocess.run(
-        command, cwd=tmp_path / "empty", env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True
+        line, cwd=tmp_path / "empty", env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True
     )
     assert done.returncode == 0 and "Results" in done.stdout, done.stderr[-2000:]
     assert str(ROOT) + "/lit_mm" not in done.stderr and (tmp_path / "empty/out/metrics.json").is_file()
+
+
+class Terminator(Callback):
+    def on_validation_batch_start(self, *_):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_sigterm_in_validation_saves_at_once_and_the_resume_goes_on_in_that_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = ["data=custom", *run[1][:2], "data.batch_size=2", "trainer.max_epochs=3"]
+    with pytest.raises(SystemExit, match="143"):
+        train(tmp_path / "cut", *options, f"+trainer.callbacks=[{{_target_:{__name__}.Terminator}}]")
+    command("train", *options, "trainer.accelerator=cpu", "data.num_workers=0", "ckpt=cut/checkpoints/last.ckpt")
+    train(tmp_path / "whole", *options)
+    cut, whole = (torch.load(tmp_path / name / "checkpoints/last.ckpt") for name in ("cut", "whole"))
+    assert cut["global_step"] == whole["global_step"] == 9
+    torch.testing.assert_close(cut["state_dict"], whole["state_dict"], atol=0, rtol=0)
+
+
+def test_testing_in_a_runs_folder_keeps_its_record(run, tmp_path):
+    folder = shutil.copytree(run[0] / "run", tmp_path / "run")
+    entry = run[1][2].replace(".c.", ".other.")
+    results = train(folder, "mode=test", f"ckpt={folder / 'checkpoints/last.ckpt'}", "data=custom", entry)
+    assert {"test/other/loss", *run[2]} <= set(results)
+    assert (folder / "config.yaml").read_text() == (run[0] / "run/config.yaml").read_text()
+
+
+def test_text_alone_trains_when_only_the_projector_does(tmp_path):
+    path = write_json(tmp_path / "c.json", [chat("Hi", "Hello")])
+    assert (
+        train(tmp_path / "run", "data=custom", f"+data.train.c.path={path}", "model.freeze=[vision,language]")[
+            "train/loss"
+        ]
+        > 0
+    )
+
+
+def test_a_wrong_monitor_or_model_group_is_refused_before_training(run, tmp_path, capsys):
+    options = "train", f"run_dir={tmp_path}", "data=custom", *run[1]
+    assert "Did you mean 'val/c/cider'" in refusal(capsys, *options, "checkpoint.monitor=val/c/cidre")
+    assert "Pass model=tiny" in refusal(
+        capsys, *options, "model=composed", f"init_from={run[0] / 'run/checkpoints/last.ckpt'}"
+    )

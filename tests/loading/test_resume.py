@@ -1,11 +1,14 @@
 import io
 
+import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_mm.errors import BadSample, ConfigError, DataError, LitMMWarning
 from lit_mm.vision import rendering
 from tests.support import (
+    QUIET,
     assert_same_batches,
     batches,
     captions,
@@ -17,6 +20,7 @@ from tests.support import (
     train,
     write_json,
 )
+from tests.test_datamodule import Plain
 
 
 def resumed(data, **options):
@@ -138,3 +142,31 @@ def test_a_bad_sample_in_evaluation_is_counted_in_the_results(damaged, tmp_path)
     results = train(tmp_path / "run", "mode=test", "data=custom", *entry, "data.batch_size=1")
     assert (results["test/a/samples"], results["test/a/bad_samples"]) == (19, 1)
     assert "is damaged" in jsonl(tmp_path / "run/predictions/a.jsonl")[3]["error"]
+
+
+@pytest.mark.parametrize("saved", ["step=3", "step=4", "epoch=0", "epoch=1"])
+def test_under_a_stock_trainer_every_epoch_after_a_resume_is_whole(tmp_path, saved):
+    """Epochs have 3 steps, and end with a validation."""
+    entries = {"train": {"a": captions(tmp_path, 12)}, "val": {"v": captions(tmp_path, 2, "v")}}
+    options = {**QUIET, "max_epochs": 4, "enable_checkpointing": True, "default_root_dir": tmp_path}
+    saving = [
+        ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
+    ]
+    whole, rest = Plain(), Plain()
+    L.Trainer(**options, callbacks=saving).fit(whole, module(**entries))
+    L.Trainer(**options).fit(rest, module(**entries), ckpt_path=tmp_path / f"{saved}.ckpt")
+    assert_same_batches(rest.seen, whole.seen[torch.load(tmp_path / f"{saved}.ckpt")["global_step"] :])
+
+
+def test_a_state_loaded_by_hand_outlasts_the_trainers_set_up(tmp_path):
+    entries, model = {"a": captions(tmp_path, 12)}, Plain()
+    data = module(train=entries)
+    batches(data, 2)
+    L.Trainer(max_steps=3, **QUIET).fit(model, resumed(data, train=entries))
+    assert_same_batches(model.seen, batches(data, 3))
+
+
+def test_the_stream_of_a_seed_is_the_one_that_stored_checkpoints_count_on(tmp_path):
+    data = module(train={"a": captions(tmp_path, 9), "b": captions(tmp_path, 3, "b")}, group_by_length=False)
+    assert " ".join(keys_of(batches(data, 2))) == "GOLDEN"

@@ -1,6 +1,7 @@
 """Records with an image, a caption, and lists of categories, boxes and oriented boxes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
@@ -23,8 +24,22 @@ class Layout(Reader):
         return [file for file in source.record_files if _is_layout(source.peek(file)) and not coco_kind(file)]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        by_image: dict[str, Sample] = {}
         for file in files:
-            yield from source.each_record(file, partial(layout_sample, source, file))
+            for sample, one_object in source.each_record(file, partial(_row, source, file)):
+                if not one_object:
+                    yield sample
+                elif first := by_image.get(sample.image.path):
+                    by_image[sample.image.path] = replace(first, objects=first.objects + sample.objects)
+                else:
+                    by_image[sample.image.path] = replace(sample, key=sample.image.name)
+        yield from by_image.values()
+
+
+def _row(source: Source, file: str, record: Record) -> tuple[Sample, bool]:
+    """A bare box, not in a list, means a table with a row per object."""
+    shapes = as_cell_list(record.get("boxes", "quads"))
+    return layout_sample(source, file, record), bool(shapes) and not isinstance(shapes[0], list)
 
 
 def _is_layout(record: Record) -> bool:

@@ -50,6 +50,7 @@ def chat_sample(source: Source, file: str, record: Record) -> Sample:
     videos = [_video(source, file, record, item) for item in as_texts(record.get("video"))]
     listed = iter([_image(source, file, name) for name in as_texts(record.get("image"))])
     images: list[ImageRef] = []
+    self_named: list[ImageRef] = []  # The record may list again what a part names.
     turns = [Message("system", as_text(text, "system prompt"))] if (text := record.get("system")) else []
     for number, values in enumerate(as_cell_list(record.need("turns")), 1):
         turn = Record(values)
@@ -69,11 +70,13 @@ def chat_sample(source: Source, file: str, record: Record) -> Sample:
             for _ in range(text.count("<image>")):
                 if image := _image(source, file, named) if named else next(listed, None):
                     images.append(image)
+                    self_named += [image] * bool(named)
         turns.append(
             Message(_ROLES[role], _joined(pieces), index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq"))
         )
+    images += [image for image in listed if image not in self_named]
     fields = record.others("id", "image", "video", "system", "turns")
-    return Sample(record.key(), (*images, *listed), tuple(videos), turns=tuple(turns), fields=fields)
+    return Sample(record.key(), tuple(images), tuple(videos), turns=tuple(turns), fields=fields)
 
 
 def _video(source: Source, file: str, record: Record, item: Any) -> Video:

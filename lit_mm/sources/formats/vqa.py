@@ -10,6 +10,7 @@ from typing import Any
 from lit_mm.errors import DataError
 from lit_mm.samples import Answer, ImageRef, Sample
 from lit_mm.sources import jsonfiles, storage
+from lit_mm.sources.images import is_image
 from lit_mm.sources.records import Record, as_id, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
@@ -79,7 +80,7 @@ def vqa_sample(
 
 def _by_id(source: Source, file: str, image_id: str) -> ImageRef:
     """COCO names its files by id, in one of two ways; TextVQA uses the id as it is."""
-    names = [f"{image_id}.jpg"]
+    names = [image_id if is_image(image_id) else f"{image_id}.jpg"]
     if image_id.isdecimal():
         padded = f"{image_id.zfill(12)}.jpg"
         names += [padded, *(f"COCO_{split}_{padded}" for split in ("train2014", "val2014", "test2015"))]

@@ -13,7 +13,7 @@ from lit_mm.samples import Object, Sample, Size, hull
 from lit_mm.sources import storage
 from lit_mm.sources.headers import sized
 from lit_mm.sources.images import is_image
-from lit_mm.sources.records import as_list, as_number
+from lit_mm.sources.records import as_list, as_number, as_text
 from lit_mm.sources.shapes import make_object
 from lit_mm.sources.source import Reader, Source, in_split
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
@@ -89,7 +89,11 @@ def _setup(source: Source, found: Sequence[str]) -> _Setup:
 
 
 def _images(source: Source, setup: _Setup) -> list[str]:
-    splits = {name: value for name in ("train", "val", "valid", "test") if (value := setup.settings.get(name))}
+    splits = {
+        name: value
+        for name in ("train", "val", "valid", "test")
+        if (value := setup.settings.get(name)) and value not in ("null", "~", "None")
+    }
     if not splits:
         return source.of_split([file for file in storage.walk(source.images or source.folder) if is_image(file)])
     chosen = [name for name in splits if source.split is None or in_split(name, source.split)]
@@ -100,7 +104,7 @@ def _images(source: Source, setup: _Setup) -> list[str]:
     images: list[str] = []
     for name in chosen:
         for written in as_list(splits[name]):
-            place = _place(setup, str(written).replace("\\", "/"))
+            place = _place(setup, as_text(written, f"{name} entry of {setup.file}").replace("\\", "/"))
             if storage.is_folder(place):
                 images += filter(is_image, storage.walk(place))
             else:

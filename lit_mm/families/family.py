@@ -29,6 +29,7 @@ def joined(parts: Sequence[Pixels]) -> torch.Tensor:
     storage = torch.UntypedStorage._new_shared(size)
     # Writing to the file takes half the time of writing to its mapping, which faults on every page.
     with open(storage._get_shared_fd(), "wb", closefd=False) as file:
+        file.seek(0)  # torch has written a byte to it.
         for part in parts:
             file.write(np.ascontiguousarray(part).data)
     return torch.empty(0, dtype=torch.uint8).set_(storage)

@@ -25,7 +25,7 @@ from lit_mm.samples import ImageRef, Sample
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.index import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
-from lit_mm.sources.serialise import pack
+from lit_mm.sources.serialise import content_tag, pack, unpack
 from lit_mm.sources.source import Reader, Source
 
 _PARTS = ("images", "captions", "turns", "question", "answers", "objects", "points", "words", "document", "parallels")
@@ -134,7 +134,7 @@ class _Rows:
             image = sample.image if sample.images else sample.videos[0].file
             name = image.name or posixpath.basename(image.path)
             hashes = stable_hash(storage.stem(name)), stable_hash(name), place_hash(image)
-        key = str(sample.key) or f"{name}#{stable_hash(content):016x}"
+        key = str(sample.key) or name + content_tag(sample)
         key = key.encode("utf-8", "backslashreplace").decode()
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
         texts += [turn.text for turn in sample.turns if turn.role == "assistant"][-1:]
@@ -179,7 +179,7 @@ class _UniqueKeys:
             return batch
         keys = batch["key"].to_pylist()
         for row in rows:
-            tag = f"#{stable_hash(batch['content'][int(row)].as_py()):016x}"
+            tag = content_tag(unpack("", *(batch[name][int(row)].as_py() for name in ("content", "locations"))))
             key = keys[row].removesuffix(tag) + tag
             self.seen[key] += 1
             keys[row] = key if self.seen[key] == 1 else f"{key}-{self.seen[key]}"

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -160,6 +161,8 @@ def _shown(value: Any) -> str:
 
 def as_id(value: Any) -> str:
     """7, 7.0 and "7" are one id."""
+    if isinstance(value, tables.Cell) and re.fullmatch(r"\d+\.0", value):  # As pandas writes a column with gaps.
+        value = value[:-2]
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):

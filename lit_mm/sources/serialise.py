@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, Video, Word
+from lit_mm.seeding import stable_hash
 
 _NESTED = {"turns": Message, "answers": Answer, "objects": Object, "words": Word}
 _DEFAULTS = {
@@ -41,6 +43,15 @@ def pack(sample: Sample) -> tuple[str, str]:
     files = (*sample.images, *(video.file for video in sample.videos), *sample.parallels)  # In the order of the fields.
     locations = [[image.path, image.span] for image in files]
     return _ENCODER.encode(sample), _ENCODER.encode(locations)
+
+
+def content_tag(sample: Sample) -> str:
+    """For keys: a hash of what the sample says, which an added column or a re-saved file leaves as it is."""
+    bare = tuple(ImageRef("", image.name) for image in sample.images)
+    text = json.dumps(
+        dataclasses.replace(sample, images=bare, fields={}), default=_without_location, ensure_ascii=False
+    )
+    return f"#{stable_hash(unicodedata.normalize('NFC', text)):016x}"
 
 
 def _frozen(value: Any) -> Any:

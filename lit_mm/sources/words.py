@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Word, hull
+from lit_mm.sources import tables
 from lit_mm.sources.records import Record, as_number, as_numbers, as_text
 from lit_mm.sources.shapes import checked_box
 from lit_mm.sources.source import Source
@@ -15,24 +16,31 @@ from lit_mm.sources.textfiles import first_line, read_lines, read_text
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
 _EIGHT = re.compile(rf"((?:{_NUMBER}[,;\t]){{7}}{_NUMBER})(?:[,;\t](.*))?$")
 _FOUR = re.compile(r'((?:\d+[, ]+){4})"(.*)"$')
-_TESSERACT = re.compile(r"level\tpage_num\t")
+_TESSERACT = frozenset(("level", "wordnum", "conf"))
 
 
-def has_boxes(line: str) -> bool:
-    """Whether a file that starts with this line gives the places of its words."""
-    return any(pattern.match(line.strip()) for pattern in (_EIGHT, _FOUR, _TESSERACT))
+def _tesseract_header(file: str) -> tables.Header | None:
+    header = tables.find_header(file, _TESSERACT)
+    return header if header and _TESSERACT.issubset(map(tables.fold, header.names)) else None
+
+
+def has_boxes(file: str) -> bool:
+    """Whether the file gives the places of its words."""
+    line = first_line(file).strip()
+    return bool(_EIGHT.match(line) or _FOUR.match(line) or _tesseract_header(file))
 
 
 def read_words(source: Source, file: str) -> tuple[Word, ...]:
-    start = first_line(file).strip()
-    if not has_boxes(start):
+    if not has_boxes(file):
         return from_text(read_text(file))
-    if _TESSERACT.match(start):
-        names, lines = start.split("\t"), dict[tuple[Any, ...], int]()
-        found = [
-            source.attempt(f"{file}, line {n}", _tesseract, names, line, lines)
-            for n, line in list(read_lines(file))[1:]
-        ]
+    if header := _tesseract_header(file):
+        rows: Iterable[tuple[str, Any]] = tables.read_rows(file, header)
+        if first_line(file).startswith("level\tpage_num"):  # As Tesseract wrote it, so a quotation mark is text.
+            rows = [
+                (f"line {n}", dict(zip(header.names, line.split("\t"), strict=False))) for n, line in read_lines(file)
+            ][1:]
+        lines: dict[tuple[Any, ...], int] = {}
+        found = [source.attempt(f"{file}, {place}", _tesseract, row, lines) for place, row in rows]
     else:
         found = [source.attempt(f"{file}, line {n}", _icdar, line, at) for at, (n, line) in enumerate(read_lines(file))]
     return tuple(word for word in found if word and word.text)
@@ -48,8 +56,8 @@ def _icdar(line: str, number: int) -> Word:
     return Word(text, box, 0.0 if text == "###" else None, number)
 
 
-def _tesseract(names: list[str], line: str, lines: dict[tuple[Any, ...], int]) -> Word | None:
-    record = Record(dict(zip(names, line.split("\t"), strict=False)))
+def _tesseract(row: Any, lines: dict[tuple[Any, ...], int]) -> Word | None:
+    record = Record(row)
     if as_number(record.need("level"), "level") != 5:
         return None
     x, y, width, height, confidence = (as_number(record.need(n), n) for n in ("left", "top", "width", "height", "conf"))

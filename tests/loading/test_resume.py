@@ -169,4 +169,4 @@ def test_a_state_loaded_by_hand_outlasts_the_trainers_set_up(tmp_path):
 
 def test_the_stream_of_a_seed_is_the_one_that_stored_checkpoints_count_on(tmp_path):
     data = module(train={"a": captions(tmp_path, 9), "b": captions(tmp_path, 3, "b")}, group_by_length=False)
-    assert " ".join(keys_of(batches(data, 2))) == "GOLDEN"
+    assert " ".join(keys_of(batches(data, 2))) == "b/0 a/7 a/4 a/6 a/2 a/3 a/8 b/2"

@@ -22,6 +22,7 @@ SAVED = {
     "tabs.tsv": ("image\tcaption\n" + "\n".join(map("\t".join, ROWS))).encode(),
     "headless.tsv": "\n".join(map("\t".join, ROWS)).encode(),
     "flickr.token.txt": "\n".join(f"{image}#{n}\t{text}" for n, (image, text) in enumerate(ROWS)).encode(),
+    "headless.csv": CSV.partition("\n")[2].encode(),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
     "lines.json": LINES.encode(),
     "list.jsonl": json.dumps(RECORDS, indent=2).encode(),
@@ -93,6 +94,11 @@ def test_the_three_chat_layouts_read_alike(folder):
     for sample in found:
         assert sample["turns"] == [{"role": "user", "text": "<image>Q"}, {"role": "assistant", "text": "A"}]
         assert [image["width"] for image in sample["images"]] == [40]
+
+
+def test_a_key_made_from_the_content_outlasts_a_new_column(folder):
+    first = dump(write_json(folder / "a.json", [{"image": "ü.jpg", "caption": "café"}]))
+    assert first == dump(write_json(folder / "b.json", [{"note": 1, "caption": "café", "image": "ü.jpg"}]))
 
 
 def test_keys_are_unique_and_do_not_depend_on_order(folder):

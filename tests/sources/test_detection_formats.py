@@ -164,6 +164,11 @@ WORD = {"text": '"Hi,', "box": [1, 2, 4, 6]}
     [
         ("gt_a.txt", '\ufeff1,2,4,2,4,6,1,6,"Hi,\r\n', WORD),
         ("a.tsv", TESSERACT + '5\t1\t1\t1\t1\t1\t1\t2\t3\t4\t95.5\t"Hi,\n', {**WORD, "confidence": 0.955}),
+        (
+            "a.csv",
+            'Text;Level;Word Num;Left;Top;Width;Height;Conf\n"""Hi,";5;1;1;2;3;4;50',
+            {**WORD, "confidence": 0.5},
+        ),
         ("a.json", json.dumps({"form": [{"text": "x", "words": [WORD]}]}), WORD),
         (
             "all.jsonl",
@@ -176,7 +181,7 @@ WORD = {"text": '"Hi,', "box": [1, 2, 4, 6]}
             {"text": '"Hi,'},
         ),
     ],
-    ids=["icdar", "tesseract", "funsd", "records", "donut"],
+    ids=["icdar", "tesseract", "tesseract from a spreadsheet", "funsd", "records", "donut"],
 )
 def test_ocr_layouts(tmp_path, name, content, word):
     picture(tmp_path / "a.png")

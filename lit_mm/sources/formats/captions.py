@@ -16,7 +16,8 @@ from lit_mm.sources.records import Record, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 
-_TOKEN_LINE = re.compile(rf"([^\t]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:\.\d)?(?:#\d+\s*|\t)(.*)", re.I)
+_NAME = rf"[^\t\"]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_TOKEN_LINE = re.compile(rf'("?)({_NAME})(?:\.\d)?(?:#\d+"?\s*([,;|]?)|"?([\t,;|]|$))\s*(.*)', re.IGNORECASE)
 _COORDINATES = re.compile(r"(-?[\d.]+(e-?\d+)?[\s,]+){4}|imagesource:|gsd:")
 
 
@@ -57,7 +58,9 @@ def _is_table(source: Source, file: str) -> bool:
 
 
 def _is_token_file(file: str) -> bool:
-    return storage.suffix(file) in (".txt", ".token", ".tsv") and _TOKEN_LINE.match(first_line(file)) is not None
+    """Rows of an image and a caption, with no header."""
+    found = storage.suffix(file) in (".txt", ".token", ".tsv", ".csv") and _TOKEN_LINE.match(first_line(file).strip())
+    return bool(found and found[5] and not _COORDINATES.search(found[5] + " "))
 
 
 def _samples(source: Source, file: str, pairs: Mapping[str, str]) -> Iterator[Sample]:
@@ -73,10 +76,13 @@ def _samples(source: Source, file: str, pairs: Mapping[str, str]) -> Iterator[Sa
 
 
 def _from_token_line(source: Source, file: str, line: str) -> Sample:
-    found = _TOKEN_LINE.match(line + "\t")
-    if found is None:
-        raise DataError("expected an image's name, a tab and a caption.")
-    return Sample(images=(source.image(found[1], file),), captions=(found[2].strip(),))
+    found = _TOKEN_LINE.match(line)
+    if found is None or "\t" in found[5]:
+        raise DataError("expected an image's name and a caption. For more columns, add a header row.")
+    text, quoting = found[5].strip(), found[1] or (found[3] or found[4] or "\t") in ",;"
+    if quoting and re.fullmatch(r'"([^"]|"")*"', text):
+        text = text[1:-1].replace('""', '"')
+    return Sample(images=(source.image(found[2], file),), captions=(text,))
 
 
 def caption_sample(source: Source, file: str, record: Record) -> Sample:

@@ -46,7 +46,7 @@ class Ocr(Reader):
         for file in files:
             if file in pairs:
                 by_image[pairs[file]].append(file)
-            elif words.has_boxes(first_line(file)):
+            elif words.has_boxes(file):
                 raise DataError(f"{file}: no image is named after it. Set `images` to the folder of the images.")
             else:
                 yield from source.each_record(file, partial(ocr_sample, source, file))
@@ -59,7 +59,7 @@ class Ocr(Reader):
 
 def _is_page(source: Source, file: str) -> bool:
     if storage.suffix(file) != ".json":
-        return words.has_boxes(first_line(file))
+        return words.has_boxes(file)
     # Chats, questions and LabelMe's shapes are also saved under their image's name.
     record = source.peek(file)
     return first_line(file).startswith("{") and not any(map(record.has, ("turns", "question", "shapes", "annotations")))

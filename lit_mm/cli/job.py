@@ -33,6 +33,7 @@ _NOISE = (
     r".*Couldn't infer the batch indices",
     r".*predict returned None",
     r".*LeafSpec",
+    r"Total length of `list`",  # There is no val entry.
     r"the codec added",  # The model is resized here.
 )
 

@@ -26,12 +26,14 @@ def _opened(path: str) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
             elif magic == b"ARROW1":
                 reader = pa.ipc.open_file(file)
                 yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            elif not magic.startswith(b"\xff" * 4):
+                raise DataError(f"{path} does not start as a Parquet or Arrow file does.")
             else:
                 stream = pa.ipc.open_stream(file)
                 yield stream.schema, iter(stream)
     except LitMMError:
         raise
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, MemoryError) as error:
         raise DataError(f"{path} is not a readable Parquet or Arrow file: {error}") from None
 
 

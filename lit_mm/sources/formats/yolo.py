@@ -105,6 +105,8 @@ def _images(source: Source, setup: _Setup) -> list[str]:
     for name in chosen:
         for written in as_list(splits[name]):
             place = _place(setup, as_text(written, f"{name} entry of {setup.file}").replace("\\", "/"))
+            if not place.strip("/"):
+                raise DataError(f"{setup.file}: {name} names the root of the file system. Give its folder of images.")
             if storage.is_folder(place):
                 images += filter(is_image, storage.walk(place))
             else:

@@ -6,7 +6,10 @@ data:
   num_workers: 1
   max_tiles: 1
   steps_per_epoch: 750
-  group_by_length: false
+  packing: true
+  max_length: 128
+  batch_size: 4
+  eval_batch_size: 16
   train:
     captions:
       path: ${demo:captions_train.json}

@@ -11,6 +11,8 @@ from typing import Any
 from lit_mm.cache import write_text
 from lit_mm.cli.composing import Settings, compose
 from lit_mm.console import show, show_table
+from lit_mm.sources.opening import detect
+from lit_mm.sources.source import Source
 
 _EXAMPLES = 5
 
@@ -45,7 +47,9 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     paths = [item for item in arguments.overrides if "=" not in item]
     settings = compose([*["data=custom"] * bool(paths), *(item for item in arguments.overrides if "=" in item)])
-    settings["data"]["train"] |= {f"data{number or ''}": {"path": path} for number, path in enumerate(paths)}
+    for number, path in enumerate(paths):
+        stage = "predict" if detect(Source(path)) == "imagefolder" else "train"  # Bare images need no answers.
+        settings["data"][stage][f"data{number or ''}"] = {"path": path}
     total, findings = _findings(settings)
     by_kind = defaultdict(list)
     for finding in findings:

@@ -149,7 +149,11 @@ def test_batched_generation_equals_one_by_one(tmp_path):
 def test_pretrained_smolvlm_answers_three_real_sets_as_in_plain_transformers(
     data, tmp_path, smol_processor, smol_model
 ):
-    sets = {"vqa": "vqa-rad/testset.json", "captions": "coco/annotations/captions_val2017.json", "receipts": "sroie"}
+    sets = {
+        "vqa": "vqa-rad/testset.json",
+        "captions": "coco/annotations/captions_val2017.json",
+        "boxes": "coco/annotations/instances_val2017.json",
+    }
     entries = [
         f"+data.test.{name}.{pair}"
         for name, path in sets.items()
@@ -161,13 +165,13 @@ def test_pretrained_smolvlm_answers_three_real_sets_as_in_plain_transformers(
         "data=custom",
         "data.exact_pixels=true",
         "data.max_tiles=1",
-        "+data.test.receipts.task=ocr",
+        "+data.test.boxes.task=rec",
     )
     results = train(tmp_path, *options, *entries)
-    assert {"test/vqa/accuracy", "test/captions/cider", "test/receipts/cer"} <= set(
+    assert {"test/vqa/accuracy", "test/captions/cider", "test/boxes/iou_accuracy"} <= set(
         results
     ) and "test/vqa/cider" not in results
-    for name in ("vqa", "captions"):  # The ocr task pads a page to the canvas, where the processor would stretch it.
+    for name in sets:
         for line in jsonl(tmp_path / f"predictions/{name}.jsonl"):
             image = Image.open(line["image"]).convert("RGB")
             parts = [{"type": "image"}, {"type": "text", "text": line["prompt"]}]

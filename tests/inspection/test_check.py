@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.support import chat, command, write_json
+from tests.support import chat, command, train, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
 
@@ -66,8 +66,8 @@ def test_each_planted_fault_is_found_and_nothing_else(data, tmp_path):
     }
 
 
-def test_the_public_datasets_show_only_their_real_faults(data, tmp_path):
-    paths = ["bccd", "dota", "sroie", "llamafactory"]
+def test_the_public_datasets_show_only_their_real_faults_and_train(data, tmp_path):
+    paths = ["bccd", "dota", "sroie", "llamafactory", "exif-orientation", "pngsuite"]
     paths += [
         f"coco/annotations/{kind}_{split}2017.json" for kind in ("captions", "instances") for split in ("train", "val")
     ]
@@ -76,8 +76,10 @@ def test_the_public_datasets_show_only_their_real_faults(data, tmp_path):
         f"+data.test.r.path={data / 'vqa-rad/testset.json'}",
         "+data.train.r.limit=400",
     )
-    bare = [f"+data.predict.{name[:3]}.path={data / name}" for name in ("exif-orientation", "pngsuite")]
-    found = faults(tmp_path, *(data / path for path in paths), *radiology, *bare, "data.max_length=30000")
+    found = faults(tmp_path, *(data / path for path in paths), *radiology, "data.max_length=30000")
+    for number, path in enumerate([*paths[:4], *paths[6:], "vqa-rad/trainset.json"]):
+        options = "data=custom", f"+data.train.e.path={data / path}", "trainer.max_steps=1", "data.batch_size=2"
+        assert train(tmp_path / str(number), *options)["train/loss"] > 0
     counts = {kind: len(items) for kind, items in found.items()}
     print(counts, {kind: items[:9] for kind, items in found.items()})
     assert counts.pop("train/test overlap") > 100 and counts == {"box of no area": 2}

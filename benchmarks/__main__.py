@@ -10,7 +10,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-NAMES = ("throughput", "growth", "packing", "fewshot", "planning")
+NAMES = ("throughput", "kernels", "growth", "packing", "fewshot", "planning")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -118,7 +118,14 @@ def _check_monitor(monitor: str, data: MultimodalDataModule) -> None:
 
 def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataModule, resume: str | None) -> str | None:
     """Train, and return the checkpoint to test: the best if there was a validation, else the last."""
-    trainer.fit(module, datamodule=data, ckpt_path=resume)
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=resume)
+    except ValueError as error:
+        if "`val_check_interval`" not in str(error):
+            raise
+        raise ConfigError(
+            "trainer.val_check_interval is longer than an epoch. Set trainer.check_val_every_n_epoch=null."
+        ) from None
     folder = Path(trainer.default_root_dir) / "checkpoints"
     best = getattr(trainer.checkpoint_callback, "best_model_path", None)
     found = next((str(path) for path in (best, folder / "last.ckpt", resume) if path and Path(path).is_file()), None)

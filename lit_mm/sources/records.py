@@ -139,7 +139,9 @@ def _is_json(path: str) -> bool:
 
 
 def _header(path: str, columns: Mapping[str, str]) -> tables.Header | None:
-    return tables.find_header(path, {*map(_fold, columns.values()), *(n for names in _FOLDED.values() for n in names)})
+    known = {*map(_fold, columns.values()), *(name for names in _FOLDED.values() for name in names)}
+    # A .txt is more often a note than a table, and prose may well hold one such word between commas.
+    return tables.find_header(path, known, least=2 if storage.suffix(path) == ".txt" else 1)
 
 
 def _unwrapped(value: Any) -> list[Any] | None:

@@ -28,11 +28,11 @@ class Header:
     line: int
 
 
-def find_header(path: str, known: Collection[str]) -> Header | None:
-    """The row near the top in which most cells are `known` (folded) field names."""
+def find_header(path: str, known: Collection[str], least: int = 1) -> Header | None:
+    """The row near the top in which most cells are `known` (folded) field names, and at `least` so many."""
     with open_text(path, sniffing=True) as file:
         lines = list(itertools.islice(iter(lambda: file.readline(1 << 16), ""), 20))
-    best, most = None, 0
+    best, most = None, least - 1
     for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])

@@ -44,6 +44,11 @@ CASES = {
         [""],
         [("cats/1.jpg", "cat"), ("dogs/2.jpg", "pup")],
     ),
+    "a note beside the table": (
+        {"NOTES.txt": "Fields: a name, caption, and more\nBy me\n", "c.csv": "image,caption\n1.jpg,a\n", "1.jpg": None},
+        [""],
+        [("1.jpg", "a")],
+    ),
     "an empty split": (
         {"c.csv": "image,caption,split\n1.jpg,a,test\n2.jpg,b,\n", "1.jpg": None, "2.jpg": None},
         ["c.csv", "--split", "test"],

@@ -34,12 +34,17 @@ def settled(settings: Settings) -> Settings:
         mode = settings["mode"] = "test"
     if mode != "fit":
         data["predict" if mode == "test" else "test"] = {}
-        if not fewshot and not re.search(r"fewshot_\w+", json.dumps(data[mode])):
+        if not _needs_training_data(data, mode):
             data |= {"train": {}, "val": {}}
     stage = "train" if mode == "fit" else mode
     if not any((data.get(stage) or {}).values()):
         raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with +data.{stage}.NAME.path=PATH.")
     return settings
+
+
+def _needs_training_data(data: dict[str, Any], mode: str) -> bool:
+    """Outside training it is read only for shots and references."""
+    return bool(data["fewshot"] or re.search(r"fewshot_\w+", json.dumps(data[mode])))
 
 
 def _trusted(stored: Any, given: Any, known: Any, key: str) -> Any:
@@ -61,12 +66,9 @@ def _follow_checkpoint(settings: Settings, path: str) -> None:
                 f"{path} holds a {kind} model, and this run is set up for a {model['kind']} one. Pass model={group}."
             )
         settings["threads"] = None
-    tuning = {key: model[key] for key in TUNING_KEYS}
     # Adapters are part of a resumed model's shape. `init_from` merges them, and may add new ones.
-    adapters = {
-        key: (stored["model"] if settings["ckpt"] else model)[key] for key in TUNING_KEYS if key.startswith("lora_")
-    }
-    settings["model"] = {**stored["model"], **tuning, **adapters}
+    tuning = {key: model[key] for key in TUNING_KEYS if not (settings["ckpt"] and key.startswith("lora_"))}
+    settings["model"] = {**stored["model"], **tuning}
     earlier = stored["data"]
     data |= {key: earlier[key] for key in ("template", "processor") if key in earlier}
     data["codec"] = _trusted(earlier["codec"], data["codec"], CODECS, "data.codec")
@@ -76,7 +78,7 @@ def _follow_checkpoint(settings: Settings, path: str) -> None:
     given = data["fewshot"] or {}
     if earlier["fewshot"] and not (given.get("phase") == "novel" != earlier["fewshot"].get("phase", "base")):
         data["fewshot"] = {**earlier["fewshot"], "max_inference_size": given.get("max_inference_size")}
-    if data["fewshot"] or re.search(r"fewshot_\w+", json.dumps(data[settings["mode"]])):
+    if _needs_training_data(data, settings["mode"]):
         phase, own = (data["fewshot"] or {}).get("phase", "base"), data["train"] or {}
         data["train"] = {
             name: own.get(name) or _samples_of(entry, phase) for name, entry in earlier["train"].items() if entry

@@ -14,6 +14,10 @@ from lit_mm.sources.jsonfiles import read_values
 from lit_mm.sources.source import Reader, Source
 
 
+def _fields(source: Source, file: str) -> str:
+    return ", ".join(map(str, list(source.peek(file).values)[:20]))
+
+
 def detect(source: Source, needs: Collection[str] = (), bare_images: bool = False) -> str:
     """The one format that the files are in. Among several, the one that has what the task `needs` is taken."""
     # Parquet records would also pass for those of the other formats.
@@ -28,9 +32,8 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
     tables = [file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".json", ".jsonl")]
     if found == ["imagefolder"] and tables and not bare_images:
         # Reading the folder's names as labels would pass for a success.
-        fields = ", ".join(map(str, list(source.peek(tables[0]).values)[:20]))
         raise ConfigError(
-            f"cannot tell the format of {tables[0]} (fields: {fields or 'unknown'}). "
+            f"cannot tell the format of {tables[0]} (fields: {_fields(source, tables[0]) or 'unknown'}). "
             "Name its fields with `columns`, or set `format`: imagefolder reads the images alone."
         )
     if len(found) == 1:
@@ -41,7 +44,7 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
     if source.is_file:
         if storage.suffix(source.path) in (".json", ".jsonl") and not source.peek(source.path).values:
             next(read_values(source.path), None)  # Broken JSON has a better message than ours.
-        names = ", ".join(map(str, list(source.peek(source.path).values)[:20]))
+        names = _fields(source, source.path)
         fields = f" Its fields are: {names}; `columns` can say which is which." if names else ""
     raise ConfigError(f"cannot tell the format of {source.path}.{fields} Set `format` to one of: {', '.join(FORMATS)}.")
 

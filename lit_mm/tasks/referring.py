@@ -30,20 +30,29 @@ def _draw(sample: Sample, rng: Generator) -> tuple[Object, tuple[str, ...]]:
 
 
 @dataclass
-class Rec:
-    prompts: Sequence[str] = default_prompts()["rec"]
+class _Referring:
+    prompts: Sequence[str]
     oriented: bool = False
 
     needs: ClassVar = ("objects",)
-    metrics: ClassVar = ("iou_accuracy",)
     augmentation: ClassVar = "objects"
-    prompt_list: ClassVar = "rec"
+    slot: ClassVar[str]
+    """What every prompt must have a place for."""
 
     def __post_init__(self) -> None:
-        self.prompts = as_prompts(self.prompts, "phrase")
+        self.prompts = as_prompts(self.prompts, self.slot)
 
     def usable(self, sample: Sample) -> bool:
         return bool(referents(sample))
+
+
+@dataclass
+class Rec(_Referring):
+    prompts: Sequence[str] = default_prompts()["rec"]
+
+    metrics: ClassVar = ("iou_accuracy",)
+    prompt_list: ClassVar = "rec"
+    slot: ClassVar = "phrase"
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         item, phrases = _draw(sample, rng)
@@ -56,20 +65,12 @@ class Rec:
 
 
 @dataclass
-class Reg:
+class Reg(_Referring):
     prompts: Sequence[str] = default_prompts()["reg"]
-    oriented: bool = False
 
-    needs: ClassVar = ("objects",)
     metrics: ClassVar = ("exact_match",)
-    augmentation: ClassVar = "objects"
     prompt_list: ClassVar = "reg"
-
-    def __post_init__(self) -> None:
-        self.prompts = as_prompts(self.prompts, "box")
-
-    def usable(self, sample: Sample) -> bool:
-        return bool(referents(sample))
+    slot: ClassVar = "box"
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         item, phrases = _draw(sample, rng)

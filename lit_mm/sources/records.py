@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -129,17 +129,21 @@ class Record:
 
 
 def read_records(
-    path: str, columns: Mapping[str, str], beside: Callable[[Mapping[str, object]], None] | None = None
+    path: str,
+    columns: Mapping[str, str],
+    beside: Callable[[Mapping[str, object]], None] | None = None,
+    parsed: Iterable[tuple[str, Any]] | None = None,
 ) -> Iterator[tuple[str, Any]]:
     """Each raw record with its place in the file.
 
     A list wrapped in an object, as in `{"data": [...]}`, is opened, and `beside` gets the object's other fields.
     So is an object of records by their ids, as in `{"7": {...}}`.
+    With `parsed`, only those values of a JSON file are read, each given with its place.
     """
     if storage.suffix(path) in columnar.SUFFIXES:
         yield from columnar.read_rows(path)
-    elif _is_json(path):
-        for place, value in jsonfiles.read_values(path):
+    elif parsed is not None or is_json(path):
+        for place, value in jsonfiles.read_values(path) if parsed is None else parsed:
             if keyed := _keyed(value, columns):
                 if beside is not None:
                     beside({name: item for name, item in value.items() if name not in keyed})
@@ -166,7 +170,7 @@ def peek(path: str, columns: Mapping[str, str], ignore: Ignore | None = None) ->
     try:
         if storage.suffix(path) in columnar.SUFFIXES:
             value = next(columnar.read_rows(path), (None, None))[1]
-        elif _is_json(path):
+        elif is_json(path):
             value = _first_json_record(path, columns)
         elif header := _header(path, columns):
             value = dict.fromkeys(header.names)
@@ -182,7 +186,7 @@ def _first_json_record(path: str, columns: Mapping[str, str]) -> Any:
     return jsonfiles.first_wrapped(path, _WRAPPERS) if value is None else (_unwrapped(value) or [value])[0]
 
 
-def _is_json(path: str) -> bool:
+def is_json(path: str) -> bool:
     with open_text(path, sniffing=True) as file:
         start = file.read(4096).lstrip("\ufeff \n\t")
     return storage.suffix(path) in (".json", ".jsonl", ".ndjson") or start.lstrip("[ \n\t").startswith('{"')

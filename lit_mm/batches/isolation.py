@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_mm.batches.batch import Collator, Encoded, stand_in
 from lit_mm.batches.probes import mixed_probes
-from lit_mm.cache import cache_folder, write_text
+from lit_mm.cache import cache_folder, mark_used, write_text
 from lit_mm.errors import ConfigError, StorageError, warn
 from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.chat_format import ChatFormat
@@ -80,6 +80,7 @@ def _remembered_fault(chat_format: ChatFormat, template: str | None) -> str:
     kind = f"{type(family).__module__}.{type(family).__qualname__}"
     key = stable_hash(_VERSION, kind, family.config.to_json_string(use_diff=False), version("transformers"))
     path = cache_folder("packing") / f"{key:016x}.json"
+    mark_used(path)
     with suppress(OSError, ValueError, KeyError, TypeError):
         return str(json.loads(path.read_text(encoding="utf-8"))["fault"])
     fault = _fault(chat_format, template)

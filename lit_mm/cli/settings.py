@@ -20,6 +20,7 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from lit_mm.cache.holds import hold
 from lit_mm.cli import plain_messages
 from lit_mm.cli.typed import typed_in
 from lit_mm.demo import demo_folder
@@ -157,9 +158,14 @@ def write_to_run_dir(config_path: str) -> None:
         sys.argv[place:place] = [f"{key}={value}" for key, value in section.items() if key not in overrides]
 
 
+def _demo_file(name: str) -> str:
+    hold(folder := demo_folder())
+    return str(folder / name)
+
+
 def resolved(config: DictConfig, state: HydraConf | None = None) -> Settings:
     """`state` is the `hydra` section. Default: that of the running job."""
-    OmegaConf.register_new_resolver("demo", lambda name: str(demo_folder() / name), replace=True)
+    OmegaConf.register_new_resolver("demo", _demo_file, replace=True)
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from lit_mm.cache import cache_folder, replacing, trim_cache
+from lit_mm.cache import cache_folder, mark_used, replacing, trim_cache
 from lit_mm.seeding import stable_hash
 
 _LIMIT = 1 << 30
@@ -28,6 +28,7 @@ def remembered(*name: str | int) -> Iterator[dict[int, bytes]]:
     """What the block adds is kept even if it is interrupted. A cache that is read-only or full keeps nothing."""
     file = cache_folder("copies") / f"{stable_hash(*name):016x}.arrow"
     known = _read(file)
+    mark_used(file)
     before = len(known)
     try:
         yield known

@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 import numpy as np
 
-from lit_mm.cache import cache_folder, is_writable, replacing
+from lit_mm.cache import is_writable, replacing
 from lit_mm.errors import DataError
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.samples import Sample
@@ -21,7 +21,7 @@ def usable_part(dataset: Dataset, task: object, usable: Callable[[Sample], bool]
     # Only our own tasks are known to show in their repr all that `usable` depends on.
     cached = len(dataset) >= _WORTH_CACHING and type(task) in TASKS.values()
     digest = blake2b(f"{dataset.index.path} {task} {dataset.adjust}".encode() + dataset.rows.tobytes(), digest_size=16)
-    path = cache_folder("index") / f"{digest.hexdigest()}.npy"
+    path = dataset.index.path.with_suffix(f".{digest.hexdigest()}.npy")
     try:
         rows = np.load(path)
     except (OSError, ValueError, EOFError):

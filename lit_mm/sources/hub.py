@@ -20,6 +20,7 @@ from urllib.parse import unquote
 import yaml
 
 from lit_mm.cache import cache_folder, lock_for, write_text
+from lit_mm.cache.holds import hold
 from lit_mm.errors import ConfigError, DataError, LitMMError, StorageError, nearest, warn
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import columnar, storage
@@ -89,6 +90,7 @@ def locate(path: str, images: str | None = None, split: str | None = None, confi
     inner = images.removeprefix(root).strip("/") if images and images.startswith(root) else None
     config, split = (None if value is None else str(value) for value in (config, split))
     copy = _copy_for(_Request(named[1], named[2] and unquote(named[2]), config, split, inner))
+    hold(Path(copy.folder))
     for message in copy.warnings:
         warn(message)
     return Place(copy.path, images if inner is None else f"{copy.folder}/{inner}", copy.split)
@@ -98,6 +100,7 @@ def _copy_for(request: _Request) -> _Copy:
     from huggingface_hub import constants
 
     record = cache_folder("hub") / f"{stable_hash(constants.ENDPOINT, repr(request)):016x}.json"
+    hold(record)
     known = _stored(record)
     if known and (constants.HF_HUB_OFFLINE or known.commit == request.revision):
         return known

@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 
 from lit_mm import components
-from lit_mm.cache import cache_folder, write_text
+from lit_mm.cache import cache_folder, mark_used, write_text
 from lit_mm.errors import ConfigError, StorageError, located, warn
 from lit_mm.models.recipes import RECIPES
 from lit_mm.training.checkpoints import read_checkpoint
@@ -191,6 +191,7 @@ def _sha256(file: Path) -> str:
     status = file.stat()
     identity = f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     note = cache_folder("hashes") / hashlib.sha256(identity.encode()).hexdigest()
+    mark_used(note)
     with suppress(OSError):
         return note.read_text(encoding="utf-8")
     digest = hashlib.sha256()

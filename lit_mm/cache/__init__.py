@@ -1,6 +1,8 @@
 """The cache folder, and writes that are whole or absent."""
 
 import os
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,16 +12,28 @@ from platformdirs import user_cache_dir
 
 from lit_mm.errors import LitMMError, StorageError
 
+_OURS = re.compile(r"\.?([0-9a-f]{16,}(\.arrow|\.json)?|[0-9a-f]+\.v\d+)(\.\d+(\.partial)?)?")
+"""The names of the copies in bounded folders, and of their drafts."""
 _added: dict[Path, int] = {}
 """Bytes that this process has added to each bounded folder since it last trimmed it."""
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("LIT_MM_CACHE") or user_cache_dir("lit_mm")).expanduser().absolute()
+
+
 def cache_folder(name: str) -> Path:
     """It may be read-only, and then absent: only those who must write find that out."""
-    folder = Path(os.environ.get("LIT_MM_CACHE") or user_cache_dir("lit_mm")).expanduser().absolute() / name
+    folder = cache_root() / name
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def mark_used(file: Path) -> None:
+    """Pruning and trimming go by a file's time."""
+    with suppress(OSError):
+        os.utime(file)
 
 
 def is_writable(folder: Path) -> bool:
@@ -82,8 +96,8 @@ def trim_cache(folder: Path, added: int, limit: int) -> None:
     copies = []
     for copy in folder.iterdir():
         with suppress(FileNotFoundError):
-            status = copy.stat()
-            copies.append((status.st_mtime_ns, status.st_size, copy))
+            if _OURS.fullmatch(copy.name) and stat.S_ISREG((status := copy.lstat()).st_mode):
+                copies.append((status.st_mtime_ns, status.st_size, copy))
     total = sum(size for _, size, _ in copies)
     for _, size, copy in sorted(copies):
         if total <= 0.8 * limit:

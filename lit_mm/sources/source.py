@@ -277,8 +277,10 @@ class Source:
 
         return self.attempt(where, counted)
 
-    def each_record(self, file: str, parse: Callable[[Record], T | None]) -> Iterator[T]:
-        """`parse` of each record of the file that is in the split."""
+    def each_record(
+        self, file: str, parse: Callable[[Record], T | None], parsed: Iterable[tuple[str, object]] | None = None
+    ) -> Iterator[T]:
+        """`parse` of each record of the file that is in the split. `parsed` is as for `read_records`."""
 
         def if_in_split(record: Record) -> T | None:
             if self._in_split(file, record):
@@ -289,7 +291,7 @@ class Source:
         def count_beside(values: Mapping[str, object]) -> None:
             self.unused.add(tracked(dict(values), "", self.ignored))
 
-        for place, values in read_records(file, self.columns, count_beside):
+        for place, values in read_records(file, self.columns, count_beside, parsed):
             if (result := self.parse(f"{file}, {place}", values, if_in_split)) is not None:
                 yield result
 

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Protocol
 
 from lit_mm.cache import cache_folder, lock_for, replacing
+from lit_mm.cache.holds import hold
 from lit_mm.errors import ConfigError
 from lit_mm.samples import Sample
 from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
@@ -62,6 +63,7 @@ def saved_copy(dataset: HfDataset | Mapping[str, HfDataset], split: str | None) 
             f"not a {type(dataset).__name__}."
         )
     path = cache_folder("datasets") / f"{dataset._fingerprint}.parquet"
+    hold(path)
     if not path.exists():
         with lock_for(path):
             if not path.exists():

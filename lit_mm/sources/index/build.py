@@ -54,8 +54,8 @@ _DRAFT_SCHEMA = SCHEMA.append(pa.field("released_content", pa.large_string()))
 """While it is built, a row also holds its content as release 0.1.0 read it, where that differs."""
 
 
-def open_index(reader: Reader, source: Source) -> Index:
-    files = reader.files(source)
+def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
+    files = reader.files(source) if files is None else files
     if not files:
         raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.")
     stamps = {file: storage.stamp(file) for file in files}

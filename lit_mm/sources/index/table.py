@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lit_mm.cache.holds import hold
 from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, ToolCall, Video, Word
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
@@ -80,6 +81,8 @@ class Summary:
     """Stamps of the files inside which images lie: tar shards, zip files and the index's own store."""
     supercategories: dict[str, str] = field(default_factory=dict)
     """By category, where the dataset groups them."""
+    warnings: list[str] = field(default_factory=list)
+    """What reading the files warned of."""
 
 
 class Index:
@@ -87,6 +90,7 @@ class Index:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        hold(path, self)
 
     def __reduce__(self) -> tuple[type["Index"], tuple[Path], dict[str, str]]:
         return Index, (self.path,), self._archives

@@ -22,7 +22,6 @@ from lit_mm.vision.geometry import Tiling
 IGNORE = -100
 _PER_TOKEN = ("input_ids", "labels", "attention_mask", "position_ids", "image_pos_index")
 _PER_SAMPLE = ("keys", "tasks", "media_type", "prompt_len", "lengths")
-_COUNTS = ("num_tiles", "num_image_chunks")
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,20 +197,6 @@ class Batch(AnyBatch):
     def __iter__(self) -> Iterator[Tensor]:
         """The per-token tensors. Lightning's `self.log` iterates a batch to learn its size."""
         return (getattr(self, name) for name in _PER_TOKEN)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Small tensors leave a worker as arrays: each tensor would cost a shared memory file of its own."""
-        if torch.utils.data.get_worker_info() is None:
-            return vars(self)
-        arrays = {name: getattr(self, name).numpy() for name in (*_PER_TOKEN, *_COUNTS)}
-        return {**vars(self), **arrays, "prepared": {name: value.numpy() for name, value in self.prepared.items()}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_as_tensors(state), prepared=_as_tensors(state["prepared"]))
-
-
-def _as_tensors(values: Mapping[str, object]) -> dict[str, object]:
-    return {name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in values.items()}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from lit_mm.conversation import Part
 from lit_mm.families.serving import Serving
 from lit_mm.families.video_form import VideoForm
 from lit_mm.samples import Size
-from lit_mm.shared_memory import has_room
+from lit_mm.shared_memory import LEAST_BUFFER, own_lender
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling
@@ -134,22 +134,16 @@ def _flattened(rows: TokenRows) -> TokenRows:
 
 
 def joined(parts: Sequence[Pixels]) -> torch.Tensor:
-    """The arrays end to end, flat. In a worker they go straight into shared memory, if that has room for them."""
-    size = sum(part.size for part in parts)
+    """The arrays end to end, flat. In a worker they go straight into the buffer in which they are handed over."""
+    size, start = sum(part.size for part in parts), 0
     in_worker = torch.utils.data.get_worker_info() is not None
-    if not (in_worker and torch.multiprocessing.get_sharing_strategy() == "file_descriptor" and has_room(size)):
-        flat, start = np.empty(size, np.uint8), 0
-        for part in parts:
-            flat[start : start + part.size].reshape(part.shape)[...] = part
-            start += part.size
-        return torch.from_numpy(flat)
-    storage = torch.UntypedStorage._new_shared(size)
-    # Writing to the file takes half the time of writing to its mapping, which faults on every page.
-    with open(storage._get_shared_fd(), "wb", closefd=False) as file:
-        file.seek(0)  # torch has written a byte to it.
-        for part in parts:
-            file.write(np.ascontiguousarray(part).data)
-    return torch.empty(0, dtype=torch.uint8).set_(storage)
+    buffer = own_lender().empty(size) if in_worker and size >= LEAST_BUFFER else None
+    whole = torch.from_numpy(np.empty(size, np.uint8)) if buffer is None else buffer
+    flat = whole.numpy()
+    for part in parts:
+        flat[start : start + part.size].reshape(part.shape)[...] = part
+        start += part.size
+    return whole
 
 
 class Family:

@@ -1,18 +1,15 @@
-"""Worker processes: how they start, hand over what they make, and end."""
+"""Worker processes: how they start and end."""
 
 import contextlib
 import ctypes
-import io
 import multiprocessing
 import os
-import pickle
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
@@ -20,7 +17,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lit_mm import shared_memory
-from lit_mm.errors import LitMMError, StorageError, warn
+from lit_mm.errors import LitMMError, StorageError
+from lit_mm.pipeline.hand_over import MORE_SHARED_MEMORY, HandOver
 from lit_mm.pipeline.options import Options
 from lit_mm.signals import STOP_SIGNALS, end_with
 
@@ -28,7 +26,6 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LEAST_SHARED_MEMORY = 2 << 20
 """For the queues' locks and the table of costs."""
-_MORE_SHARED_MEMORY = "Make it larger, as with `docker run --shm-size=8g`"
 
 
 class WorkerDied(LitMMError, RuntimeError):
@@ -45,9 +42,9 @@ class Workers:
     @classmethod
     def of(cls, options: Options) -> "Workers":
         if options.num_workers and shared_memory.free_bytes() < _LEAST_SHARED_MEMORY:
-            raise StorageError(f"/dev/shm is full, and workers need it. {_MORE_SHARED_MEMORY}, or set num_workers=0.")
+            raise StorageError(f"/dev/shm is full, and workers need it. {MORE_SHARED_MEMORY}, or set num_workers=0.")
         pin = torch.cuda.is_available() if options.pin_memory is None else options.pin_memory
-        return cls(options.num_workers, options.prefetch_factor, pin, options.multiprocessing_context)
+        return cls(options.num_workers or 0, options.prefetch_factor, pin, options.multiprocessing_context)
 
     def run(self, dataset: Dataset[T | LitMMError]) -> Iterator[T]:
         """The dataset's items. An error among them is raised."""
@@ -61,7 +58,7 @@ class Workers:
         loader = DataLoader(
             dataset,
             batch_size=None,
-            collate_fn=_Parcel if self.count else _unchanged,
+            collate_fn=HandOver() if self.count else _unchanged,
             num_workers=self.count,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # Else each start would draw from, and move, the model's generator.
@@ -79,7 +76,7 @@ class Workers:
             _name_a_dead_worker(processes)
             raise
         finally:
-            del items  # An error's traceback would keep the workers alive.
+            del items, loader  # An error's traceback would keep the workers and their buffers alive.
 
     @contextlib.contextmanager
     def _signals_held_back(self) -> Iterator[None]:
@@ -109,44 +106,6 @@ def _name_a_dead_worker(processes: Sequence[BaseProcess]) -> None:
 
 def _unchanged(item: T) -> T:
     return item
-
-
-class _Parcel:
-    """An item, pickled by the worker's main thread. It arrives as the item itself.
-
-    The queue would pickle it in a thread that drops what fails, and the trainer would wait for it forever.
-    """
-
-    def __init__(self, item: object) -> None:
-        content = io.BytesIO()
-        _Packer(content).dump(item)
-        self._content = content.getvalue()
-
-    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
-        return pickle.loads, (self._content,)
-
-
-class _Packer(ForkingPickler):
-    """Tensors go through shared memory while it has room, and else through the queue's pipe."""
-
-    def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, torch.Tensor) or value.device.type != "cpu" or value.is_shared():
-            return NotImplemented
-        if shared_memory.has_room(value.untyped_storage().nbytes()):
-            with contextlib.suppress(RuntimeError):  # Another process took the room.
-                value.share_memory_()
-                return NotImplemented
-        return _piped_tensor, (pickle.dumps(value),)
-
-
-def _piped_tensor(content: bytes) -> torch.Tensor:
-    _warn_of_pipes()
-    return pickle.loads(content)
-
-
-@cache
-def _warn_of_pipes() -> None:
-    warn(f"/dev/shm has too little room for the batches, so they take a slower way. {_MORE_SHARED_MEMORY}.")
 
 
 @cache

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.warm import warm_ranks
+
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("LIT_MM_TEST_DATA", ROOT.parent / "shared" / "data"))
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -143,6 +145,12 @@ def train(folder, *overrides):
         *overrides,
     )
     return json.loads((folder / "metrics.json").read_text())
+
+
+def on_ranks(*overrides):
+    """Run `lit-mm train` from this process, with each rank in a process of its own that need not import torch again."""
+    with warm_ranks():
+        command("train", *overrides)
 
 
 def python(*arguments, timeout=400, check=True, **options):

@@ -14,7 +14,7 @@ import torch
 from lightning import Callback
 
 from lit_mm import signals
-from tests.support import ROOT, captions, coco, free_port, python, train, unavailable, wait_for
+from tests.support import ROOT, captions, coco, free_port, on_ranks, train, unavailable, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def weights(folder):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_scores_and_predictions_do_not_depend_on_the_ranks(entries, alone, tmp_path, ranks):
     options = "mode=test", f"ckpt={alone[0] / 'checkpoints/last.ckpt'}", "data.batch_size=2", f"run_dir={tmp_path}"
-    python("train.py", *entries, *CPU, *options, "trainer=ddp", f"trainer.devices={ranks}")
+    on_ranks(*entries, *CPU, *options, "trainer=ddp", f"trainer.devices={ranks}")
     results = json.loads((tmp_path / "metrics.json").read_text())
     assert results == {name: value for name, value in alone[1].items() if name.startswith("test/")}
     assert (results["test/prime/samples"], results["test/single/samples"]) == (7, 1) and results[
@@ -64,8 +64,7 @@ def test_scores_and_predictions_do_not_depend_on_the_ranks(entries, alone, tmp_p
 
 
 def test_fsdp_trains_as_one_process_does_and_logs_the_balance(entries, alone, tmp_path):
-    python(
-        "train.py",
+    on_ranks(
         *entries,
         *CPU,
         "trainer=fsdp",
@@ -89,15 +88,14 @@ def test_fsdp_resumes_where_the_stream_was(entries, tmp_path):
     options = *entries[:-2], *CPU, "model.final_lr_ratio=1", "model.warmup=0", "data.steps_per_epoch=2"
     train(tmp_path / "whole", *options, "data.batch_size=4", "trainer.max_epochs=2")
     sharded = (
-        "train.py",
         *options,
         "trainer=fsdp",
         "trainer.devices=2",
         "data.batch_size=2",
         f"run_dir={tmp_path / 'run'}",
     )
-    python(*sharded, "trainer.max_epochs=1")
-    python(*sharded, "trainer.max_epochs=2", f"ckpt={tmp_path / 'run/checkpoints/last.ckpt'}")
+    on_ranks(*sharded, "trainer.max_epochs=1")
+    on_ranks(*sharded, "trainer.max_epochs=2", f"ckpt={tmp_path / 'run/checkpoints/last.ckpt'}")
     assert torch.load(tmp_path / "run/checkpoints/last.ckpt")["MultimodalDataModule"]["stream"]["batches"] == 4
     torch.testing.assert_close(
         *(weights(tmp_path / name)["model.lm_head.weight"] for name in ("run", "whole")), atol=2e-4, rtol=0

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from lit_mm.inspection.sweeps import t_quantile
-from tests.support import coco, command, python, refusal, train, write_json
+from tests.support import coco, command, on_ranks, python, refusal, train, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has only")
 
@@ -73,7 +73,7 @@ def test_weights_that_saw_a_novel_category_are_refused(base, tmp_path, capsys):
 @pytest.mark.slow
 def test_a_sweep_of_ddp_jobs_gives_each_its_own_folder_and_config(base, tmp_path):
     ddp = "trainer=ddp", "trainer.devices=2", "trainer.accelerator=cpu", "data.num_workers=0"
-    python("train.py", "-m", *base[1], *ddp, "data.fewshot.k_shot=1,2", f"run_dir={tmp_path}")
+    on_ranks("-m", *base[1], *ddp, "data.fewshot.k_shot=1,2", f"run_dir={tmp_path}")
     assert sorted(path.name for path in tmp_path.iterdir() if path.is_dir()) == ["0", "1"]
     for folder, k in ((tmp_path / "0", 1), (tmp_path / "1", 2)):
         assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["fewshot"]["k_shot"] == k

@@ -12,7 +12,7 @@ import yaml
 from lightning import Callback
 
 from tests.families.zoo import saved
-from tests.support import ROOT, captions, chat, command, jsonl, picture, python, refusal, train, write_json
+from tests.support import ROOT, captions, chat, command, jsonl, on_ranks, picture, python, refusal, train, write_json
 
 
 @pytest.fixture(scope="module")
@@ -99,8 +99,7 @@ def test_ddp_survives_a_rank_that_has_only_text(tmp_path):
         "trainer.max_steps=4",
         "data.num_workers=0",
     )
-    python(
-        "train.py",
+    on_ranks(
         *options,
         "data.batch_size=1",
         "trainer=ddp",
@@ -206,7 +205,7 @@ def test_a_tower_with_layers_that_never_run_trains_on_two_ranks_and_resumes_on_o
     options = "model=hf", f"model.name={model}", "model.freeze=[]", "data=custom", "data.num_workers=0"
     options += (f"+data.train.c.path={captions(tmp_path, 8)['path']}",)
     ddp = "trainer=ddp", "trainer.devices=2", "trainer.accelerator=cpu", "data.batch_size=1", "trainer.max_steps=3"
-    python("train.py", *options, *ddp, f"run_dir={tmp_path / 'run'}")
+    on_ranks(*options, *ddp, f"run_dir={tmp_path / 'run'}")
     last = tmp_path / "run/checkpoints/last.ckpt"
     train(tmp_path / "run", *options, "data.batch_size=2", "trainer.max_steps=4", f"ckpt={last}")
     assert torch.load(last, weights_only=True)["global_step"] == 4

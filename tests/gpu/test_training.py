@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support import captions, python, train
+from tests.support import captions, on_ranks, train
 
 pytestmark = pytest.mark.slow
 
@@ -71,7 +71,7 @@ def test_ranks_end_with_the_weights_of_one_process_and_the_first_scores(common, 
     ranks = 2 if device == "cpu" else min(2, torch.cuda.device_count())
     shared = f"trainer={strategy}", f"trainer.devices={ranks}", f"data.batch_size={4 // ranks}", "data.num_workers=0"
     metric = f"+data.test.c.metrics=[{{_target_:tests.gpu.probing.NotesItsRank,folder:'{tmp_path}'}}]"
-    python("train.py", *common, *SGD, *shared, metric, *on(device, tmp_path), f"run_dir={tmp_path / 'run'}")
+    on_ranks(*common, *SGD, *shared, metric, *on(device, tmp_path), f"run_dir={tmp_path / 'run'}")
     folders = tmp_path / "run", reference(*SGD)[0]
     ours, expected = (torch.load(folder / "checkpoints/last.ckpt", "cpu")["state_dict"] for folder in folders)
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5 if device == "cpu" else 5e-4)
@@ -89,7 +89,7 @@ def test_fsdp_in_bfloat16_trains_as_one_process_does_in_float32(common, referenc
         pytest.skip("this GPU has no bfloat16")
     ranks, mixed = min(2, torch.cuda.device_count()), ("model.dtype=bfloat16", "trainer.precision=bf16-mixed")
     shared = "trainer=fsdp", f"trainer.devices={ranks}", f"data.batch_size={4 // ranks}", "data.num_workers=0"
-    python("train.py", *common, *SGD, *mixed, *shared, *on("cuda", tmp_path), f"run_dir={tmp_path / 'run'}")
+    on_ranks(*common, *SGD, *mixed, *shared, *on("cuda", tmp_path), f"run_dir={tmp_path / 'run'}")
     scores = json.loads((tmp_path / "run/metrics.json").read_text())
     assert scores["test/c/loss"] == pytest.approx(reference(*SGD)[1], rel=0.02)
     assert (facts(tmp_path)["computed"], facts(tmp_path)["trained"]) == (["torch.bfloat16"], ["torch.float32"])

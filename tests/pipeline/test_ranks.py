@@ -1,15 +1,19 @@
+import os
+import sys
 from collections import defaultdict
 
 import pytest
 import torch
 
-from tests.support import ROOT, captions, chat, jsonl, python, write_json
+from tests.support import captions, chat, jsonl, write_json
+from tests.warm import WarmPython
 
 pytestmark = pytest.mark.slow
 
 
 def run(folder, *jobs):
-    python(ROOT / "tests/pipeline/stock_runs.py", write_json(folder / "jobs.json", list(jobs)), cwd=folder)
+    line = [sys.executable, "-m", "tests.pipeline.stock_runs", write_json(folder / "jobs.json", list(jobs))]
+    assert WarmPython(line, dict(os.environ), folder).wait() == 0
 
 
 def job(name, data, ranks, rows, steps, accumulation=1, workers=0, **more):

@@ -14,7 +14,7 @@ from lit_mm import ChatSession
 from lit_mm.errors import ConfigError
 from lit_mm.training.checkpoints import AtomicCheckpointIO, read_checkpoint
 from lit_mm.training.restoring import restore
-from tests.support import ROOT, chat, command, picture, python, write_json
+from tests.support import ROOT, chat, command, on_ranks, picture, write_json
 from tests.training.pretrained import LORA, WATCH, Watch, assert_same_training, held, on, run, saved_base, saved_halves
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")]
@@ -145,7 +145,7 @@ def test_two_ranks_go_on_from_a_small_checkpoint_and_write_that_of_one_device(ba
     alone, shared = run(tmp_path / "alone", *options, steps=4), tmp_path / "shared/checkpoints/last.ckpt"
     ranks = f"trainer={strategy}", "trainer.devices=2", "trainer.accelerator=cpu", f"run_dir={tmp_path / 'shared'}"
     data = "data=custom", f"+data.train.c.path={tmp_path / 'captions/captions.jsonl'}", "data.max_tiles=1"
-    python("train.py", *options, *ranks, *data, "data.batch_size=1", "data.num_workers=0", "trainer.max_steps=4")
+    on_ranks(*options, *ranks, *data, "data.batch_size=1", "data.num_workers=0", "trainer.max_steps=4")
     torch.testing.assert_close(held(shared), held(alone), atol=1e-6, rtol=0)
     torch.testing.assert_close(restore(shared).model.state_dict(), restore(alone).model.state_dict(), atol=1e-6, rtol=0)
 

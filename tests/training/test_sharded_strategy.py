@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -16,6 +15,7 @@ from tests.families.zoo import built
 from tests.families.zoo.released import llava
 from tests.support import ROOT, captions, command, free_port, train
 from tests.training.test_placement import MEASURED, assert_estimate_is_right
+from tests.warm import WarmPython
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def on_two_ranks(runs):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TORCHELASTIC_RUN_ID": "test"}
     job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
     ranks = [
-        subprocess.Popen(
+        WarmPython(
             [sys.executable, "-m", "tests.training.test_sharded_strategy", json.dumps(runs)],
             cwd=ROOT,
             env={**os.environ, **job, "RANK": rank, "LOCAL_RANK": rank},

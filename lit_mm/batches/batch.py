@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from typing_extensions import Self
 from lit_mm.batches.edited_labels import Stamp, may_be_edited, stamp_of, supervised_places
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.family import Family, InputLayout, TokenRows
+from lit_mm.families.family import Family, InputLayout, TokenRows, joined
 from lit_mm.results import Skipped, Target
 from lit_mm.text.masking import Tokens
 from lit_mm.vision.decoding import Pixels
+from lit_mm.vision.device_tiles import LateTile, Shipped, Tile, make_tiles, to_ship
 from lit_mm.vision.geometry import Tiling
 
 IGNORE = -100
@@ -31,7 +33,7 @@ class Encoded:
     key: str
     task: str
     tokens: Tokens
-    tiles: Sequence[Pixels] = ()
+    tiles: Sequence[Tile] = ()
     tilings: Sequence[Tiling] = ()
     """One per image or clip."""
     truncated: bool = False
@@ -61,8 +63,6 @@ class Batch(AnyBatch):
     """They restart at each sample of a packed row."""
     image_pos_index: Tensor
     """-1 on text, and 0 to n-1 over the row's n image and video tokens."""
-    images: Tensor | None
-    """uint8 (tiles, 3, H, W) of all rows in order, or the family's own layout."""
     num_tiles: Tensor
     """Per image or clip."""
     num_image_chunks: Tensor
@@ -89,12 +89,36 @@ class Batch(AnyBatch):
     They are the layout's own, and three more. `loss_places`: where each supervised token is, counting row after row.
     `loss_samples`: the number of its sample. `sample_entries`: each sample's place in `entries`.
     """
+    sources: Tensor | None = None
+    """Under `resize_on_device`, until `images` is first read: flat uint8, what the tiles will be made from."""
+    shipped: Sequence[Shipped] = ()
+    """What lies in `sources`."""
     _stamp: Stamp | None = None
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
         self._check()
         self._prepare()
+
+    @cached_property
+    def images(self) -> Tensor | None:
+        """uint8 (tiles, 3, H, W) of all rows in order, or the family's own layout.
+
+        Tiles that the worker has left to the device are made here, on the device where the batch is at that time.
+        """
+        if self.sources is None:
+            return None
+        images = self.layout.stack_on_device(make_tiles(self.sources, self.shipped))
+        self.sources, self.shipped = None, ()
+        return images
+
+    def _images_unmade(self) -> Tensor | None:
+        """`images`, or a stand-in without values while they are still to be made."""
+        if self.sources is None or "images" in vars(self):
+            return self.images
+        width, height = self.tilings[0].tile
+        tiles = sum(tiling.count for tiling in self.tilings)
+        return torch.empty((tiles, 3, height, width), dtype=torch.uint8, device="meta")
 
     def follow_labels(self) -> None:
         """Bring `prepared` up to date with an edit of `labels`. Only an edit on a device makes this wait for it."""
@@ -120,7 +144,7 @@ class Batch(AnyBatch):
             "loss_places": torch.from_numpy(places),
             "loss_samples": torch.from_numpy(np.searchsorted(starts, places, side="right") - 1),
             "sample_entries": torch.tensor([self.entries.index(name) for name in names], dtype=torch.int64),
-            **self.layout.prepare(host._token_rows()),
+            **self.layout.prepare(host._token_rows(host._images_unmade())),
         }
         self.prepared = {name: value.to(self.input_ids.device) for name, value in prepared.items()}
 
@@ -135,15 +159,15 @@ class Batch(AnyBatch):
         for name in _PER_SAMPLE:
             if len(self.keys) != shape[0] or list(map(len, getattr(self, name))) != list(map(len, self.keys)):
                 raise ValueError(f"{name} must have a list for each of the {shape[0]} rows, with an item per sample.")
-        tiles = int(self.num_tiles.sum())
+        tiles, images = int(self.num_tiles.sum()), self._images_unmade()
         if self.num_image_chunks.shape != shape[:1] or int(self.num_image_chunks.sum()) != tiles:
             raise ValueError(f"num_image_chunks must share the {tiles} tiles among the {shape[0]} rows.")
-        if (self.images is None) != (tiles == 0):
+        if (images is None) != (tiles == 0):
             raise ValueError(f"images must be None exactly when there are no tiles, and there are {tiles}.")
-        if self.images is not None and self.images.dtype != torch.uint8:
-            raise ValueError(f"images must be uint8, not {self.images.dtype}.")
-        if self.images is not None and self.images.ndim == 4 and self.images.shape[:2] != (tiles, 3):
-            raise ValueError(f"images must have the shape ({tiles}, 3, H, W), not {tuple(self.images.shape)}.")
+        if images is not None and images.dtype != torch.uint8:
+            raise ValueError(f"images must be uint8, not {images.dtype}.")
+        if images is not None and images.ndim == 4 and images.shape[:2] != (tiles, 3):
+            raise ValueError(f"images must have the shape ({tiles}, 3, H, W), not {tuple(images.shape)}.")
 
     def pixel_values(self, dtype: torch.dtype = torch.float32) -> Tensor | None:
         """`images`, normalised on the batch's device."""
@@ -153,9 +177,9 @@ class Batch(AnyBatch):
 
     def model_inputs(self, dtype: torch.dtype = torch.float32, *, flash_attention: bool = False) -> dict[str, Any]:
         """The keyword arguments of the Hugging Face model. For FlashAttention, packed rows become one flat row."""
-        return self.layout.inputs(self._token_rows(), dtype, flash_attention)
+        return self.layout.inputs(self._token_rows(self.images), dtype, flash_attention)
 
-    def _token_rows(self) -> TokenRows:
+    def _token_rows(self, images: Tensor | None) -> TokenRows:
         return TokenRows(
             input_ids=self.input_ids,
             attention_mask=self.attention_mask,
@@ -163,7 +187,7 @@ class Batch(AnyBatch):
             packed_positions=self.position_ids if self.packed else None,
             lengths=self.lengths,
             prompt_len=self.prompt_len,
-            images=self.images,
+            images=images,
             tilings=self.tilings,
             processed=self.processed,
             prepared=self.prepared,
@@ -183,7 +207,8 @@ class Batch(AnyBatch):
     def generation_inputs(self, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         """The keyword arguments of `model.generate`."""
         ids, mask = self.prompts()
-        rows = replace(self._token_rows(), input_ids=ids, attention_mask=mask, labels=None, lengths=self.prompt_len)
+        rows = self._token_rows(self.images)
+        rows = replace(rows, input_ids=ids, attention_mask=mask, labels=None, lengths=self.prompt_len)
         return self.layout.inputs(rows, dtype)
 
     def shifted(self) -> Shifted:
@@ -241,7 +266,6 @@ class Collator:
                     positions[number, end:] -= end - start
                 start = end
         is_image = (ids == self.image_id) | (ids == self.video_id)
-        tiles = [tile for row in filled for sample in row for tile in sample.tiles]
         tilings = [tiling for row in filled for sample in row for tiling in sample.tilings]
         arrays = {
             "input_ids": ids,
@@ -256,8 +280,7 @@ class Collator:
         samples = [sample for row in real for sample in row]
         return Batch(
             **{name: torch.from_numpy(np.asarray(value, np.int64)) for name, value in arrays.items()},
-            images=self.family.layout.stack(tiles) if tiles else None,
-            processed=self.family.process([s.tiles for row in filled for s in row if s.tiles]) if tiles else {},
+            **self._pixel_fields([sample.tiles for row in filled for sample in row if sample.tiles]),
             keys=[[sample.key for sample in row] for row in real],
             tasks=[[sample.task for sample in row] for row in real],
             media_type=[[sample.media_type for sample in row] for row in real],
@@ -272,6 +295,16 @@ class Collator:
             pad_id=self.pad_id,
             skipped=skipped,
         )
+
+    def _pixel_fields(self, samples: Sequence[Sequence[Tile]]) -> dict[str, object]:
+        tiles = [tile for sample in samples for tile in sample]
+        if not tiles:
+            return {"images": None, "processed": {}}
+        if any(isinstance(tile, LateTile) for tile in tiles):
+            arrays, shipped = to_ship(tiles)
+            return {"sources": joined(arrays), "shipped": shipped, "processed": {}}
+        images = self.family.layout.stack(cast(list[Pixels], tiles))
+        return {"images": images, "processed": self.family.process(cast(list[list[Pixels]], samples))}
 
 
 def stand_in(chat_format: ChatFormat, supervised: bool = False) -> Encoded:

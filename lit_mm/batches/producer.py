@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from typing_extensions import Self
 
 from lit_mm.batches.cards import Card
-from lit_mm.errors import ConfigError
+from lit_mm.errors import ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.fewshot.pools import Pool
 from lit_mm.results import Skipped
@@ -78,6 +78,7 @@ class EntrySetup:
     pad_to: int | str
     packing: bool
     """Whether a row holds several samples. It never does outside training."""
+    resize_on_device: bool = False
 
 
 class AnyBatch:
@@ -134,11 +135,27 @@ class Producer(ABC, Generic[PlanT, RenderedT, BatchT]):
     """Whether `cost` counts tokens, so that rows can be packed or grouped by length."""
     refused_keys: ClassVar[Sequence[str]] = ()
     """The keys of an entry that would have no effect on this kind of batch."""
+    resizes_on_device: ClassVar[bool] = False
+    """Whether it follows the option `resize_on_device`."""
     bundles: Bundles | None = None
 
     def __init__(self, setup: EntrySetup, chat_format: Callable[[], ChatFormat]) -> None:
         """Calling `chat_format` loads the model's processor, which a kind without tokens does not need."""
         self.setup = setup
+        if setup.resize_on_device:
+            self._check_device_resize(chat_format)
+
+    def _check_device_resize(self, chat_format: Callable[[], ChatFormat]) -> None:
+        fix = "Set resize_on_device=false."
+        if not self.resizes_on_device:
+            raise ConfigError(f"{self.setup.traits.batch_kind} batches cannot be resized on the device. {fix}")
+        if reason := chat_format().family.cannot_resize_on_device:
+            raise ConfigError(f"this model's tiles cannot be resized on the device: {reason}. {fix}")
+        if self.setup.augmentation.photometric:
+            warn(
+                f"{self.setup.stage}.{self.setup.pool.name}: resize_on_device has no effect on this entry, as its "
+                "`augment` changes colours, which a worker does after the resize. Give it geometric steps only."
+            )
 
     @abstractmethod
     def plan(self, visit: Visit) -> PlanT:

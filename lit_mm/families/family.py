@@ -58,6 +58,7 @@ class TokenRows:
     prompt_len: Sequence[Sequence[int]]
     """Per row and sample: where its last answer starts."""
     images: torch.Tensor | None
+    """In `prepare`, tiles that are left to the device have no values yet: they are (tiles, 3, H, W) on `meta`."""
     tilings: Sequence[Tiling]
     processed: Mapping[str, torch.Tensor]
     prepared: Mapping[str, torch.Tensor]
@@ -74,6 +75,10 @@ class InputLayout:
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
         """(tiles, 3, H, W), with channels last in memory so that filling it is a plain copy of rows."""
         return joined(tiles).view(len(tiles), *tiles[0].shape).permute(0, 3, 1, 2)
+
+    def stack_on_device(self, tiles: Sequence[torch.Tensor]) -> torch.Tensor:
+        """What `stack` gives, of tiles that `resize_on_device` has made. A layout overrides both or neither."""
+        return torch.stack(list(tiles)).permute(0, 3, 1, 2)
 
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         return list(images.permute(0, 2, 3, 1).numpy())
@@ -193,6 +198,14 @@ class Family:
         if self.config is None or self.config.model_type not in self.model_types:
             return False
         return self.config.get_text_config().model_type in self.packs_with
+
+    @property
+    def cannot_resize_on_device(self) -> str | None:
+        """Why the tiles must be made in the worker, where they must."""
+        if type(self).process is not Family.process:
+            return "its processor needs the finished tiles in the worker"
+        stacking = next(kind for kind in type(self.layout).__mro__ if {"stack", "stack_on_device"} & set(vars(kind)))
+        return None if "stack_on_device" in vars(stacking) else "its layout has a `stack` and no `stack_on_device`"
 
     def text_of(self, ids: Sequence[int]) -> str:
         """The tokens as they are spelt, control tokens included."""

@@ -49,6 +49,10 @@ class _Patches(ImageBlocks):
         grids = [tile.reshape(len(tile) // self.patch, self.patch, -1, 3 * self.patch) for tile in tiles]
         return joined([grid.swapaxes(1, 2) for grid in grids]).view(-1, 3 * self.patch**2)
 
+    def stack_on_device(self, tiles: Sequence[torch.Tensor]) -> torch.Tensor:
+        grids = [tile.reshape(len(tile) // self.patch, self.patch, -1, 3 * self.patch) for tile in tiles]
+        return torch.cat([grid.swapaxes(1, 2).reshape(-1, 3 * self.patch**2) for grid in grids])
+
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         grids = [self._grid(tiling.tile) for tiling in tilings]
         parts = images.split([math.prod(grid) for grid in grids])

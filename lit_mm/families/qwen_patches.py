@@ -10,6 +10,9 @@ from lit_mm.families.family import InputLayout, ModelInputs, TokenRows, joined
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling, Timing
 
+_MODELS_ORDER = 0, 3, 1, 4, 6, 2, 5
+"""Token by token, then patch by patch, then colour by colour."""
+
 
 @dataclass(frozen=True)
 class Patches(InputLayout):
@@ -38,12 +41,18 @@ class Patches(InputLayout):
         for tiling, patches in zip(tilings, images.split(counts), strict=True):
             yield tiling, patches.unflatten(0, (tiling.count, -1))
 
+    def _by_patch(self, width: int, height: int) -> tuple[int, ...]:
+        """The shape of a tile whose rows and columns are each split into tokens, patches and pixels."""
+        rows, columns = self._blocks(width, height)
+        return rows, self.merge, self.patch, columns, self.merge, self.patch, 3
+
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
-        blocks = []
-        for tile in tiles:
-            rows, columns = self._blocks(tile.shape[1], tile.shape[0])
-            blocks.append(tile.reshape(rows, self.merge, self.patch, columns, self.merge, self.patch, 3))
-        return joined([block.transpose(0, 3, 1, 4, 6, 2, 5) for block in blocks]).view(-1, 3, self.patch**2)
+        blocks = [tile.reshape(self._by_patch(tile.shape[1], tile.shape[0])) for tile in tiles]
+        return joined([block.transpose(_MODELS_ORDER) for block in blocks]).view(-1, 3, self.patch**2)
+
+    def stack_on_device(self, tiles: Sequence[torch.Tensor]) -> torch.Tensor:
+        blocks = [tile.reshape(self._by_patch(tile.shape[1], tile.shape[0])) for tile in tiles]
+        return torch.cat([block.permute(_MODELS_ORDER).reshape(-1, 3, self.patch**2) for block in blocks])
 
     def unstack(self, images: torch.Tensor, tilings: Sequence[Tiling]) -> list[Pixels]:
         tiles = []

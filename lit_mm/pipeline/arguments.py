@@ -99,6 +99,7 @@ class TakesArguments:
         max_row_tiles: int | None = Options.max_row_tiles,
         video: Literal["frames", "native"] = Options.video,
         exact_pixels: bool = Options.exact_pixels,
+        resize_on_device: bool = Options.resize_on_device,
         pad_to: int | Literal["max_length"] = Options.pad_to,
         group_by_length: bool = Options.group_by_length,
         temperature: float = Options.temperature,
@@ -135,6 +136,7 @@ class TakesArguments:
             max_row_tiles: With packing, the most tiles in a row.
             video: A video goes in as `frames`, which are images, or in the model's `native` form.
             exact_pixels: Resize with the model's own image processor, at its speed.
+            resize_on_device: Make tiles that are larger than their image where the batch lands, and not in a worker.
             pad_to: Rows are padded to a multiple of this, or to `max_length`.
             group_by_length: Without packing, give each step rows of like length.
             temperature: The entries' shares are raised to the power 1/temperature, so a higher one evens them out.

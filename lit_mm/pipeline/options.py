@@ -25,6 +25,7 @@ class Options:
     max_row_tiles: int | None = None
     video: Literal["frames", "native"] = "frames"
     exact_pixels: bool = False
+    resize_on_device: bool = False
     pad_to: int | Literal["max_length"] = 8
     group_by_length: bool = True
     temperature: float = 1.0
@@ -51,5 +52,7 @@ class Options:
         check_choice("on_error", self.on_error, ("skip", "raise"))
         if self.pad_to != "max_length":
             check_count("pad_to, unless it is `max_length`,", self.pad_to)
+        if self.resize_on_device and self.exact_pixels:
+            raise ConfigError("exact_pixels needs the model's processor to resize. Set resize_on_device=false.")
         if self.max_row_tiles and not self.packing:
             raise ConfigError("max_row_tiles limits packed rows. Set packing=true, or use max_tiles.")

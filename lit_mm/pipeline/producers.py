@@ -116,6 +116,7 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
         max_tiles=config.max_tiles or options.max_tiles,
         video=options.video,
         exact_pixels=options.exact_pixels,
+        resize_on_device=options.resize_on_device,
         pad_to=options.pad_to,
         packing=options.packing and dataset.stage == "train",
     )

@@ -16,7 +16,7 @@ _FREE_TO_CHANGE = (
     *("run_dir", "choices", "typed", "threads", "logger", "checkpoint.every_n_steps", "model.feature_cache_gb"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
     *("data.num_workers", "data.prefetch_factor", "data.pin_memory", "data.multiprocessing_context"),
-    *("data.allow_changed_data", "data.fewshot.near_copy_seconds"),
+    *("data.resize_on_device", "data.allow_changed_data", "data.fewshot.near_copy_seconds"),
 )
 """With other values of these, it is still the same run."""
 _ORIGIN = ("ckpt", "init_from")

@@ -211,6 +211,16 @@ class Tiling:
         return slice(top, top + height), slice(left, left + width)
 
     @property
+    def cells(self) -> list[tuple[slice, slice]]:
+        """Each tile's rows and columns of pixels in the grid, in reading order."""
+        width, height = self.tile
+        return [
+            (slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width))
+            for row in range(self.rows)
+            for column in range(self.columns)
+        ]
+
+    @property
     def budget(self) -> int:
         """How much of `max_tiles` it uses."""
         return self.columns * self.rows * self.worth

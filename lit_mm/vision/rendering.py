@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -13,8 +14,31 @@ from lit_mm.vision.decoding import Decoded, Pixels, decode
 from lit_mm.vision.geometry import Matrix, Tiling, View, keeps_axes, scaling, signed_area, transform
 
 Colour = tuple[int, int, int]
+Area = tuple[slice, slice]
+"""Rows and columns of pixels."""
 _TO_CENTRES, _FROM_CENTRES = scaling(1, 1, -0.5, -0.5), scaling(1, 1, 0.5, 0.5)
 """OpenCV's coordinates are those of pixel centres."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """A view that only scales, shifts, flips and turns by quarters, as steps on whole pixels in this order."""
+
+    part: Area
+    """Of the decoded image."""
+    scaled: Size
+    turned: bool
+    """Whether rows and columns then change places."""
+    flips: tuple[int, ...]
+    shown: Area
+    """Of the result so far."""
+    place: Area
+    """Where that goes in the output."""
+    size: Size
+
+    @property
+    def fills_output(self) -> bool:
+        return self.place == (slice(0, self.size[1]), slice(0, self.size[0]))
 
 
 def load(image: ImageRef, view: View, hidden: Sequence[Box] = (), *, full_scale: bool = False) -> Decoded:
@@ -47,10 +71,14 @@ def resize(pixels: Pixels, size: Size) -> Pixels:
 def render(decoded: Decoded, view: View, fill: Colour) -> Pixels:
     if not view.window:
         return _blank(view.size, fill)
-    matrix = view.matrix @ decoded.to_upright
-    x0, y0, x1, y1 = hull(view.window)
-    boxed = abs(signed_area(view.window)) > (x1 - x0) * (y1 - y0) * (1 - 1e-6)
-    return (_scale if boxed and keeps_axes(matrix) else _warp)(decoded.pixels, matrix, view, fill)
+    if placement := placement_of(decoded, view):
+        return _scale(decoded.pixels, placement, fill)
+    return _warp(decoded.pixels, view.matrix @ decoded.to_upright, view, fill)
+
+
+def thumbnail_is_of_canvas(decoded: Decoded, view: View) -> bool:
+    """A thumbnail is made from the canvas or from the image, whichever is smaller."""
+    return 3 * math.prod(view.size) < decoded.pixels.size
 
 
 def warp_whole(pixels: Pixels, view: View, fill: Colour) -> Pixels:
@@ -66,42 +94,60 @@ def _blank(size: Size, fill: Colour) -> Pixels:
     return np.tile(np.array(fill, np.uint8), size[0]).reshape(1, -1, 3).repeat(size[1], axis=0)
 
 
-def _needed(pixels: Pixels, matrix: Matrix, view: View, margin: int) -> tuple[Pixels, Matrix]:
+def _needed(pixels: Pixels, matrix: Matrix, view: View, margin: int) -> tuple[Area, Matrix]:
     """The part of the image that the view shows, and the matrix for that part."""
     x0, y0, x1, y1 = hull(transform(np.linalg.inv(matrix), view.window))
     left = min(max(0, math.floor(x0 + 1e-6) - margin), pixels.shape[1] - 1)
     top = min(max(0, math.floor(y0 + 1e-6) - margin), pixels.shape[0] - 1)
     right, bottom = max(left + 1, math.ceil(x1 - 1e-6) + margin), max(top + 1, math.ceil(y1 - 1e-6) + margin)
-    return pixels[top:bottom, left:right], matrix @ scaling(1, 1, left, top)
+    return (slice(top, bottom), slice(left, right)), matrix @ scaling(1, 1, left, top)
 
 
-def _scale(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
-    """Whole source pixels go to the nearest whole output pixels, so nothing is off by more than half a pixel."""
-    part, matrix = _needed(pixels, matrix, view, 0)
-    left, top, right, bottom = map(round, hull(transform(matrix, corners((0, 0, part.shape[1], part.shape[0])))))
+def placement_of(decoded: Decoded, view: View) -> Placement | None:
+    """None for a view that needs a warp, or shows nothing.
+
+    Whole source pixels go to the nearest whole output pixels, so nothing is off by more than half a pixel.
+    """
+    if not view.window:
+        return None
+    matrix, window = view.matrix @ decoded.to_upright, hull(view.window)
+    x0, y0, x1, y1 = window
+    boxed = abs(signed_area(view.window)) > (x1 - x0) * (y1 - y0) * (1 - 1e-6)
+    if not (boxed and keeps_axes(matrix)):
+        return None
+    part, matrix = _needed(decoded.pixels, matrix, view, 0)
+    rows, columns, _ = decoded.pixels[part].shape
+    left, top, right, bottom = map(round, hull(transform(matrix, corners((0, 0, columns, rows)))))
     left, top = min(left, view.size[0] - 1), min(top, view.size[1] - 1)
     width, height = max(1, right - left), max(1, bottom - top)
     (a, b, _), (d, e, _), _ = matrix.tolist()
-    if abs(b) > abs(a):
-        scaled, across, down = resize(part, (height, width)).transpose(1, 0, 2), b, d
-    else:
-        scaled, across, down = resize(part, (width, height)), a, e
-    if flips := [axis for axis, step in enumerate((down, across)) if step < 0]:
-        scaled = torch.from_numpy(scaled).flip(flips).numpy()
-    x0, y0, x1, y1 = map(round, hull(view.window))
+    turned = abs(b) > abs(a)
+    scaled, across, down = ((height, width), b, d) if turned else ((width, height), a, e)
+    flips = tuple(axis for axis, step in enumerate((down, across)) if step < 0)
+    x0, y0, x1, y1 = map(round, window)
     x0, y0 = max(min(x0, view.size[0] - 1), left), max(min(y0, view.size[1] - 1), top)
     x1, y1 = min(max(x1, x0 + 1), left + width), min(max(y1, y0 + 1), top + height)
-    shown = scaled[y0 - top : y1 - top, x0 - left : x1 - left]
-    if (x1 - x0, y1 - y0) == view.size:
-        return shown
-    canvas = _blank(view.size, fill)
-    canvas[y0:y1, x0:x1] = shown
+    shown = slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)
+    return Placement(part, scaled, turned, flips, shown, (slice(y0, y1), slice(x0, x1)), view.size)
+
+
+def _scale(pixels: Pixels, placement: Placement, fill: Colour) -> Pixels:
+    scaled = resize(pixels[placement.part], placement.scaled)
+    if placement.turned:
+        scaled = scaled.transpose(1, 0, 2)
+    if placement.flips:
+        scaled = torch.from_numpy(scaled).flip(placement.flips).numpy()
+    if placement.fills_output:
+        return scaled[placement.shown]
+    canvas = _blank(placement.size, fill)
+    canvas[placement.place] = scaled[placement.shown]
     return canvas
 
 
 def _warp(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
     """A warp reads four neighbours and no more, so an image that shrinks much is first filtered down."""
-    part, matrix = _needed(pixels, matrix, view, 2)
+    needed, matrix = _needed(pixels, matrix, view, 2)
+    part = pixels[needed]
     size = part.shape[1], part.shape[0]
     factors = _magnification(matrix, size)
     if min(factors) < 0.8:
@@ -126,9 +172,4 @@ def cut(canvas: Pixels, tiling: Tiling) -> list[Pixels]:
         grid = np.zeros((*tiling.grid[::-1], 3), np.uint8)
         grid[tiling.canvas_in_grid] = canvas
         canvas = grid
-    width, height = tiling.tile
-    return [
-        canvas[row * height : (row + 1) * height, column * width : (column + 1) * width]
-        for row in range(tiling.rows)
-        for column in range(tiling.columns)
-    ]
+    return [canvas[cell] for cell in tiling.cells]

@@ -43,6 +43,7 @@ OTHER = {
     "data.max_row_tiles": 9,
     "data.video": "native",
     "data.exact_pixels": True,
+    "data.resize_on_device": True,
     "data.pad_to": 16,
     "data.group_by_length": False,
     "data.temperature": 2.0,
@@ -120,9 +121,9 @@ REFUSED = {
     "init_from": SHAPE,
 }
 NOT_RUN = {"trainer.strategy", "trainer.devices", "trainer.num_nodes", "model.quantize", "data.family", "data.video"}
-NOT_RUN |= {"schedule._target_", "model.feature_cache_gb"}
-"""Only the completed settings are looked at: they need more processes, an extra, another model, a frozen tower, or no
-final rate."""
+NOT_RUN |= {"schedule._target_", "model.feature_cache_gb", "data.resize_on_device"}
+"""Only the completed settings are looked at: they need more processes, an extra, another model, a frozen tower, no
+final rate, or no exact pixels."""
 
 
 class Spy(Callback):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset
 
+from lit_mm import ModelSpec
 from lit_mm.pipeline.workers import Workers
 from tests.support import captions, module
 
@@ -107,8 +108,6 @@ def test_tensors_of_any_type_and_shape_arrive_as_they_left():
 
 
 def test_tiles_that_are_kept_outlast_later_batches_and_a_restart_of_the_workers(tmp_path):
-    from lit_mm import ModelSpec
-
     options = {"train": {"a": captions(tmp_path, 40)}, "processor": ModelSpec(template="chatml", image_size=96)}
     direct, handed_over = (module(**options, num_workers=count).train_dataloader() for count in (0, 1))
     pairs = []

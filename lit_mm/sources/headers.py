@@ -1,13 +1,16 @@
 """An image's size and orientation from its header, and a sample's coordinates brought into the upright frame."""
 
 import io
+import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 from lit_mm.errors import BadSample, LitMMError, MissingMedia, StorageError, warn
@@ -15,6 +18,10 @@ from lit_mm.samples import ImageRef, Object, Polygon, Sample, Size, corners, hul
 from lit_mm.sources import storage
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
+_JPEG_START = 16_384
+"""So many bytes hold the header of most JPEGs that have no EXIF data."""
+_PLAIN_FRAME = re.compile(rb"\xff[\xc0-\xc2]\x00[\x0b\x11]\x08")
+"""The start of the segment that declares one or three channels of 8 bits."""
 Affine = tuple[float, float, float, float, float, float]
 """a, b, c, d, e, f: the point (x, y) goes to (ax + by + c, dx + ey + f)."""
 
@@ -45,13 +52,20 @@ def _formats() -> tuple[str, ...]:
 
 @contextmanager
 def open_image(image: ImageRef, *, whole: bool) -> Iterator[Image.Image]:
-    """Open without decoding. Whatever Pillow raises inside the block becomes a bad sample; disk faults do not."""
+    """Open without decoding."""
+    with _file_of(image, whole) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield Image.open(file, formats=_formats())
+
+
+@contextmanager
+def _file_of(image: ImageRef, whole: bool) -> Iterator[IO[bytes]]:
+    """Whatever Pillow raises inside the block becomes a bad sample; disk faults do not."""
     try:
         in_memory = whole or image.span is not None or storage.is_remote(image.path)
         file = io.BytesIO(storage.read_bytes(image.path, image.span)) if in_memory else storage.open_file(image.path)
-        with file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield Image.open(file, formats=_formats())
+        with file:
+            yield file
     except (LitMMError, MemoryError):
         raise
     except FileNotFoundError:
@@ -78,8 +92,25 @@ def header_of(opened: Image.Image) -> Header:
 
 
 def read_header(image: ImageRef) -> Header:
-    with open_image(image, whole=False) as opened:
-        return header_of(opened)
+    with _file_of(image, whole=False) as file:
+        if header := _simple_jpeg_header(file.read(_JPEG_START)):
+            return header
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return header_of(Image.open(file, formats=_formats()))
+
+
+def _simple_jpeg_header(start: bytes) -> Header | None:
+    """Of an RGB or grey JPEG with one picture and no EXIF data. Pillow, which is slower, judges all other files."""
+    if not start.startswith(b"\xff\xd8\xff") or b"Exif\0\0" in start or b"MPF\0" in start:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(start, strict=True)
+    except (ValueError, KeyError):  # The second, for a rare chroma subsampling.
+        return None
+    plain = colours in ("YCbCr", "RGB", "Gray") and _PLAIN_FRAME.search(start)
+    allowed = 0 < width * height <= (Image.MAX_IMAGE_PIXELS or math.inf)
+    return Header((width, height), 1, True) if plain and allowed else None
 
 
 def sized(image: ImageRef) -> ImageRef:

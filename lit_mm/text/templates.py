@@ -4,11 +4,11 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import Template, TemplateError, TemplateSyntaxError
 
 from lit_mm.errors import BadSample, ConfigError, unknown
 from lit_mm.samples import ToolCall
@@ -143,6 +143,8 @@ class ChatTemplate:
         self._plain_source = source.removeprefix(_TOOLS_AS_TEXT)
         """Without the step of a built-in template that changes nothing in a plain chat, and would only take time."""
         exchange = [Said("user", [None, QUESTION]), Said("assistant", [ANSWER])]
+        self._variables = {**tokenizer.special_tokens_map, "documents": None}
+        self._renders_directly = False
         self.has_system = True
         self.typed = True
         """Whether the template takes a list of typed parts, and so places images itself."""
@@ -157,6 +159,18 @@ class ChatTemplate:
         self.ending = text.partition(ANSWER)[2].strip()
         """What the template writes after the last answer."""
         self.has_system = _INSTRUCTION in self.probe([Said("system", [_INSTRUCTION]), *exchange])
+        self._renders_directly = self._can_render_directly(exchange)
+
+    def _can_render_directly(self, example: Sequence[Said]) -> bool:
+        """Not if the tokenizer's class, or this release of transformers, has a way of its own to apply a template."""
+        if sum("apply_chat_template" in vars(kind) for kind in type(self.tokenizer).__mro__) != 1:
+            return False
+        messages = self._messages(example)
+        try:
+            text = self._apply(self._plain_source, messages, direct=True, tools=None, add_generation_prompt=False)
+        except (BadSample, ImportError):
+            return False
+        return text == self.render(example)
 
     def _unusable(self, error: BadSample) -> str:
         for token in ("bos_token", "eos_token"):
@@ -244,10 +258,14 @@ class ChatTemplate:
         listed = [_parsed(tool, "a tool's description") for tool in tools] or None
         plain = not (tools or any(turn.calls or turn.reasoning or turn.role == "tool" for turn in turns))
         source = self._plain_source if plain else self.source
-        return self._apply(source, self._messages(turns), tools=listed, add_generation_prompt=prompting)
+        direct = plain and self._renders_directly
+        return self._apply(source, self._messages(turns), direct, tools=listed, add_generation_prompt=prompting)
 
-    def _apply(self, source: str, messages: list[dict[str, Any]], **options: Any) -> str:
+    def _apply(self, source: str, messages: list[dict[str, Any]], direct: bool = False, **options: Any) -> str:
+        """`direct` leaves out transformers' copying and cleaning of messages, which change nothing in a plain chat."""
         try:
+            if direct:
+                return str(_compiled(source).render(self._variables, messages=messages, **options))
             text = self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
         except TemplateSyntaxError as error:
             raise ConfigError(f"{self.name} is not valid Jinja: line {error.lineno}: {error}") from None
@@ -295,6 +313,15 @@ class ChatTemplate:
         if item is Slot.VIDEO:
             return {"type": "video"} if self.places_videos else {"type": "text", "text": self.image_token}
         return {"type": "image"} if item is None else {"type": "text", "text": item}
+
+
+@lru_cache(maxsize=32)
+def _compiled(source: str) -> Template:
+    """In transformers' own sandbox, with its filters and functions. It has no public name for this."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template: Template = _compile_jinja_template(source)
+    return template
 
 
 def _parsed(text: str, what: str) -> Any:

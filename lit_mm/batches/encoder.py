@@ -1,20 +1,22 @@
 """Plan a conversation's tokens and views so that they fit, and later render its tiles."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import accumulate, islice
 
 import numpy as np
 from PIL import Image
 
 from lit_mm.batches.clips import form_of, with_frames
 from lit_mm.batches.views import PictureView, ViewChooser, owners, write_region
-from lit_mm.conversation import THINK_TAG, Conversation, Picture, Turn, Verbatim
-from lit_mm.errors import BadSample, TooLong
+from lit_mm.conversation import THINK_TAG, Conversation, Part, Picture, Turn, Verbatim
+from lit_mm.errors import BadSample, EmptyAnswer, TooLong
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Target
 from lit_mm.sources.headers import sized
-from lit_mm.text.masking import ImageText, Text, TextEncoder, Tokens, Written, with_strings
+from lit_mm.text.masking import EMPTY_ANSWER, ImageText, Text, TextEncoder, Tokens, Written, with_strings
 from lit_mm.vision import rendering
 from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Pixels
@@ -22,6 +24,8 @@ from lit_mm.vision.decoding import Pixels
 MAX_TILES_PER_SAMPLE = 2048
 HUGE_TEXT = 200_000
 """Characters. Of a longer text only the start is tokenised, which takes some 400 bytes for each character."""
+MANY_TURNS = 64
+"""Of a chat with more, the words are counted first, so that it is not written out if it cannot fit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,13 +78,34 @@ class Encoder:
     def plan(self, conversation: Conversation, seed: int) -> Plan:
         """What is too long loses frames, trailing turns, leading turns without loss, tiles, then its answer's tail."""
         turns = conversation.turns
-        plan = self.draft(conversation, turns, self.max_tiles, seed)
-        if self._fits(plan):
-            return self._cut(plan)
-        if self._fits(shorter := self._with_fewer_frames(conversation, plan, seed)):
-            return self._cut(replace(shorter, truncated=True))
+        plan = None
+        if len(turns) > MANY_TURNS and self._overflows(turns, self._count):
+            self._check_all(turns, seed)
+        else:
+            plan = self.draft(conversation, turns, self.max_tiles, seed)
+            if self._fits(plan):
+                return self._cut(plan)
+            if self._fits(shorter := self._with_fewer_frames(conversation, plan, seed)):
+                return self._cut(replace(shorter, truncated=True))
+        turns = self._fitting_turns(conversation, seed)
+        if plan is None or turns != conversation.turns:
+            plan = self.draft(conversation, turns, self.max_tiles, seed)
+        if not self._fits(plan):
+            plan = self._with_fewer_frames(conversation, plan, seed)
+            turns = tuple(plan.turns)
+        cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
+        while not self._fits(plan) and cap > 1 and not self.fixed_tiles:
+            cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
+            plan = self.draft(conversation, turns, cap, seed)
+        return self._cut(replace(plan, truncated=True))
+
+    def _fitting_turns(self, conversation: Conversation, seed: int) -> tuple[Turn, ...]:
+        """As many as fit, or else the fewest."""
+        turns, count = conversation.turns, cache(self._count)
 
         def fits(kept: Sequence[Turn]) -> bool:
+            if len(kept) > MANY_TURNS and self._overflows(kept, count):
+                return False
             return self._fits(self.draft(conversation, kept, self.max_tiles, seed))
 
         ends = self._ends(conversation)
@@ -92,16 +117,31 @@ class Encoder:
             starts = [number for number, turn in enumerate(turns) if turn.role == "user"]
             fitting = bisect_left(starts[:-1], True, key=lambda start: fits(_from_turn(turns, start)))
             turns = _from_turn(turns, starts[fitting]) if fitting else turns
-        if turns != conversation.turns:
-            plan = self.draft(conversation, turns, self.max_tiles, seed)
-        if not self._fits(plan):
-            plan = self._with_fewer_frames(conversation, plan, seed)
-            turns = tuple(plan.turns)
-        cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
-        while not self._fits(plan) and cap > 1 and not self.fixed_tiles:
-            cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
-            plan = self.draft(conversation, turns, cap, seed)
-        return self._cut(replace(plan, truncated=True))
+        return turns
+
+    def _overflows(self, turns: Sequence[Turn], count: Callable[[str], int]) -> bool:
+        """Whether the words of the prompt alone are far too many. It reads no more turns than it takes to tell.
+
+        Texts can have more tokens apart than together, so they must have twice `max_length`.
+        """
+        totals = accumulate(map(count, _sure_texts(islice(turns, len(turns) - 1))))
+        return any(total > 2 * self.max_length for total in totals)
+
+    def _count(self, text: str) -> int:
+        """A turn takes a token even if it has no words."""
+        return max(1, self.chat_format.vocabulary.count(self.head(text)))
+
+    def _check_all(self, turns: Sequence[Turn], seed: int) -> None:
+        """A fault makes the sample bad also where it lies in a turn that is cut off."""
+        self._views(turns, self.max_tiles, seed)
+        for turn in turns:
+            if turn.role == "assistant" and not turn.calls and all(map(_is_blank, turn.parts)):
+                raise EmptyAnswer(EMPTY_ANSWER)
+
+    def _views(self, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> list[PictureView]:
+        if sum(isinstance(part, Picture) for turn in turns for part in turn.parts) > MAX_TILES_PER_SAMPLE:
+            raise BadSample(f"it has more than {MAX_TILES_PER_SAMPLE:,} images.")
+        return self.views(turns, max_tiles, seed)
 
     def _with_fewer_frames(self, conversation: Conversation, plan: Plan, seed: int) -> Plan:
         """With as many frames of each clip as fit, or else with the fewest."""
@@ -172,9 +212,7 @@ class Encoder:
 
     def draft(self, conversation: Conversation, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> Plan:
         """The plan of these turns, whatever its length."""
-        if sum(isinstance(part, Picture) for turn in turns for part in turn.parts) > MAX_TILES_PER_SAMPLE:
-            raise BadSample(f"it has more than {MAX_TILES_PER_SAMPLE:,} images.")
-        seen = self.views(turns, max_tiles, seed)
+        seen = self._views(turns, max_tiles, seed)
         pictures, owner_of = iter(seen), iter(owners([part for turn in turns for part in turn.parts]))
         written: list[Written] = []
         for turn in turns:
@@ -234,6 +272,17 @@ class Encoder:
             decoded = rendering.load(frame, view, seen.picture.hidden, full_scale=self.exact_pixels)
             frames.append(self.views.augmentation.recolour(rendering.render(decoded, view, fill), seen.seed))
         return form_of(self.chat_format.family).exact_frames(frames, seen.tiling) if self.exact_pixels else frames
+
+
+def _sure_texts(turns: Iterable[Turn]) -> Iterator[str]:
+    """What every template writes of each turn. Some drop reasoning, also inside an answer, or words beside a call."""
+    for turn in turns:
+        texts = [] if turn.role == "system" or turn.calls else [part for part in turn.parts if isinstance(part, str)]
+        yield "".join(texts).rpartition("</think>")[2]
+
+
+def _is_blank(part: Part) -> bool:
+    return isinstance(part, str) and not part.strip()
 
 
 def _from_turn(turns: Sequence[Turn], start: int) -> tuple[Turn, ...]:

@@ -54,7 +54,7 @@ class Chat:
                     f"the text has {count} {marker} markers, and the record has {len(given)} {marker[1:-1]}s."
                 )
         pictures = {marker: iter(given) for marker, given in media.items() if given}
-        turns = [_turn(message, tuple(_parts(message, sample, pictures))) for message in sample.turns]
+        turns = [_turn(message, _parts(message, sample, pictures)) for message in sample.turns]
         first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
         if first is None:
             raise BadSample("the conversation has no user turn.")
@@ -82,7 +82,13 @@ def _turn(message: Message, parts: tuple[Part, ...]) -> Turn:
     return Turn(message.role, parts, message.loss, message.reasoning, message.calls, message.call_id, message.tool_name)
 
 
-def _parts(message: Message, sample: Sample, pictures: Mapping[str, Iterator[list[Picture]]]) -> Iterator[Part]:
+def _parts(message: Message, sample: Sample, pictures: Mapping[str, Iterator[list[Picture]]]) -> tuple[Part, ...]:
+    if "<" in message.text or message.boxes or message.points:
+        return tuple(_marked_parts(message, sample, pictures))
+    return (message.text,) if message.text else ()
+
+
+def _marked_parts(message: Message, sample: Sample, pictures: Mapping[str, Iterator[list[Picture]]]) -> Iterator[Part]:
     located = bool(sample.objects or sample.points)
     lists = {"<boxes>": message.boxes, "<points>": message.points}
     for marker, given in lists.items():

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from lit_mm.text.vocabulary import Vocabulary
 _OPEN, _CLOSE, _PAUSE, _RESUME = "\ufdd2", "\ufdd3", "\ufdd4", "\ufdd5"
 _MARK = re.compile(f"([{_OPEN}-{_RESUME}])")
 _SPACES_BEFORE_ANSWER = re.compile(f"(?<! )( +){_OPEN}({_PAUSE}?)")
+EMPTY_ANSWER = "an answer is empty."
 
 
 class Text(NamedTuple):
@@ -151,10 +152,10 @@ class TextEncoder:
         if self.vocabulary.bos_id is not None and numbers[:1] != [self.vocabulary.bos_id]:
             numbers, offsets = [self.vocabulary.bos_id, *numbers], [(0, 0), *offsets]
         ids = np.array(numbers, np.int64)
-        starts, ends = np.array(offsets).T
-        supervised = np.zeros(len(ids), bool)
-        for start, end in spans:
-            supervised |= (starts < end) & (ends > start)
+        starts, ends = _columns(offsets)
+        # Spans are in order, so only the first that ends after a token's start can overlap it. One more ends the list.
+        span_starts, span_ends = _columns([*spans, (len(text) + 1, len(text) + 1)])
+        supervised = span_starts[span_ends.searchsorted(starts, "right")] < ends
         counts = np.ones(len(ids), np.int64)
         counts[(ids == self.image_id) | (ids == self._video_id)] = repeats
         supervised[0] = False  # Nothing comes before it to predict it from.
@@ -200,12 +201,17 @@ class TextEncoder:
     def _answer(self, turn: Written, supervised: bool) -> Content:
         texts = [piece for piece in turn.pieces if isinstance(piece, Text)]
         if not (turn.calls or any(piece.text.strip() for piece in texts)):
-            raise EmptyAnswer("an answer is empty.")
+            raise EmptyAnswer(EMPTY_ANSWER)
         text, counting = "", True
         for loss, run in groupby(texts, lambda piece: piece.loss or not supervised):
             text += ("" if loss == counting else _RESUME if loss else _PAUSE) + _spelt(list(run), self._escaped_answer)
             counting = loss
         return [text]
+
+
+def _columns(pairs: Sequence[tuple[int, int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    flat = np.fromiter(chain.from_iterable(pairs), np.int64, 2 * len(pairs))
+    return flat[0::2], flat[1::2]
 
 
 def with_strings(text: str, change: Callable[[str], str]) -> str:

@@ -80,10 +80,14 @@ class Vocabulary:
         length = 4 * enough
         while length < len(text):
             start = text[:length]
-            if len(self.encode(_UNFIT.sub("\ufffd", start.strip()))[0]) >= enough:
+            if self.count(start) >= enough:
                 return start
             length *= 2
         return text
+
+    def count(self, text: str) -> int:
+        """The tokens of a user's text on its own, without its outer white space."""
+        return len(self._backend.encode(_UNFIT.sub("\ufffd", text.strip()), add_special_tokens=False))
 
     def encode(self, text: str, aliased: bool = False) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids, and the span of characters of each."""

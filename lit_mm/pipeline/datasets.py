@@ -64,7 +64,7 @@ class Dataset:
         sample = self[number]
         if self.config.prompt and not sample.question:
             sample = replace(sample, question=self.config.prompt)
-        return Visit(self.key(number), sample, stable_hash(self.seed, self.name, sample.key, earlier_visits))
+        return Visit(f"{self.name}/{sample.key}", sample, stable_hash(self.seed, self.name, sample.key, earlier_visits))
 
     def probes(self, first_too: bool = False) -> Iterator[Visit]:
         """The few samples that can hold the longest answer, and if asked the first few. Bad ones are passed over."""

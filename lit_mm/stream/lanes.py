@@ -5,6 +5,7 @@ So a rank plans only its lanes, and it does not matter which rank or worker does
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple, Protocol
 
@@ -73,8 +74,14 @@ class ByLength:
         if self._sorted.get(lane, (-1,))[0] != start:
             positions = [self.lanes.position(lane, number) for number in range(start, start + size)]
             self._sorted[lane] = start, [p for _, p in sorted(zip(self.costs(positions), positions, strict=True))]
-        rank = shuffled(into_window, size, stable_hash(self.lanes.seed, "window", start))
+        rank = _rank_in_window(self.lanes.seed, start, size, into_window)
         return [self._sorted[lane][1][rank]], Cursor(cursor.taken + 1)
+
+
+@lru_cache(maxsize=1)
+def _rank_in_window(seed: int, start: int, size: int, step: int) -> int:
+    """All lanes of a step ask for the same one."""
+    return shuffled(step, size, stable_hash(seed, "window", start))
 
 
 @dataclass(frozen=True)

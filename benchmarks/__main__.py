@@ -14,6 +14,8 @@ from pathlib import Path
 
 NAMES = (
     "throughput",
+    "large_inputs",
+    "long_chats",
     "kernels",
     "growth",
     "packing",

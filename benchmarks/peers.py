@@ -13,6 +13,11 @@ from PIL import Image
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision import transforms
 
+from lit_mm.samples import ImageRef
+from lit_mm.sources.headers import sized
+from lit_mm.vision.decoding import decode
+from lit_mm.vision.rendering import resize
+
 Pairs = Sequence[tuple[str, str]]
 """Image path and answer."""
 PROMPT = "Describe the image."
@@ -24,9 +29,22 @@ def _loader(pairs: Pairs, collate: Callable[[Any], Any]) -> Iterator[Any]:
     return iter(DataLoader(pairs, BATCH_SIZE, sampler=sampler, num_workers=1, collate_fn=collate))
 
 
-def floor(pairs: Pairs) -> Iterator[Any]:
-    """Read and fully decode the files with Pillow, and nothing else."""
-    return _loader(pairs, lambda batch: len([Image.open(path).load() for path, _ in batch]))
+def floor(pairs: Pairs, side: int, crop: bool = False) -> Iterator[Any]:
+    """Read, decode and resize to a square with lit_mm's kernels. Sizes are known beforehand, and no pixel is sent.
+
+    With `crop` only the middle of the image is resized, and otherwise the image is stretched.
+    """
+    images = {path: sized(ImageRef(path)) for path, _ in pairs}
+
+    def tile(image: ImageRef) -> Any:
+        pixels = decode(image, side / min(image.size)).pixels
+        if crop:
+            short = min(pixels.shape[:2])
+            top, left = ((length - short) // 2 for length in pixels.shape[:2])
+            pixels = pixels[top : top + short, left : left + short]
+        return resize(pixels, (side, side))
+
+    return _loader(pairs, lambda batch: len([tile(images[path]).shape for path, _ in batch]))
 
 
 def processor_recipe(pairs: Pairs, processor: Any, **options: Any) -> Iterator[Any]:
@@ -46,6 +64,19 @@ def processor_recipe(pairs: Pairs, processor: Any, **options: Any) -> Iterator[A
         }
 
     return _loader(pairs, collate)
+
+
+def trl(pairs: Pairs, processor: Any) -> Iterator[Any]:
+    """The collator that TRL's `SFTTrainer` takes for a vision-language model."""
+    from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
+
+    collator = DataCollatorForVisionLanguageModeling(processor)
+
+    def example(path: str, text: str) -> dict[str, Any]:
+        messages = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": text}]
+        return {"images": [Image.open(path).convert("RGB")], "messages": messages}
+
+    return _loader(pairs, lambda batch: dict(collator([example(*pair) for pair in batch])))
 
 
 def llava_transform(side: int) -> Callable[[Image.Image], Any]:

@@ -1,6 +1,5 @@
-"""Samples per second through a whole loader with one worker, for lit_mm and its peers on the same files."""
+"""Samples per second through a whole loader with one worker, for lit_mm and its peers on COCO's photos."""
 
-import csv
 import importlib.util
 import time
 from collections.abc import Iterator, Mapping
@@ -9,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from transformers import AutoProcessor
 
 from benchmarks import peers
@@ -17,6 +15,8 @@ from benchmarks.running import SMOLVLM, batches, medians
 from lit_mm import ModelSpec
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
+
+COCO = "coco/annotations/captions_train2017.json"
 
 
 def rate(loader: Iterator[Any]) -> float:
@@ -32,58 +32,53 @@ def rate(loader: Iterator[Any]) -> float:
 
 
 def compare(work: str, loaders: Mapping[str, Iterator[Any]]) -> None:
+    """In brackets: lit_mm's speed over the other's, and for the floor lit_mm's time over its time."""
     rates = medians({name: partial(rate, loader) for name, loader in loaders.items()}, rounds=3)
+    own = rates.pop("lit_mm")
     others = (
-        f"{name} {value:.1f} ({rates['lit_mm'] / value:.2f}×)" for name, value in rates.items() if name != "lit_mm"
+        f"{name} {value:.1f} " + (f"({value / own:.2f}× its time)" if name == "floor" else f"({own / value:.2f}×)")
+        for name, value in rates.items()
     )
-    print(f"{work}: lit_mm {rates['lit_mm']:.1f}; {'; '.join(others)}", flush=True)
+    print(f"{work}: lit_mm {own:.1f}; {'; '.join(others)}", flush=True)
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def print_versions() -> None:
+    optional = {"megatron": "megatron-energon", "trl": "trl"}
+    versions = [f"{name} {version(name)}" for name in ("torch", "pillow", "transformers")]
+    versions += [f"{name} {version(name) if installed(top) else 'not installed'}" for top, name in optional.items()]
+    print(", ".join(versions))
+
+
+def captioned(path: Path) -> peers.Pairs:
+    return [(sample.image.path, sample.captions[0]) for sample in open_source(Source(str(path)))[2]]
+
+
+def ours(entry: dict[str, Any], processor: Any, **options: Any) -> Iterator[Any]:
+    return batches(train={"e": entry}, processor=processor, batch_size=peers.BATCH_SIZE, num_workers=1, **options)
+
+
+def llava_spec(tokenizer: Any, side: int) -> ModelSpec:
+    return ModelSpec(tokenizer, "vicuna_v1.1", side, tokens_per_tile=576, fit="crop")
 
 
 def main(data: Path, scratch: Path) -> None:
-    has_energon = importlib.util.find_spec("megatron") is not None
-    packages = ["torch", "pillow", "transformers", *["megatron-energon"] * has_energon]
-    print(
-        ", ".join(f"{name} {version(name)}" for name in packages), "" if has_energon else "(Energon is not installed)"
-    )
-    processor, path = AutoProcessor.from_pretrained(SMOLVLM), data / "coco/annotations/captions_train2017.json"
-    coco = [(sample.image.path, sample.captions[0]) for sample in open_source(Source(str(path)))[2]]
-
-    def ours(entry: dict[str, Any], **options: Any) -> Iterator[Any]:
-        return batches(
-            train={"e": entry}, batch_size=peers.BATCH_SIZE, num_workers=1, **{"processor": processor, **options}
-        )
-
-    one_tile = partial(peers.processor_recipe, processor=processor, do_image_splitting=False)
-    compare(
-        "COCO, one tile",
-        {"lit_mm": ours({"path": path}, max_tiles=1), "processor": one_tile(coco), "floor": peers.floor(coco)},
-    )
-    compare(
-        "COCO, default tiling", {"lit_mm": ours({"path": path}), "processor": peers.processor_recipe(coco, processor)}
-    )
-
-    large = [(str(scratch / f"{number}.jpg"), text) for number, (_, text) in enumerate(coco[:16])]
-    for (file, _), (original, _) in zip(large, coco, strict=False):
-        Image.open(original).convert("RGB").resize((4000, 3000), Image.Resampling.BICUBIC).save(file, quality=90)
-    with open(scratch / "large.csv", "w", newline="") as table:
-        csv.writer(table).writerows([("image", "caption"), *large])
+    print_versions()
+    processor, entry, coco = AutoProcessor.from_pretrained(SMOLVLM), {"path": data / COCO}, captioned(data / COCO)
     loaders = {
-        "lit_mm": ours({"path": scratch / "large.csv"}, max_tiles=1),
-        "processor": one_tile(large),
-        "floor": peers.floor(large),
+        "lit_mm": ours(entry, processor, max_tiles=1),
+        "floor": peers.floor(coco, 512),
+        "processor": peers.processor_recipe(coco, processor, do_image_splitting=False),
     }
-    compare("12 megapixels, one tile", loaders)
+    if installed("trl"):
+        loaders["TRL"] = peers.trl(coco, AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False))
+    compare("COCO, one tile", loaders)
 
-    receipts = [
-        (s.image.path, " ".join(word.text for word in s.words)) for s in open_source(Source(str(data / "sroie")))[2]
-    ]
-    document = {"path": data / "sroie", "task": {"name": "ocr", "style": "document"}}
-    for work, pairs, entry, side, transform in (
-        ("COCO, LLaVA at 336", coco, {"path": path}, 336, peers.llava_transform),
-        ("Receipts, document at 1024", receipts, document, 1024, peers.document_transform),
-    ):
-        spec = ModelSpec(processor.tokenizer, "vicuna_v1.1", side, tokens_per_tile=576, fit="crop")
-        loaders = {"lit_mm": ours(entry, processor=spec), "floor": peers.floor(pairs)}
-        if has_energon:
-            loaders["Energon"] = peers.energon(pairs, scratch / str(side), transform(side), spec.tokenizer, 576)
-        compare(work, loaders)
+    spec = llava_spec(processor.tokenizer, 336)
+    loaders = {"lit_mm": ours(entry, spec), "floor": peers.floor(coco, 336, crop=True)}
+    if installed("megatron"):
+        loaders["Energon"] = peers.energon(coco, scratch / "shard", peers.llava_transform(336), spec.tokenizer, 576)
+    compare("COCO, LLaVA at 336", loaders)

@@ -1,8 +1,11 @@
-"""Choose a source's format, and open its index."""
+"""Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
-from collections.abc import Collection, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from lit_mm import components
+from lit_mm.cache import cache_folder
 from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.sources import storage
 from lit_mm.sources.doubts import REFUSED_SHARE, quotes_the_record
@@ -12,12 +15,14 @@ from lit_mm.sources.formats.llava import is_surely_chat, shows_media
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.table import Index, Summary
 from lit_mm.sources.jsonfiles import read_values
+from lit_mm.sources.memo import Memo, Outcome
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.storage.witness import Witness
 from lit_mm.sources.tables import fold
 from lit_mm.sources.unused_files import possible_labels, summarised
 
 _NAMED = 40
-"""The most fields, or files, in one message."""
+"""The most fields, or files, in one message, and the most warnings about single files."""
 
 
 def _fields(source: Source, file: str) -> str:
@@ -93,14 +98,63 @@ def open_source(
     source: Source, format: components.Spec | None = None, needs: Collection[str] = (), bare_images: bool = False
 ) -> tuple[str, Reader, Index]:
     """The format's name, its reader and the source's index."""
-    format = format or detect(source, needs, bare_images)
-    reader = components.build(format, FORMATS, "format")
-    if source.box_format is not None and not getattr(reader, "takes_box_format", False):
-        raise ConfigError(
-            f"{source.path}: the format {components.name_of(format)} has no boxes, or fixes how they are written. "
-            "Remove `box_format`."
-        )
-    return components.name_of(format), reader, open_index(reader, source)
+    named = components.build(format, FORMATS, "format") if format else None
+    memo = _memo_for(source, named, needs, bare_images)
+    outcome = memo.recall() if memo else None
+    if outcome is None or not (index := Index(cache_folder("index") / outcome.index)).is_current():
+        outcome, index = _open_anew(source, format, named, needs, bare_images, memo)
+    _warn_of_files([*outcome.warnings, *index.summary.warnings])
+    return components.name_of(format or outcome.format), named or FORMATS[outcome.format](), index
+
+
+def _memo_for(source: Source, named: Reader | None, needs: Collection[str], bare_images: bool) -> Memo | None:
+    """None for remote data, and for a reader of the user's, which may look at files without `storage`."""
+    kinds = [type(named)] if named else list(FORMATS.values())
+    if storage.is_remote(source.path) or not all(kind.__module__.startswith("lit_mm.") for kind in kinds):
+        return None
+    place = source.path, source.images, source.split
+    reading = sorted(source.columns.items()), source.ignored.patterns, source.box_format
+    choice = vars(named) if named else (list(FORMATS), sorted(needs), bare_images)
+    return Memo([place, reading, kinds, choice])
+
+
+def _open_anew(
+    source: Source,
+    format: components.Spec | None,
+    named: Reader | None,
+    needs: Collection[str],
+    bare_images: bool,
+    memo: Memo | None,
+) -> tuple[Outcome, Index]:
+    witness = Witness.of_everything() if memo else Witness()
+    with witness.watching():
+        if memo:
+            source = replace(source)  # The witness has not seen what the given one knows already.
+        _ = source.files  # The index depends on this list, whether or not the reader asks for it.
+        name = components.name_of(format) if format else detect(source, needs, bare_images)
+        reader = named or FORMATS[name]()
+        if source.box_format is not None and not getattr(reader, "takes_box_format", False):
+            raise ConfigError(
+                f"{source.path}: the format {name} has no boxes, or fixes how they are written. Remove `box_format`."
+            )
+        files = reader.files(source)
+        for file in files if memo and not witness.saw_remote else ():
+            storage.stamp(file)
+    source.witness = Witness(expected=set(files), own_folder=f"{cache_folder('index')}{os.sep}")
+    with source.witness.watching():
+        index = open_index(reader, source, files)
+    outcome = Outcome(source.path, name, index.path.name, list(witness.warnings))
+    if memo and not witness.saw_remote:
+        memo.keep(outcome, witness)
+    return outcome, index
+
+
+def _warn_of_files(messages: Sequence[str]) -> None:
+    distinct = list(dict.fromkeys(messages))
+    for message in distinct[:_NAMED]:
+        warn(message)
+    if len(distinct) > _NAMED:
+        warn(f"{len(distinct) - _NAMED:,} more warnings about files are not shown. The last: {distinct[-1]}")
 
 
 def vouch_for(

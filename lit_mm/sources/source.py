@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,9 +17,12 @@ from lit_mm.sources.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
+from lit_mm.sources.storage.witness import Witness
 
 T = TypeVar("T")
+SHARD_SUFFIXES = (".tar", ".tgz")
 _MOST_PLACES = 10_000
+_MOST_WATCHED = 256
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test|dev)(?:ing|id|idation)?(?:set|data)?(?![a-z])")
 _NOTE = re.compile(
     r"(readme|licen[cs]e|copying|source|citation|changelog|notice|authors|terms)\b.*|.*\.(md|rst|pdf|html?|py|sh|ipynb)",
@@ -86,7 +90,6 @@ class Source:
             )
         if self.images is not None and not storage.is_folder(self.images):
             raise ConfigError(f"{self.images} is not a folder. Set `images` to the folder of the image files.")
-        self._refuse_only_zips()
         self.finder = ImageFinder()
         self.categories: list[str] = []
         """Every category that the dataset declares, also those without an object."""
@@ -109,12 +112,16 @@ class Source:
         """Where an image can be read right now: those of `store` reach their own path only with the index."""
         self.doubts: dict[str, tuple[int, str]] = {}
         """By sign of a misreading: how many samples show it, and the first one's place with the cause and fix."""
+        self.witness = Witness()
+        """While an index is built: the further files that were opened, and the warnings."""
+        self.paired: dict[tuple[str, ...], dict[str, str]] = {}
+        """What `paired_files` has found, by the endings asked for. Several formats ask the same."""
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._peeked: dict[str, Record] = {}
 
-    def _refuse_only_zips(self) -> None:
-        zips = [] if self.is_file else [file for file in self.files if file.lower().endswith(".zip")]
-        if zips and all(file in zips or is_note(file) for file in self.files):
+    def _refuse_only_zips(self, files: Sequence[str]) -> None:
+        zips = [file for file in files if file.lower().endswith(".zip")]
+        if zips and all(file in zips or is_note(file) for file in files):
             names = ", ".join(map(self.relative, zips[:8])) + ", ..." * (len(zips) > 8)
             raise ConfigError(f"{self.path} holds only zip files ({names}). Set `path` to one of them: {zips[0]}")
 
@@ -138,16 +145,22 @@ class Source:
         if self.is_file:
             return [self.path]
         found = storage.walk(self.path) if self.is_folder else storage.expand(self.path)
-        return [file for file in found if not self.ignores_file(file)]
+        files = [file for file in found if not self.ignores_file(file)]
+        self._refuse_only_zips(files)
+        return files
 
     def ignores_file(self, path: str) -> bool:
-        return self.ignored.covers_part_of(self.relative(path), "/")
+        return bool(self.ignored) and self.ignored.covers_part_of(self.relative(path), "/")
 
     def relative(self, path: str) -> str:
         return path.removeprefix(self.folder).lstrip("/") if path.startswith(self.folder + "/") else path
 
     def with_suffix(self, *suffixes: str) -> list[str]:
-        return [file for file in self.files if storage.suffix(file) in suffixes]
+        return [file for file, suffix in zip(self.files, self._suffixes, strict=True) if suffix in suffixes]
+
+    @cached_property
+    def _suffixes(self) -> list[str]:
+        return [sys.intern(storage.suffix(file)) for file in self.files]
 
     @cached_property
     def image_stems(self) -> dict[str, str]:
@@ -158,7 +171,7 @@ class Source:
     def record_files(self) -> list[str]:
         """Files that may hold many records: in a folder, those that are not named after one image."""
         if not self.is_folder:
-            return [file for file in self.files if not is_image(file)]
+            return [file for file in self.files if not is_image(file) and storage.suffix(file) not in SHARD_SUFFIXES]
         stems = {posixpath.basename(stem) for stem in self.image_stems} - {"train", "val", "valid", "test", "metadata"}
         found = [file for file in self.with_suffix(*RECORD_SUFFIXES, ".token") if storage.stem(file) not in stems]
         crowded = {folder for folder, n in Counter(map(storage.parent, found)).items() if n > 2048}
@@ -209,7 +222,8 @@ class Source:
     @cached_property
     def _one_per_image(self) -> bool:
         """Then the files' names say nothing of a split or of a folder of images."""
-        return not self.is_file and not 0 < len(self.record_files) <= 64
+        shards = [] if self.is_folder else self.with_suffix(*SHARD_SUFFIXES)
+        return not self.is_file and not 0 < len(self.record_files) + len(shards) <= 64
 
     @staticmethod
     def _subfolders(folder: str, names: Iterable[str]) -> list[str]:
@@ -236,7 +250,9 @@ class Source:
     def paired_image(self, path: str, size: tuple[int, int] | None = None) -> ImageRef:
         """An image that was found by listing a folder."""
         self.finder.found += 1
-        self.finder.used.add(storage.parent(path))
+        self.finder.used.add(folder := storage.parent(path))
+        if (self.images or not self.is_folder) and len(self.finder.searched) < _MOST_WATCHED:
+            self.finder.searched.add(folder)  # It may lie outside `files`, where a renamed image would go unseen.
         return ImageRef(path, self.name_of_image(path), *(size or (None, None)))
 
     def attempt(self, where: str, parse: Callable[..., T], *arguments: object) -> T | None:

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, cast
 
-from lit_mm.errors import UnreadableFile, warn
+from lit_mm.errors import UnreadableFile
 from lit_mm.sources import storage
 from lit_mm.sources.storage.expansion import check_expansion
+from lit_mm.sources.storage.witness import warn_of_data
 
 MAX_LINE_CHARS = 64 << 20
 _MARKS = (
@@ -128,7 +129,9 @@ def _unmarked_encoding(file: IO[bytes], path: str) -> str:
                 f"{path}, line {line}: the file is UTF-8, but this line is not. Mend the line."
             ) from None
         deque(chunks, maxlen=0)
-        warn(f"{path} is not UTF-8 (see line {line}), so it is read as Windows-1252. If it is not, save it as UTF-8.")
+        warn_of_data(
+            f"{path} is not UTF-8 (see line {line}), so it is read as Windows-1252. If it is not, save it as UTF-8."
+        )
         return "cp1252"
     return "utf-8"
 

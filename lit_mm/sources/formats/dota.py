@@ -46,7 +46,7 @@ def _is_data_yaml(source: Source) -> bool:
 def dota_label_files(source: Source) -> list[str]:
     """Those in folders named `labelTxt`, unless there are also YOLO's `labels`. Roboflow puts a data.yaml by them."""
     by_folder: dict[str, list[str]] = {}
-    for file in storage.walk(source.folder) if _is_data_yaml(source) else source.files:
+    for file in storage.walk(source.folder) if _is_data_yaml(source) else source.with_suffix(".txt"):
         if storage.suffix(file) == ".txt":
             by_folder.setdefault(posixpath.basename(storage.parent(file)).lower(), []).append(file)
     return [] if "labels" in by_folder else by_folder.get("labeltxt", [])

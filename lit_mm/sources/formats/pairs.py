@@ -33,7 +33,13 @@ def nearby_images(source: Source) -> list[str]:
 
 def paired_files(source: Source, *suffixes: str) -> dict[str, str]:
     """For each file with one of these endings that is named after an image, that image."""
-    files = source.with_suffix(*suffixes)
+    present = tuple(suffix for suffix in sorted(suffixes) if source.with_suffix(suffix))
+    if present not in source.paired:
+        source.paired[present] = _pairs(source, source.with_suffix(*present))
+    return source.paired[present]
+
+
+def _pairs(source: Source, files: list[str]) -> dict[str, str]:
     by_stem = defaultdict(list)
     for image in nearby_images(source) if files else ():
         by_stem[_stem(image)].append(image)
@@ -44,5 +50,6 @@ def paired_files(source: Source, *suffixes: str) -> dict[str, str]:
             if not beside and storage.parent(file) in with_images:
                 continue  # Its own image is gone. One of that name in another folder is another image.
             exact = [image for image in beside if file.startswith(image)]
-            pairs[file] = max(exact or beside or images, key=lambda image: _kinship(file, image))
+            fitting = exact or beside or images
+            pairs[file] = fitting[0] if len(fitting) == 1 else max(fitting, key=lambda image: _kinship(file, image))
     return pairs

@@ -16,7 +16,7 @@ from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.images import is_image
 from lit_mm.sources.jsonfiles import MAX_RECORD_CHARS
 from lit_mm.sources.records import Record, as_texts
-from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
 from lit_mm.sources.storage.expansion import check_expansion
 
 Members = dict[str, ImageRef | bytes]
@@ -32,7 +32,7 @@ class WebDataset(Reader):
     takes_box_format = True
 
     def recognise(self, source: Source) -> list[str]:
-        return source.with_suffix(".tar", ".tgz")
+        return source.with_suffix(*SHARD_SUFFIXES)
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         return settled(source, self._rows(source, files))

@@ -4,8 +4,6 @@ A path may lead into a zip file, as in `data.zip/train/1.jpg`. An *archive* is a
 are read. Offsets mean nothing in another version of it, so each read checks that its stamp is the one it is held to.
 """
 
-import errno
-import glob
 import os
 import posixpath
 import re
@@ -18,8 +16,10 @@ from weakref import WeakSet
 from fsspec.utils import glob_translate
 
 import lit_mm.sources.storage.remote as remote
-from lit_mm.errors import DataError, StorageError, warn
+from lit_mm.errors import DataError, StorageError
+from lit_mm.sources.storage.local import ABSENT, names_in
 from lit_mm.sources.storage.ranges import Span
+from lit_mm.sources.storage.witness import ask, note_opening, warn_of_data
 from lit_mm.sources.storage.zips import Zip
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
@@ -27,7 +27,6 @@ _ZIP = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 _DEEPEST = 64
 _MOST_WAYS_TO_A_FOLDER = 64
-_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 _held: dict[str, str] = {}
 """The stamp that each archive must have."""
@@ -145,9 +144,7 @@ def inside_top_folder(path: str) -> str:
 
 
 def _kind(path: str) -> str | None:
-    if is_remote(path):
-        return remote.kind(path)
-    return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else None
+    return remote.kind(path) if is_remote(path) else ask("kind", path) or None
 
 
 def is_folder(path: str) -> bool:
@@ -170,13 +167,7 @@ def stamp(path: str) -> str:
 
 
 def _stamp(path: str) -> str:
-    if is_remote(path):
-        return remote.stamp(path)
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return ""
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    return remote.stamp(path) if is_remote(path) else ask("stamp", path)
 
 
 def size(path: str) -> int:
@@ -188,12 +179,7 @@ def size(path: str) -> int:
 
 
 def _size(path: str) -> int:
-    if is_remote(path):
-        return remote.size(path)
-    try:
-        return os.stat(path).st_size
-    except (OSError, ValueError):
-        return 0
+    return remote.size(path) if is_remote(path) else int(ask("stamp", path).partition(":")[0] or 0)
 
 
 def list_folder(folder: str) -> Listing:
@@ -208,16 +194,7 @@ def list_folder(folder: str) -> Listing:
 
 
 def _local_entries(folder: str) -> list[tuple[str, bool]]:
-    try:
-        with os.scandir(folder) as found:
-            # Of a link that leads to itself, `DirEntry.is_dir` raises.
-            return [(entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in found]
-    except (PermissionError, ValueError):
-        return []
-    except OSError as error:
-        if error.errno not in _ABSENT:
-            raise StorageError(f"cannot list {folder}: {error.strerror}.") from error
-        return []
+    return [(name.removesuffix("/"), name.endswith("/")) for name in names_in(ask("entries", folder))]
 
 
 def walk(folder: str) -> Iterator[str]:
@@ -225,7 +202,7 @@ def walk(folder: str) -> Iterator[str]:
     visits: Counter[str] = Counter()
 
     def below(here: str, trail: tuple[str, ...]) -> Iterator[str]:
-        real = here if is_remote(here) else os.path.realpath(here)
+        real = here if is_remote(here) else ask("real_path", here)
         if any(f"{passed}{os.sep}".startswith(real.rstrip(os.sep) + os.sep) for passed in trail):
             return
         if len(trail) > _DEEPEST:
@@ -240,7 +217,7 @@ def walk(folder: str) -> Iterator[str]:
 
     yield from below(folder, ())
     if twice := [real for real, count in visits.items() if count > 1]:
-        warn(f"links under {folder} give {twice[0]} several names, and its files count under each.")
+        warn_of_data(f"links under {folder} give {twice[0]} several names, and its files count under each.")
 
 
 def expand(pattern: str) -> list[str]:
@@ -266,7 +243,7 @@ def _matches(pattern: str) -> list[str]:
     # Python's own `**` would follow a link to `.` round and round.
     if _split_at_zip(top)[0] or ("**" in pattern and not is_remote(pattern)):
         return matching(re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", pattern), list(walk(top)))
-    found = remote.matches(pattern) if is_remote(pattern) else glob.glob(pattern)
+    found = remote.matches(pattern) if is_remote(pattern) else names_in(ask("matches", pattern))
     return [match for match in found if _kind(match) != "directory"]
 
 
@@ -284,12 +261,13 @@ def open_file(path: str) -> IO[bytes]:
 
 
 def _open_local(path: str) -> IO[bytes]:
+    note_opening(path)
     try:
         return open(path, "rb")
     except ValueError:
         raise FileNotFoundError(path) from None
     except OSError as error:
-        if error.errno in _ABSENT:
+        if error.errno in ABSENT:
             raise FileNotFoundError(path) from None
         raise StorageError(f"cannot read {path}: {error.strerror}.") from error
 

@@ -16,6 +16,7 @@ NAMES = (
     "throughput",
     "large_inputs",
     "long_chats",
+    "device_resize",
     "kernels",
     "growth",
     "packing",

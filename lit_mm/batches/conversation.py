@@ -38,6 +38,7 @@ class PlannedConversation:
 
 class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
     has_tokens = True
+    resizes_on_device = True
 
     def __init__(self, setup: EntrySetup, chat_format: Callable[[], ChatFormat]) -> None:
         super().__init__(setup, chat_format)
@@ -54,6 +55,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             max_tiles=setup.max_tiles,
             template=setup.template,
             exact_pixels=setup.exact_pixels,
+            resize_on_device=setup.resize_on_device,
             training=setup.stage == "train",
             fixed_tiles=setup.traits.must_fit,
         )

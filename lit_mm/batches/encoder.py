@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import accumulate, islice
+from typing import cast
 
 import numpy as np
 from PIL import Image
@@ -19,7 +20,9 @@ from lit_mm.sources.headers import sized
 from lit_mm.text.masking import EMPTY_ANSWER, ImageText, Text, TextEncoder, Tokens, Written, with_strings
 from lit_mm.vision import rendering
 from lit_mm.vision.crop_cache import cached_crop
-from lit_mm.vision.decoding import Pixels
+from lit_mm.vision.decoding import Decoded, Pixels
+from lit_mm.vision.device_tiles import Tile, late_tiles
+from lit_mm.vision.geometry import Tiling, View
 
 MAX_TILES_PER_SAMPLE = 2048
 HUGE_TEXT = 200_000
@@ -69,6 +72,7 @@ class Encoder:
     training: bool = True
     fixed_tiles: bool = False
     """Never use fewer tiles to fit."""
+    resize_on_device: bool = False
     text: TextEncoder = field(init=False)
 
     def __post_init__(self) -> None:
@@ -236,12 +240,12 @@ class Encoder:
         prompt_cut = heads[:-1] != written[:-1] or tools != conversation.tools
         return Plan(tokens, seen, turns, question, answer, prompt_cut=prompt_cut)
 
-    def render(self, plan: Plan) -> list[Pixels]:
+    def render(self, plan: Plan) -> list[Tile]:
         if plan.tiles > MAX_TILES_PER_SAMPLE:
             raise BadSample(f"it has {plan.tiles:,} tiles, and the limit is {MAX_TILES_PER_SAMPLE:,}.")
         return [tile for seen in plan.pictures for tile in self._tiles(seen)]
 
-    def _tiles(self, seen: PictureView) -> list[Pixels]:
+    def _tiles(self, seen: PictureView) -> Sequence[Tile]:
         picture, view, tiling, family = seen.picture, seen.view, seen.tiling, self.chat_format.family
         red, green, blue = (int(255 * value) for value in family.layout.mean)
         fill, recolour = (red, green, blue), self.views.augmentation.recolour
@@ -255,23 +259,36 @@ class Encoder:
             tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)
             if tiles is not None and len(tiles) == tiling.count:
                 return tiles
+        if late := self._late_tiles(decoded, view, tiling, fill):
+            return late
         canvas = recolour(rendering.render(decoded, view, fill), seen.seed)
         tiles = rendering.cut(canvas, tiling)
-        if tiling.thumbnail and (self.views.augmentation.photometric or canvas.size < decoded.pixels.size):
+        of_canvas = self.views.augmentation.photometric or rendering.thumbnail_is_of_canvas(decoded, view)
+        if tiling.thumbnail and of_canvas:
             tiles.append(rendering.resize(canvas, tiling.tile))
         elif tiling.thumbnail:
             tiles.append(rendering.render(decoded, view.resized(*tiling.tile), fill))
         return tiles
 
-    def _frames(self, seen: PictureView, fill: tuple[int, int, int]) -> list[Pixels]:
-        view, frames = seen.staged if self.exact_pixels else seen.view, []
+    def _late_tiles(self, decoded: Decoded, view: View, tiling: Tiling, fill: rendering.Colour) -> list[Tile]:
+        """Empty where the worker is to make the tiles. Photometric steps need them there."""
+        if not self.resize_on_device or self.views.augmentation.photometric:
+            return []
+        return late_tiles(decoded, view, tiling, fill)
+
+    def _frames(self, seen: PictureView, fill: tuple[int, int, int]) -> Sequence[Tile]:
+        view = seen.staged if self.exact_pixels else seen.view
+        frames: list[Tile] = []
         for frame in seen.frames:
             frame = sized(frame) if frame.width is None else frame
             if frame.size != seen.picture.image.size:
                 raise BadSample(f"the frames {seen.picture.image} and {frame} of one clip differ in size.")
             decoded = rendering.load(frame, view, seen.picture.hidden, full_scale=self.exact_pixels)
-            frames.append(self.views.augmentation.recolour(rendering.render(decoded, view, fill), seen.seed))
-        return form_of(self.chat_format.family).exact_frames(frames, seen.tiling) if self.exact_pixels else frames
+            late = self._late_tiles(decoded, view, Tiling(view.size), fill)
+            frames += late or [self.views.augmentation.recolour(rendering.render(decoded, view, fill), seen.seed)]
+        if not self.exact_pixels:
+            return frames
+        return form_of(self.chat_format.family).exact_frames(cast(list[Pixels], frames), seen.tiling)
 
 
 def _sure_texts(turns: Iterable[Turn]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import product
 
 from lit_mm.errors import DataError
@@ -22,9 +23,16 @@ def _loose(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+@lru_cache(maxsize=256)
+def _own_names(root: str) -> tuple[str, str]:
+    name = _loose(posixpath.basename(root))
+    return name, name.removesuffix(".zip")
+
+
 @dataclass
 class _Folder:
     names: frozenset[str]
+    subfolders: list[str]
     _loose: dict[str, list[str]] = field(default_factory=dict)
 
     def spelling(self, name: str, any_ending: bool) -> str | None:
@@ -36,8 +44,9 @@ class _Folder:
                 self._loose.setdefault(_loose(real), []).append(real)
                 if is_image(real):
                     self._loose.setdefault(_loose(storage.stem(real)) + ".*", []).append(real)
-        bare = storage.stem(name) if is_image(name) else name
-        found = self._loose.get(_loose(name)) or (any_ending and self._loose.get(_loose(bare) + ".*")) or []
+        found = self._loose.get(_loose(name), [])
+        if any_ending and not found:
+            found = self._loose.get(_loose(storage.stem(name) if is_image(name) else name) + ".*", [])
         return found[0] if len(found) == 1 else None
 
 
@@ -46,6 +55,8 @@ class ImageFinder:
 
     def __init__(self) -> None:
         self._folders: dict[str, _Folder] = {}
+        self._holders: dict[tuple[str, str], tuple[str, _Folder] | None] = {}
+        """By a root and the folders in an image's name: the folder that they lead to, with its path."""
         self._last_root: dict[tuple[str, ...], str] = {}
         self.found = 0
         self.missing = 0
@@ -58,8 +69,11 @@ class ImageFinder:
     def _folder(self, path: str) -> _Folder:
         if path not in self._folders:
             files, folders = storage.list_folder(path)
-            self._folders[path] = _Folder(frozenset([*files, *folders]))
+            self._folders[path] = _Folder(frozenset([*files, *folders]), folders)
         return self._folders[path]
+
+    def subfolders(self, path: str) -> list[str]:
+        return self._folder(path).subfolders
 
     def _under(self, root: str, parts: Sequence[str], any_ending: bool) -> str | None:
         path = root
@@ -69,6 +83,21 @@ class ImageFinder:
                 return None
             path = storage.parent(path) if real == ".." else f"{path.rstrip('/')}/{real}"
         return path
+
+    def _as_named(self, name: str, roots: tuple[str, ...]) -> tuple[str, str] | None:
+        """The first thing that `look` tries, with the folder of each name resolved once. Gives folder and path."""
+        folders, _, file = name.rpartition("/")
+        if ":" in name or name.startswith("/") or file.startswith(".") or not file:
+            return None
+        for root in roots:
+            if (root, folders) not in self._holders:
+                path = self._under(root, [part for part in folders.split("/") if part not in ("", ".")], False)
+                self._holders[root, folders] = (path, self._folder(path)) if path else None
+            if (holder := self._holders[root, folders]) and (real := holder[1].spelling(file, False)):
+                self._last_root[roots] = root
+                self.used.add(root)
+                return holder[0], f"{holder[0].rstrip('/')}/{real}"
+        return None
 
     def look(self, name: str, roots: tuple[str, ...]) -> str | None:
         """The path of `name` under the first root that has it.
@@ -85,8 +114,7 @@ class ImageFinder:
         # Another ending is the last resort: masks are often named as their photos are.
         for any_ending, start in product((False, True), range(len(parts))):
             for root in roots:
-                own_name = _loose(posixpath.basename(root))
-                fits = not start or absolute or _loose(parts[start - 1]) in (own_name, own_name.removesuffix(".zip"))
+                fits = not start or absolute or _loose(parts[start - 1]) in _own_names(root)
                 if fits and (path := self._under(root, parts[start:], any_ending)):
                     self._last_root[roots] = root
                     self.used.add(root)
@@ -98,7 +126,7 @@ class ImageFinder:
         if not isinstance(name, str | int) or not str(name).strip():
             raise DataError(f"an image must be named by its path, not by {str(name)[:60]!r}.")
         text = str(name).strip().replace("\\", "/")
-        path = self.look(text, roots)
+        folder, path = self._as_named(text, roots) or (None, self.look(text, roots))
         if path is None:
             path = storage.join(self._last_root.get(roots, roots[0]), text)
             self.missing += 1
@@ -107,6 +135,6 @@ class ImageFinder:
                 self.searched.update((storage.parent(path), *roots))
         else:
             self.found += 1
-            if len(self.searched) < 256:
+            if folder not in self.searched and len(self.searched) < 256:
                 self.searched.add(storage.parent(path))
         return ImageRef(path, text, *(size or (None, None)))

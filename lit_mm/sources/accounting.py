@@ -13,6 +13,7 @@ from typing import Any
 from lit_mm.errors import ConfigError
 
 _MOST_NAMES = 200
+_MOST_REMEMBERED = 4096
 _OTHERS = "(further fields)"
 
 
@@ -29,6 +30,8 @@ class Ignore:
         self._files: dict[str, str] = {}
         self._fields: dict[str, str] = {}
         """By pattern, the first file and the first field that it hid."""
+        self._hidden: dict[str, bool] = {}
+        """By a field's path, whether it is hidden. Every record asks for the same few."""
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
@@ -48,9 +51,13 @@ class Ignore:
         return found
 
     def hides_field(self, path: str) -> bool:
+        if path in self._hidden:
+            return self._hidden[path]
         found = self._matching([path])
         for pattern in found:
             self._fields.setdefault(pattern, path)
+        if len(self._hidden) < _MOST_REMEMBERED:
+            self._hidden[path] = bool(found)
         return bool(found)
 
     def double_meanings(self) -> list[tuple[str, str, str]]:
@@ -136,6 +143,7 @@ class UnusedFields:
     def __init__(self, ignore: Ignore) -> None:
         self.counts: Counter[str] = Counter()
         self._ignore = ignore
+        self._ignored: set[str] = set()
 
     def add(self, value: object) -> None:
         """Count what is unread in a value that was `tracked`."""
@@ -151,7 +159,12 @@ class UnusedFields:
             elif isinstance(item, list) and _holds_containers(item):
                 pending += item
 
-    def name(self, path: str) -> None:
-        """Count one unused value, also one that no dict holds, such as a column of a label file."""
-        if not self._ignore.covers_part_of(path, "."):
-            self.counts[path if path in self.counts or len(self.counts) < _MOST_NAMES else _OTHERS] += 1
+    def name(self, path: str, count: int = 1) -> None:
+        """Count an unused value, also one that no dict holds, such as a column of a label file."""
+        if path in self.counts:
+            self.counts[path] += count
+        elif path in self._ignored or self._ignore.covers_part_of(path, "."):
+            if len(self._ignored) < _MOST_REMEMBERED:
+                self._ignored.add(path)
+        else:
+            self.counts[path if len(self.counts) < _MOST_NAMES else _OTHERS] += count

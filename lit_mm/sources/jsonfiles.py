@@ -11,7 +11,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.textfiles import open_text
 
 MAX_RECORD_CHARS = 64 << 20
-_DECODER = json.JSONDecoder(strict=False)
+DECODER = json.JSONDecoder(strict=False)
 _OPEN_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*\\?\Z', re.DOTALL)
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -49,7 +49,7 @@ class _Scanner:
     def value(self, limit: float) -> Any:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
+                value, end = DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 in_string = _OPEN_STRING.match(self.text, error.pos) is not None
                 cut_off = in_string or error.pos > len(self.text) - 16
@@ -78,21 +78,26 @@ class _Scanner:
 def read_values(path: str) -> Iterator[tuple[str, Any]]:
     """Each item of a JSON list, or each value of a JSON Lines file, with its place: `line 7` or `record 3`."""
     with open_text(path) as file:
-        scanner = _Scanner(file, path)
-        limit = float("inf")  # The first value may be a whole dataset.
-        count = 0
-        while scanner.next_char():
-            if not scanner.skip("["):
-                yield f"line {scanner.line}", scanner.value(limit)
-                scanner.skip(",")
-                limit = MAX_RECORD_CHARS
-                continue
-            while not scanner.skip("]"):
-                count += 1
-                yield f"record {count}", scanner.value(MAX_RECORD_CHARS)
-                if not scanner.skip(",") and scanner.next_char() != "]":
-                    ended = not scanner.next_char()
-                    raise scanner.error("the file ends inside a list; is it complete?" if ended else "expecting ','")
+        yield from values_in(file, path)
+
+
+def values_in(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
+    """As `read_values`, of a file that is open."""
+    scanner = _Scanner(file, path)
+    limit = float("inf")  # The first value may be a whole dataset.
+    count = 0
+    while scanner.next_char():
+        if not scanner.skip("["):
+            yield f"line {scanner.line}", scanner.value(limit)
+            scanner.skip(",")
+            limit = MAX_RECORD_CHARS
+            continue
+        while not scanner.skip("]"):
+            count += 1
+            yield f"record {count}", scanner.value(MAX_RECORD_CHARS)
+            if not scanner.skip(",") and scanner.next_char() != "]":
+                ended = not scanner.next_char()
+                raise scanner.error("the file ends inside a list; is it complete?" if ended else "expecting ','")
 
 
 def read_document(path: str) -> dict[str, Any]:
@@ -110,7 +115,7 @@ def first_value(path: str, chars: int = 1 << 20) -> Any:
         if "\n" not in head and storage.suffix(path) in (".jsonl", ".ndjson"):
             head += file.readline(64 * chars)
     try:
-        return _DECODER.raw_decode(head)[0]
+        return DECODER.raw_decode(head)[0]
     except (ValueError, RecursionError):
         return None
 
@@ -121,7 +126,7 @@ def first_wrapped(path: str, wrappers: tuple[str, ...]) -> Any:
         head = file.read(1 << 20)
     found = re.search(rf'"(?:{"|".join(wrappers)})"\s*:\s*\[\s*(?=\{{)', head)
     try:
-        return found and _DECODER.raw_decode(head, found.end())[0]
+        return found and DECODER.raw_decode(head, found.end())[0]
     except (ValueError, RecursionError):
         return None
 
@@ -132,7 +137,7 @@ def first_member(path: str) -> dict[str, Any] | None:
         head = file.read(1 << 20)
     found = re.match(r'[\s\ufeff]*\{\s*"([^"]*)"\s*:\s*(?=\{)', head)
     try:
-        return {found[1]: _DECODER.raw_decode(head, found.end())[0]} if found else None
+        return {found[1]: DECODER.raw_decode(head, found.end())[0]} if found else None
     except (ValueError, RecursionError):
         return None
 

@@ -1,6 +1,6 @@
 """Conversations as LLaVA, ShareGPT, LLaMA-Factory, ms-swift, TRL and the chat APIs write them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -8,19 +8,22 @@ from itertools import chain, islice
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
-from lit_mm.sources import jsonfiles, storage
+from lit_mm.sources import columnar, jsonfiles, storage
 from lit_mm.sources.doubts import doubt
 from lit_mm.sources.formats.chats.grounding import with_objects
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_of_turns, may_show_media, read_turns
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
+from lit_mm.sources.formats.chats.plain import pack_plain_chats
 from lit_mm.sources.formats.chats.released import with_released
 from lit_mm.sources.formats.chats.tools import read_tools
 from lit_mm.sources.formats.chats.turns import LITERAL, TurnReader, refuse_audio
 from lit_mm.sources.formats.chats.verdicts import is_desirable
 from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
 from lit_mm.sources.formats.vqa_images import check_no_unread_image
-from lit_mm.sources.records import Record, as_texts, read_records
+from lit_mm.sources.index.blocks import packed_values
+from lit_mm.sources.index.packed import PackedChats
+from lit_mm.sources.records import Record, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
 
 __all__ = ["LITERAL", "Llava", "chat_sample", "chat_samples", "is_chat", "is_surely_chat", "shows_media"]
@@ -46,7 +49,29 @@ class Llava(Reader):
         if source.is_folder:
             _note_mixed_layouts(source, files)
         for file in files:
-            yield from chain.from_iterable(source.each_record(file, partial(chat_samples, source, file)))
+            yield from _samples(source, file)
+
+    def read_packed(self, source: Source, files: Sequence[str]) -> Iterator[Sample | PackedChats]:
+        """As `read`, with the plain records of JSON files packed in bulk. A subclass's own `read` is not bypassed."""
+        if type(self).read is not Llava.read or source.columns:
+            yield from self.read(source, files)
+            return
+        if source.is_folder:
+            _note_mixed_layouts(source, files)
+        for file in files:
+            if storage.suffix(file) in columnar.SUFFIXES or not is_json(file):
+                yield from _samples(source, file)
+                continue
+            for place, value in packed_values(file, partial(pack_plain_chats, source.ignored.patterns)):
+                if isinstance(value, PackedChats):
+                    value.settle(source, file)
+                    yield value
+                else:
+                    yield from _samples(source, file, [(place, value)])
+
+
+def _samples(source: Source, file: str, parsed: Iterable[tuple[str, object]] | None = None) -> Iterator[Sample]:
+    return chain.from_iterable(source.each_record(file, partial(chat_samples, source, file), parsed))
 
 
 def _likeliest(source: Source, files: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from hashlib import blake2b
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,8 +27,10 @@ from lit_mm.samples import ImageRef, Sample, chat_features
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.doubts import doubts_about
-from lit_mm.sources.index.serialise import as_released, content_tag, pack
-from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash, unpack
+from lit_mm.sources.index.notes import supersede
+from lit_mm.sources.index.packed import PackedChats, PacksChats, name_hashes, storable
+from lit_mm.sources.index.serialise import as_released, content_tag, location, pack, tag_of_packed
+from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.stray_boxes import OUTSIDE, stray_objects
 from lit_mm.sources.unused_files import unused_files
@@ -66,6 +68,7 @@ def open_index(reader: Reader, source: Source, files: Sequence[str] | None = Non
         if not Index(path).is_current():
             remove_drafts(path)
             _build(reader, source, files, stamps, path)
+            supersede(path, reader, source, stamps)
     return Index(path)
 
 
@@ -113,8 +116,9 @@ def _build(reader: Reader, source: Source, files: Sequence[str], stamps: Mapping
         with replacing(blob) as blob_draft, open(blob_draft, "wb") as images:
             store = _ImageStore(blob, images)
             source.store, source.readable = store, store.readable
+            read = reader.read_packed if isinstance(reader, PacksChats) else reader.read
             with pa.ipc.new_stream(spool, _DRAFT_SCHEMA) as writer:
-                for batch in _with_progress(rows.batches(reader.read(source, files)), source.path):
+                for batch in _with_progress(rows.batches(read(source, files)), source.path):
                     writer.write_batch(batch)
             stored = [str(blob)] if images.tell() else []
             images.flush()
@@ -142,12 +146,14 @@ class _Fingerprints:
         self._corrected = False
 
     def add(self, batch: pa.RecordBatch) -> None:
-        pairs = list(zip(batch["content"].to_pylist(), batch["released_content"].to_pylist(), strict=True))
         self._released.update(batch["key_hash"].to_numpy().tobytes())
+        if batch["released_content"].null_count == batch.num_rows:
+            self._released.update(_end_to_end(batch["content"]))
+            return
+        pairs = list(zip(batch["content"].to_pylist(), batch["released_content"].to_pylist(), strict=True))
         self._released.update("".join(released or content for content, released in pairs).encode())
-        if corrected := [content for content, released in pairs if released]:
-            self._corrections.update("".join(corrected).encode())
-            self._corrected = True
+        self._corrections.update("".join(content for content, released in pairs if released).encode())
+        self._corrected = True
 
     @property
     def released(self) -> str:
@@ -156,6 +162,13 @@ class _Fingerprints:
     @property
     def corrections(self) -> str:
         return self._corrections.hexdigest() if self._corrected else ""
+
+
+def _end_to_end(texts: pa.LargeStringArray) -> pa.Buffer:
+    """The bytes of all the texts, which is how Arrow holds them."""
+    _, offsets, data = texts.buffers()
+    starts = np.frombuffer(offsets, np.int64)
+    return data[starts[texts.offset] : starts[texts.offset + len(texts)]]
 
 
 def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
@@ -183,12 +196,26 @@ class _Rows:
         self.doubts = source.doubts
         self._count = 0
 
-    def batches(self, samples: Iterator[Sample]) -> Iterator[pa.RecordBatch]:
-        samples = iter(samples)
-        while rows := [self._row(sample) for sample in islice(samples, ROWS_PER_BATCH)]:
-            batch = pa.record_batch(list(map(list, zip(*rows, strict=True))), schema=_DRAFT_SCHEMA)
+    def batches(self, samples: Iterable[Sample | PackedChats]) -> Iterator[pa.RecordBatch]:
+        rows = chain.from_iterable(
+            self._packed_rows(item) if isinstance(item, PackedChats) else [self._row(item)] for item in samples
+        )
+        while columns := list(zip(*islice(rows, ROWS_PER_BATCH), strict=True)):
+            batch = pa.record_batch(columns, schema=_DRAFT_SCHEMA)
             self.key_hashes.append(batch["key_hash"].to_numpy().copy())
             yield batch
+
+    def _packed_rows(self, chats: PackedChats) -> list[tuple[Any, ...]]:
+        """As `_row` of each. They have no objects, nothing to doubt, and nothing that the release read otherwise."""
+        self._count += len(chats.rows)
+        images = list(filter(None, chats.images))
+        self._note_files(images)
+        self.absent -= {"turns", "images"} if images else {"turns"}
+        rows = []
+        for (key, key_hash, content, file_hash, name_hash, size), image in zip(chats.rows, chats.images, strict=True):
+            locations, place = (f"[{location(image)}]", place_hash(image)) if image else ("[]", 0)
+            rows.append((key, key_hash, content, locations, file_hash, name_hash, place, size, (), (), (), (), None))
+        return rows
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)
@@ -199,9 +226,8 @@ class _Rows:
         self.chat_features.update(chat_features(sample.turns))
         hashes = 0, 0, 0
         if image := _first_file(sample):
-            hashes = stable_hash(storage.stem(_name(sample))), stable_hash(_name(sample)), place_hash(image)
-        key = str(released.key) or _name(released) + content_tag(released)
-        key = key.encode("utf-8", "backslashreplace").decode()
+            hashes = *name_hashes(_name(sample)), place_hash(image)
+        key = storable(str(released.key) or _name(released) + content_tag(released))
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
         texts += [turn.text for turn in sample.turns if turn.role == "assistant"][-1:]
         size = max(*map(len, texts), sum(len(word.text) + 1 for word in sample.words), 24 * len(sample.objects))
@@ -215,12 +241,15 @@ class _Rows:
             None if released_content == content else released_content,
         )
 
+    def _note_files(self, files: Sequence[ImageRef]) -> None:
+        archived = [file for file in files if file.span or ".zip" in file.path.lower()]
+        self.archives.update([storage.archive_of(file.path, file.span) for file in archived])
+        if not self.source.is_file:
+            self.media.update([file.path for file in files])
+
     def _look_at(self, sample: Sample) -> None:
         self._count += 1
-        files = *sample.images, *sample.parallels, *(video.file for video in sample.videos)
-        self.archives.update(storage.archive_of(file.path, file.span) for file in files)
-        if not self.source.is_file:
-            self.media.update(file.path for file in files)
+        self._note_files([*sample.images, *sample.parallels, *(video.file for video in sample.videos)])
         for item in stray_objects(sample):
             self.source.leave_out(
                 OUTSIDE, f"{self._place(sample)}, {item.category or 'a box'} at {list(item.box or ())}"
@@ -283,7 +312,7 @@ class _UniqueKeys:
         keys = batch["key"].to_pylist()
         for row in rows:
             content = batch["released_content"][int(row)].as_py() or batch["content"][int(row)].as_py()
-            tag = content_tag(unpack("", content))
+            tag = tag_of_packed(content)
             key = keys[row].removesuffix(tag) + tag
             self.seen[key] += 1
             keys[row] = key if self.seen[key] == 1 else f"{key}-{self.seen[key]}"

@@ -3,15 +3,18 @@
 import dataclasses
 import json
 import unicodedata
+from collections.abc import Iterable, Mapping
+from json.encoder import encode_basestring_ascii as _quoted
 from operator import attrgetter
 from typing import Any
 
 from lit_mm.samples import ImageRef, Message, Sample, Video
 from lit_mm.seeding import stable_hash
-from lit_mm.sources.index.table import NESTED
+from lit_mm.sources.index.table import NESTED, unpack
 
+_NOT_CONTENT = "path", "key", "span", "as_released"
 _DEFAULTS = {
-    kind: [(item.name, item.default) for item in dataclasses.fields(kind)]
+    kind: [(item.name, item.default) for item in dataclasses.fields(kind) if item.name not in _NOT_CONTENT]
     for kind in (Sample, ImageRef, Video, *NESTED.values())
 }
 _LATER_FIELDS = ("tools", "options", "correct", "hint", "rejected")
@@ -21,34 +24,37 @@ _later_turn_fields = attrgetter("loss", "reasoning", "calls", "call_id", "tool_n
 _NO_LATER_TURN_FIELDS = _later_turn_fields(Message("", ""))
 
 
-def to_plain(value: Any) -> dict[str, Any]:
+def _without_location(value: Any) -> dict[str, Any]:
     """The fields of a record that are not at their defaults."""
+    if (defaults := _DEFAULTS.get(type(value))) is None:
+        return value.tolist()  # A user's reader may hand over numpy numbers.
     return {
         name: item
-        for name, default in _DEFAULTS[type(value)]
-        if (item := getattr(value, name)) != default and item != {}
+        for name, default in defaults
+        if (item := getattr(value, name)) is not default and item != default and item != {}
     }
 
 
-def _without_location(value: Any) -> dict[str, Any]:
-    if type(value) not in _DEFAULTS:
-        return value.tolist()  # A user's reader may hand over numpy numbers.
-    plain = to_plain(value)
-    plain.pop("path", None)
-    plain.pop("key", None)
-    plain.pop("span", None)
-    plain.pop("as_released", None)
-    return plain
-
-
 _ENCODER = json.JSONEncoder(default=_without_location, separators=(",", ":"), check_circular=False)
+_TAG_ENCODER = json.JSONEncoder(default=_without_location, ensure_ascii=False, check_circular=False)
 
 
 def pack(sample: Sample) -> tuple[str, str]:
     """The sample's content, which is the same wherever the dataset lies, and the locations of its images."""
     files = (*sample.images, *(video.file for video in sample.videos), *sample.parallels)  # In the order of the fields.
-    locations = [[image.path, image.span] for image in files]
-    return _ENCODER.encode(sample), _ENCODER.encode(locations)
+    return _ENCODER.encode(sample), f"[{','.join([location(image) for image in files])}]"
+
+
+def location(image: ImageRef) -> str:
+    return f"[{_quoted(image.path)},{'null' if image.span is None else _ENCODER.encode(image.span)}]"
+
+
+def pack_chat(image: str, turns: Iterable[tuple[str, str]], fields: Mapping[str, object]) -> str:
+    """The content that `pack` gives for an image's name, roles with their texts, and fields, without their `Sample`."""
+    shown = f'"images":[{{"name":{_quoted(image)}}}],' if image else ""
+    said = ",".join([f'{{"role":"{role}","text":{_quoted(text)}}}' for role, text in turns])
+    beside = f',"fields":{_ENCODER.encode(fields)}' if fields else ""
+    return f'{{{shown}"turns":[{said}]{beside}}}'
 
 
 def as_released(sample: Sample) -> Sample:
@@ -65,7 +71,19 @@ def as_released(sample: Sample) -> Sample:
 def content_tag(sample: Sample) -> str:
     """For keys: a hash of what the sample says, which an added column or a re-saved file leaves as it is."""
     bare = tuple(ImageRef("", image.name) for image in sample.images)
-    text = json.dumps(
-        dataclasses.replace(sample, images=bare, fields={}), default=_without_location, ensure_ascii=False
-    )
-    return f"#{stable_hash(unicodedata.normalize('NFC', text)):016x}"
+    return _tag(dataclasses.replace(sample, images=bare, fields={}))
+
+
+def tag_of_packed(content: str) -> str:
+    """The `content_tag` of the sample that was packed as `content`."""
+    if ":[]" in content:  # A reader's empty list, which unpacks to a default and is then left out.
+        return content_tag(unpack("", content))
+    values = json.loads(content)
+    values.pop("fields", None)
+    if "images" in values:
+        values["images"] = [{"name": image["name"]} if "name" in image else {} for image in values["images"]]
+    return _tag(values)
+
+
+def _tag(said: object) -> str:
+    return f"#{stable_hash(unicodedata.normalize('NFC', _TAG_ENCODER.encode(said))):016x}"

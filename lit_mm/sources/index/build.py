@@ -275,7 +275,7 @@ class _Rows:
             missing_images=finder.missing,
             first_missing=finder.first_missing,
             image_roots=[*sorted(finder.used)[:64], *stored],
-            watched={folder: storage.stamp(folder) for folder in sorted(finder.searched)},
+            watched={folder: storage.stamp(folder) for folder in sorted(finder.searched)} | source.witness.opened,
             left_out=source.left_out,
             corrections=fingerprints.corrections,
             unused_fields=dict(source.unused.counts),
@@ -283,6 +283,7 @@ class _Rows:
             idle_ignores=[pattern for pattern in source.ignored.patterns if pattern not in source.ignored.matched],
             doubts=self.doubts,
             supercategories=source.supercategories,
+            warnings=list(source.witness.warnings),
             archives={path: self.stamps.get(path) or storage.stamp(path) for path in filter(None, self.archives)},
         )
 

@@ -23,6 +23,7 @@ NAMES = (
     "fewshot",
     "copies",
     "episodes",
+    "layout",
     "planning",
     "fidelity",
     "family_speed",

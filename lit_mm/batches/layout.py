@@ -14,7 +14,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import InputLayout
 from lit_mm.fewshot.references import Reference
 from lit_mm.results import Skipped
-from lit_mm.samples import Box, ImageRef, Object, Sample
+from lit_mm.samples import Box, ImageRef, Object, Sample, hull
 from lit_mm.seeding import generator
 from lit_mm.tasks.layout import Layout
 from lit_mm.vision import rendering
@@ -22,12 +22,14 @@ from lit_mm.vision.augmentation import speaks_of_sides
 from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.crops import object_view
 from lit_mm.vision.decoding import Pixels
-from lit_mm.vision.geometry import View, scaling
+from lit_mm.vision.geometry import View, scaling, transform
 from lit_mm.vision.masks import mask_of
 
 _BLACK = 0, 0, 0
 _DRAWS = 20
 _CROPS_ON_A_CARD = 12
+_REACH = 8
+"""Rendering reads fewer decoded pixels than this beyond a view's window."""
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ class LayoutProducer(Producer[PlannedScene, Scene, LayoutBatch]):
     def _crop(self, reference: Reference) -> Pixels:
         image, side = reference.image, self.task.instance_size
         view = object_view(image.size, reference.object, (side, side))
-        return cached_crop(image, view, reference.hidden, _BLACK)
+        return cached_crop(image, view, _near(reference.hidden, view), _BLACK)
 
     def _parallel(self, image: ImageRef, planned: PlannedScene) -> torch.Tensor:
         """It covers the same ground as the sample's image, maybe at another resolution."""
@@ -205,6 +207,16 @@ class LayoutProducer(Producer[PlannedScene, Scene, LayoutBatch]):
         view = replace(planned.view, matrix=planned.view.matrix @ scaling(x, y))
         hidden = [(x0 / x, y0 / y, x1 / x, y1 / y) for x0, y0, x1, y1 in planned.sample.hidden]
         return self._normalised(rendering.render(rendering.load(image, view, hidden), view, _BLACK))
+
+
+def _near(boxes: Sequence[Box], view: View) -> Sequence[Box]:
+    """Those that can touch a pixel that the view reads. Painting all of them for each crop would be quadratic."""
+    if not boxes:
+        return boxes
+    x0, y0, x1, y1 = hull(transform(np.linalg.inv(view.matrix), view.window))
+    reach = _REACH * max(1.0, max(x1 - x0, y1 - y0) / min(view.size))
+    x0, y0, x1, y1 = x0 - reach, y0 - reach, x1 + reach, y1 + reach
+    return [box for box in boxes if box[0] < x1 and box[2] > x0 and box[1] < y1 and box[3] > y0]
 
 
 def _stretched(image: torch.Tensor) -> Pixels:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from lit_mm.fewshot.manifest import key_of
 from lit_mm.fewshot.pools import Pool
+from lit_mm.fewshot.reading import ObjectReader
 from lit_mm.fewshot.shots import instance_hashes
 from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample
-from lit_mm.sources.headers import measure
 from lit_mm.sources.index.table import place_hash
 
 Candidates = Mapping[str, Sequence[NDArray[np.int64]]]
@@ -44,8 +44,7 @@ class Reference:
 class References(Sequence[Reference]):
     """One category's. It holds only numbers, and reads a sample when it is asked for one."""
 
-    pools: Sequence[Pool]
-    adjust: Callable[[Sample], Sample] | None
+    reader: ObjectReader
     places: NDArray[np.int64]
     """(references, 3): pool, row, and the object's number in its sample."""
     images: NDArray[np.uint64]
@@ -66,9 +65,24 @@ class References(Sequence[Reference]):
         if isinstance(number, slice):
             return [self[at] for at in range(len(self))[number]]
         pool, row, ordinal = self.places[number].tolist()
-        sample = measure(self.pools[pool].index[row])
-        hidden = self.adjust(sample).hidden if self.adjust else ()
-        return Reference(key_of(self.pools, pool, row), sample.image, sample.objects[ordinal], hidden)
+        return Reference(key_of(self.reader.pools, pool, row), *self.reader.read(pool, row, ordinal))
+
+    @cached_property
+    def _by_image(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
+        """The images in order, and the number of the reference at each place."""
+        order = np.argsort(self.images, kind="stable")
+        return self.images[order], order
+
+    def draw(self, count: int, rng: Generator, avoid: ImageRef | None) -> list[Reference]:
+        """It draws places among the references of other images without listing those, as they can be millions."""
+        (images, numbers), image = self._by_image, np.uint64(place_hash(avoid) if avoid else 0)
+        avoided = numbers[images.searchsorted(image) : images.searchsorted(image, "right")]
+        if len(avoided) == len(self):
+            avoided = avoided[:0]
+        others = len(self) - len(avoided)
+        drawn = rng.choice(others, min(count, others), replace=False)
+        others_before = avoided - np.arange(len(avoided))
+        return [self[number] for number in (drawn + others_before.searchsorted(drawn, "right")).tolist()]
 
 
 class ReferenceTable(Mapping[str, References]):
@@ -86,7 +100,7 @@ class ReferenceTable(Mapping[str, References]):
         self.categories, self.novel = tuple(candidates), frozenset(novel)
         self.k_shot = k_shot
         """None outside a few-shot phase."""
-        self._table = {}
+        self._table, reader = {}, ObjectReader(pools, adjust)
         allowed = [~np.isin(pool.path_hash, barred) for pool in pools]
         for category, per_pool in candidates.items():
             parts = []
@@ -100,7 +114,7 @@ class ReferenceTable(Mapping[str, References]):
             visible = order[sides[order] >= min_size]
             order = visible if len(visible) else order
             if len(order):
-                self._table[category] = References(pools, adjust, places[order], images[order])
+                self._table[category] = References(reader, places[order], images[order])
 
     def __getitem__(self, category: str) -> References:
         return self._table[category]
@@ -116,9 +130,4 @@ class ReferenceTable(Mapping[str, References]):
 
     def draw(self, category: str, count: int, rng: Generator, avoid: ImageRef | None = None) -> list[Reference]:
         """Up to `count` different references, none from the image to `avoid` unless the category has no other."""
-        if category not in self._table:
-            return []
-        references = self._table[category]
-        others = np.flatnonzero(references.images != np.uint64(place_hash(avoid) if avoid else 0))
-        others = others if len(others) else np.arange(len(references))
-        return [references[int(number)] for number in rng.choice(others, min(count, len(others)), replace=False)]
+        return self._table[category].draw(count, rng, avoid) if category in self._table else []

@@ -177,9 +177,10 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         return self._the_pipeline.counts()
 
     def _process(self) -> Process:
-        if self.trainer is None:
+        if (trainer := self.trainer) is None:
             return Process.current()
-        return Process(self.trainer.global_rank, self.trainer.world_size, Path(self.trainer.default_root_dir))
+        folder, on_cpu = Path(trainer.default_root_dir), trainer.strategy.root_device.type == "cpu"
+        return Process(trainer.global_rank, trainer.world_size, folder, trainer.num_devices, on_cpu)
 
     def _running_trainer(self) -> Trainer | None:
         """`self.trainer` stays set after a run."""

@@ -87,7 +87,7 @@ class TakesArguments:
         fewshot: Mapping[str, Any] | FewShot | None = None,
         batch_size: int = Options.batch_size,
         eval_batch_size: int | None = Options.eval_batch_size,
-        num_workers: int = Options.num_workers,
+        num_workers: int | None = Options.num_workers,
         max_length: int = Options.max_length,
         packing: bool = Options.packing,
         seed: int = Options.seed,
@@ -125,6 +125,7 @@ class TakesArguments:
             batch_size: Rows per device.
             eval_batch_size: Rows per device outside training. Default: `batch_size`.
             num_workers: The processes that make each loader's batches. They change no batch.
+                Default: one for each CPU that this rank has to spare, up to 8.
             max_length: Tokens per row, image tokens included.
             packing: Put several training samples in each row.
             seed: Decides order, prompts and augmentation in training. Evaluation does not use it.

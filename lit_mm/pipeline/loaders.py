@@ -4,6 +4,7 @@ They are no DataLoaders, so a trainer adds no sampler of its own, which would re
 """
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -14,13 +15,22 @@ import torch.distributed as dist
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
+from lit_mm.cache.holds import RENEW_SECONDS, renew_holds
 from lit_mm.console import show
 from lit_mm.errors import ConfigError, warn
+from lit_mm.pipeline.allowance import Allowance
+from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.progress import Progress, identity_of
 from lit_mm.pipeline.shared_costs import SharedCosts
+from lit_mm.pipeline.waiting import WaitWatch
 from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingBatch, TrainingBatches, TrainingStream
 from lit_mm.pipeline.workers import Workers
 from lit_mm.stream.lanes import Cursor, Topology
+
+
+def workers_for(options: Options, allowance: Allowance) -> Workers:
+    """The automatic number is never put among the run's options, so no checkpoint takes it to another machine."""
+    return Workers.of(replace(options, num_workers=allowance.workers(options)))
 
 
 class TrainLoader:
@@ -36,6 +46,7 @@ class TrainLoader:
         topology: Topology,
         observe: Callable[[AnyBatch], None],
         prints_first_batch: bool,
+        allowance: Allowance,
     ) -> None:
         self.topology, self._stream = topology, stream
         self.progress = self._at_the_beginning()
@@ -44,7 +55,9 @@ class TrainLoader:
         self.outdated = False
         """True once the pipeline has loaded a state that this loader cannot follow."""
         self._options, self._observe = stream.options, observe
-        self._workers, self._prints_next_batch = Workers.of(stream.options), prints_first_batch
+        self._workers, self._prints_next_batch = workers_for(stream.options, allowance), prints_first_batch
+        self._watch = WaitWatch(self._workers, allowance, topology.accumulation, speaks=topology.rank == 0)
+        self._renewal = _Renewal()
         # The finalizer holds this list too. As part of a garbage cycle, the DataLoader's queues would die before it
         # could use them to stop its workers, and it would wait 5 s for each.
         self._running: list[Iterator[TrainingBatch]] = []
@@ -68,8 +81,9 @@ class TrainLoader:
             )
         _check_ranks(self.topology.ranks)
         # Workers that fail are not put back, so the next call starts new ones at the cursor.
-        running = self._running.pop() if self._running else self._workers.run(self._batches())
-        batch, cursors = next(running)
+        with self._watch.waiting(first=not self._running):
+            running = self._running.pop() if self._running else self._workers.run(self._batches())
+            batch, cursors = next(running)
         self._running.append(running)
         self.progress.batches += 1
         if self._options.packing:
@@ -78,6 +92,7 @@ class TrainLoader:
             show(description)
         self._prints_next_batch = False
         self._observe(batch)
+        self._renewal.if_due()
         return cast(Batch, batch)
 
     def _batches(self) -> TrainingBatches:
@@ -139,9 +154,23 @@ class EvalLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         _check_ranks(self._batches.topology.ranks)
+        renewal = _Renewal()
         for batch in self._workers.run(self._batches):
             self._observe(batch)
+            renewal.if_due()
             yield cast(Batch, batch)
+
+
+class _Renewal:
+    """Shows other machines that this job still needs its part of a shared cache."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def if_due(self) -> None:
+        if time.monotonic() - self._last > RENEW_SECONDS:
+            self._last = time.monotonic()
+            renew_holds()
 
 
 _inherited: list[object] = []

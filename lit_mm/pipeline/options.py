@@ -13,7 +13,7 @@ from lit_mm.text.codecs import Codec
 class Options:
     batch_size: int = 4
     eval_batch_size: int | None = None
-    num_workers: int = 2
+    num_workers: int | None = None
     max_length: int = 2048
     packing: bool = False
     seed: int = 0
@@ -44,7 +44,8 @@ class Options:
         for name in ("eval_batch_size", "max_tiles", "max_row_tiles", "steps_per_epoch"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
-        check_count("num_workers", self.num_workers, 0)
+        if self.num_workers is not None:
+            check_count("num_workers, unless it is null to suit the machine,", self.num_workers, 0)
         check_count("seed", self.seed, 0)
         check_positive("temperature", self.temperature)
         check_share("error_budget", self.error_budget)

@@ -19,17 +19,17 @@ from lit_mm.families.family import Family
 from lit_mm.families.registry import AS_RELEASED, FAMILIES, kind_for
 from lit_mm.fewshot.manifest import write_manifest
 from lit_mm.fewshot.study import Study
+from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.arguments import Arguments, TakesArguments
 from lit_mm.pipeline.counts import SampleCounts
 from lit_mm.pipeline.datasets import Datasets, open_datasets, warn_of_overlap
 from lit_mm.pipeline.entry import STAGES
-from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
+from lit_mm.pipeline.loaders import EvalLoader, TrainLoader, workers_for
 from lit_mm.pipeline.overview import show_audit, show_entries
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, open_entries
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingStream
-from lit_mm.pipeline.workers import Workers
 from lit_mm.results import Prediction
 from lit_mm.stream.lanes import Topology
 
@@ -54,6 +54,13 @@ class Process:
     ranks: int = 1
     folder: Path | None = None
     """Serves where `run_dir` is not set."""
+    ranks_on_node: int | None = None
+    on_cpu: bool | None = None
+    """Whether the model is. These two help to choose the number of workers."""
+
+    @property
+    def allowance(self) -> Allowance:
+        return Allowance.here(self.ranks, self.ranks_on_node, self.on_cpu)
 
     @classmethod
     def current(cls) -> "Process":
@@ -190,9 +197,8 @@ class Pipeline(TakesArguments):
         if self._loader is None or self._loader.topology != topology:
             self._refuse_to_lose_the_place(topology)
             count = partial(self._counts["train"].add, folder=self._folder(process))
-            loader = TrainLoader(
-                self._stream, topology, count, prints_first_batch=process.rank == 0 and not self._counts["train"].drawn
-            )
+            prints_first_batch = process.rank == 0 and not self._counts["train"].drawn
+            loader = TrainLoader(self._stream, topology, count, prints_first_batch, process.allowance)
             if self._place is not None:
                 loader.load_state_dict(self._place)
             self._loader = loader
@@ -235,7 +241,8 @@ class Pipeline(TakesArguments):
         self.show_overview(process, accumulation=None)
         self.write_manifest(process)
         topology = Topology(self.options.eval_batch_size or self.options.batch_size, process.rank, process.ranks)
-        workers, count = Workers.of(self.options), partial(self._counts[stage].add, folder=self._folder(process))
+        workers = workers_for(self.options, process.allowance)
+        count = partial(self._counts[stage].add, folder=self._folder(process))
         return {
             name: EvalLoader(EvaluationBatches(entry, topology), workers, count)
             for name, entry in self.entries[stage].items()

@@ -21,7 +21,7 @@ from lit_mm.seeding import stable_hash
 if sys.platform != "win32":
     import fcntl
 
-FOLDER = "holds"
+FOLDER, TURN = "holds", "turn"
 FRESH_SECONDS = 7 * 24 * 3600
 """For so long after it was renewed, the hold of a killed job on another machine still counts."""
 RENEW_SECONDS = 3600
@@ -126,7 +126,7 @@ def _opened(file: Path) -> int:
 @contextmanager
 def _turn(root: Path, alone: bool) -> Iterator[None]:
     (root / FOLDER).mkdir(parents=True, exist_ok=True)
-    descriptor = _opened(root / FOLDER / "turn")
+    descriptor = _opened(root / FOLDER / TURN)
     try:
         with suppress(OSError):
             _lock(descriptor, alone, wait=True)

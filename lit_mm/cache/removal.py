@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lit_mm.cache.holds import is_held, is_locked, no_new_holds
+from lit_mm.cache.holds import FOLDER, is_alive, is_held, is_locked, no_new_holds
 
 
 def mapped_files(root: Path) -> set[Path]:
@@ -20,7 +20,11 @@ def mapped_files(root: Path) -> set[Path]:
 
 
 def is_in_use(files: Sequence[Path], mapped: Collection[Path]) -> bool:
-    return any(file in mapped or is_held(file) or (file.suffix == ".lock" and is_locked(file)) for file in files)
+    """For the files of one item."""
+    if files[0].parent.name == FOLDER:
+        return is_alive(files[0])
+    locks = (file for file in files if file.suffix == ".lock" or file.parent.name == "feature_locks")
+    return any(file in mapped for file in files) or is_held(files[0]) or any(map(is_locked, locks))
 
 
 def remove_unless_in_use(files: Sequence[Path], mapped: Collection[Path]) -> bool:

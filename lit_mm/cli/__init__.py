@@ -21,6 +21,7 @@ COMMANDS = {
     "chat": "ask a checkpoint about an image",
     "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",
+    "cache": "show what is in the cache, or prune it",
 }
 _TAKE_SETTINGS = ("train", "check", "verify", "preview")
 

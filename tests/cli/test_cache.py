@@ -1,0 +1,241 @@
+import contextlib
+import gc
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import time
+
+import pyarrow as pa
+import pytest
+from filelock import FileLock
+
+from lit_mm import Pipeline
+from lit_mm.cache import cache_folder, holds, lock_for, trim_cache
+from lit_mm.fewshot.memo import remembered
+from lit_mm.inspection.cache_kinds import KINDS
+from lit_mm.sources.formats.hf import saved_copy
+from lit_mm.sources.opening import open_source
+from lit_mm.sources.source import Source
+from lit_mm.sources.storage import remote
+from tests.support import ROOT, chat, coco, command, refusal, write_json
+
+FORK, DAY = multiprocessing.get_context("fork"), 24 * 3600
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def chats(path, count):
+    return write_json(path, [chat("q", f"answer {number}", id=number) for number in range(count)])
+
+
+def opened(path, **settings):
+    return open_source(Source(str(path), **settings))[2]
+
+
+def indexed(path, **settings):
+    """The file of an index that nothing uses any more."""
+    file = opened(path, **settings).path
+    gc.collect(1)
+    return file
+
+
+def files_in(folder):
+    found = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {os.path.relpath(path, folder) for path in found} - {"holds/turn"}
+
+
+def age(folder, days):
+    for name in files_in(folder):
+        os.utime(folder / name, (time.time() - days * DAY,) * 2, follow_symlinks=False)
+
+
+@contextlib.contextmanager
+def job(begin, then=lambda _: None):
+    """A process that has done `begin` when the block starts, and must succeed at `then` after it."""
+    ours, theirs = FORK.Pipe()
+
+    def work():
+        kept = begin()
+        theirs.send("begun")
+        theirs.recv()
+        then(kept)
+
+    process = FORK.Process(target=work, daemon=True)
+    process.start()
+    theirs.close()
+    assert ours.recv() == "begun"
+    yield process
+    if process.is_alive():
+        ours.send("go on")
+        process.join()
+        assert process.exitcode == 0
+
+
+def test_a_new_index_supersedes_only_that_of_the_same_source_and_settings(tmp_path, cache):
+    path = chats(tmp_path / "a.json", 2)
+    others = {indexed(chats(tmp_path / "b.json", 2)), indexed(path, ignore=["x"])}
+    earlier = [indexed(chats(path, count)) for count in (3, 4, 5)]
+    assert set(cache.glob("index/*.arrow")) == {*others, earlier[-1]}
+    assert not [name for name in files_in(cache / "index") if name.startswith((earlier[0].stem, earlier[1].stem))]
+
+
+def test_a_running_job_can_still_open_an_index_that_was_superseded_and_pruned(tmp_path, cache):
+    path = chats(tmp_path / "a.json", 2)
+    file = indexed(path)
+    unread = type(opened(path))  # As a rank's workers get it: a path that is opened later.
+
+    def read(index):
+        assert index[1].turns[1].text == "answer 1"
+
+    with job(lambda: unread(file), read):
+        assert len(opened(chats(path, 3))) == 3
+        assert "in use" in command("cache") and "that running jobs use" in command("cache", "prune", "--all")
+    command("cache", "prune")
+    assert not file.exists()
+
+
+def test_a_killed_job_holds_nothing_here_and_for_a_week_on_another_machine(tmp_path, cache):
+    def killed_with(path):
+        with job(lambda: opened(path)) as process:
+            process.kill()
+            process.join()
+
+    killed_with(chats(tmp_path / "a.json", 2))
+    command("cache", "prune", "--all")
+    assert files_in(cache) == set()
+
+    killed_with(tmp_path / "a.json")
+    (hold,) = cache.glob("holds/index.*")
+    hold.rename(hold.with_suffix("." + "0" * 16))
+    for days, left in ((6, 1), (8, 0)):
+        age(cache, days)
+        command("cache", "prune", "--all")
+        assert len(list(cache.glob("index/*.arrow"))) == left
+
+
+def test_a_long_run_renews_its_holds(tmp_path, cache, monkeypatch):
+    entry = coco(tmp_path, {1: [("cat", [0, 0, 20, 20])]}) | {"task": {"name": "layout", "size": 8, "instance_size": 8}}
+    loader = Pipeline(train={"a": entry}, num_workers=0).train_loader()
+    age(cache, 30)
+    monkeypatch.setattr("lit_mm.pipeline.loaders.RENEW_SECONDS", -1)
+    loader.next_batch()
+    (hold,) = cache.glob("holds/index.*")
+    assert time.time() - hold.stat().st_mtime < holds.FRESH_SECONDS
+
+
+def test_an_index_without_a_note_is_outdated_but_stays_while_a_job_maps_or_builds_it(tmp_path, cache):
+    file = indexed(chats(tmp_path / "a.json", 2))
+    file.with_suffix(".about").unlink()
+    assert re.search(r"2 samples.*outdated: of another version", command("cache"))
+    for begin in (lambda: pa.memory_map(str(file)), lambda: (lock := FileLock(f"{file}.lock"), lock.acquire())):
+        with job(begin):
+            command("cache", "prune")
+            assert file.exists()
+    command("cache", "prune")
+    assert files_in(cache) == set()
+
+
+def test_pruning_takes_what_is_outdated_and_with_an_age_what_was_not_used(tmp_path, cache):
+    files = {name: indexed(chats(tmp_path / f"{name}.json", 2)) for name in ("gone", "changed", "idle", "used")}
+    (tmp_path / "gone.json").unlink()
+    chats(tmp_path / "changed.json", 3)
+    age(cache, 10)
+    indexed(tmp_path / "used.json")
+    shown = command("cache")
+    assert re.search(r"gone.json: 2 samples +outdated: its source is gone", shown)
+    assert re.search(r"changed.json: 2 samples +outdated: its files have changed", shown)
+    assert re.search(rf"idle.json: 2 samples +1 +[\d.]+ kB +{time.localtime(time.time() - 10 * DAY).tm_year}-", shown)
+    for options, left in (
+        (["--all", "--dry-run"], list(files)),
+        ([], ["idle", "used"]),
+        (["--older-than", 11], ["idle", "used"]),
+        (["--older-than", 9], ["used"]),
+        (["--all"], []),
+    ):
+        command("cache", "prune", *options)
+        assert [name for name, file in files.items() if file.exists()] == left
+
+
+class Rows:
+    _fingerprint = "0123456789abcdef"
+
+    def to_parquet(self, path):
+        with open(path, "wb") as file:
+            file.write(b"PAR1")
+
+
+def fill(folder):
+    """By the real writers, but for those that need a model or the Hub."""
+    task = {"name": "layout", "size": 8, "instance_size": 8}
+    entry = coco(folder, {1: [("cat", [0, 0, 20, 20])]}, size=(256, 256)) | {"task": task}
+    Pipeline(train={"a": entry}, num_workers=0, batch_size=1).train_loader().next_batch()
+    saved_copy(Rows(), None)
+    remote.read_bytes(f"file://{entry['path']}", None)
+    with remembered("hashes") as known, lock_for(cache_folder("locks") / ("a" * 15)):
+        known[1] = b"x"
+    (cache_folder("features") / f"{'a' * 64}.v1").write_bytes(b"x")
+    (cache_folder("features") / f".{'b' * 64}.v1.77.partial").write_bytes(b"x")
+    (cache_folder("feature_locks") / "aa").touch()
+    (cache_folder("hashes") / ("a" * 64)).write_text("b" * 64)
+    write_json(cache_folder("packing") / f"{'a' * 16}.json", {"version": 1, "fault": ""})
+    (demo := cache_folder("demo") / ("a" * 8) / "images").mkdir(parents=True)
+    write_json(demo.with_name("captions_train.json"), {})
+    write_json(cache_folder("hub") / f"{'a' * 16}.json", {"commit": "c" * 40})
+    for commit in "bc":
+        (links := cache_folder("hub") / f"{'a' * 16}-{commit * 12}").mkdir()
+        (links / "rows.json").symlink_to(entry["path"])
+
+
+def test_every_kind_is_shown_and_can_be_pruned_and_nothing_else_is_touched(tmp_path, cache):
+    with job(lambda: fill(tmp_path)):
+        pass
+    shown = command("cache")
+    assert {folder.name for folder in cache.iterdir()} == set(re.findall(r"^  (\w+)  ", shown, re.M)) - {"folder"}
+    assert "Left alone" not in shown and "a newer commit" in shown
+
+    names = ["notes.txt", "index/mine.arrow", f"index/{'1' * 32}.arrow", f"index/{'2' * 32}.npy", f"remote/{'3' * 32}"]
+    names += ["datasets/train.parquet", f"datasets/{'4' * 16}.parquet", "demo/20240101/a.txt", "crops/a/b.jpg"]
+    names += [f"hub/{'5' * 16}-{'5' * 12}/mine", f"packing/{'6' * 16}.json", "feature_locks/01", f"hashes/{'7' * 64}"]
+    for name in names:
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_text("[1]")
+    (cache / "crops" / ("8" * 16)).symlink_to(tmp_path / "instances.json")
+    (cache / "demo" / ("a" * 8) / "out").symlink_to(tmp_path)
+    shutil.move(cache / "copies", tmp_path / "elsewhere")
+    (cache / "copies").symlink_to(tmp_path / "elsewhere")
+    outside = {name for name in files_in(tmp_path) if not name.startswith("cache")}
+
+    age(cache, 100)
+    command("cache", "prune", "--older-than", 1)
+    assert (cache / "demo" / ("a" * 8)).is_dir(), "a checkpoint of the demo needs it"
+    assert "Left alone" in command("cache", "prune", "--all")
+    assert files_in(cache) == {*names, f"crops/{'8' * 16}"}
+    assert {name for name in files_in(tmp_path) if not name.startswith("cache")} == outside
+
+
+def test_the_command_knows_every_folder_that_the_package_writes_to():
+    code = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "lit_mm").rglob("*.py"))
+    assert set(re.findall(r'cache_folder\("(\w+)"\)', code)) == {kind.folder for kind in KINDS} - {holds.FOLDER}
+
+
+def test_trimming_a_bounded_folder_spares_what_is_not_ours():
+    folder = cache_folder("crops")
+    (folder / "photos").mkdir()
+    for name in ("a" * 16, "mine.jpg"):
+        (folder / name).write_text(json.dumps("x" * 100))
+    trim_cache(folder, 100, 10)
+    assert sorted(file.name for file in folder.iterdir()) == ["mine.jpg", "photos"]
+
+
+def test_wrong_options_are_refused_and_an_absent_cache_is_not_made(cache, capsys):
+    assert "lit-mm cache prune" in refusal(capsys, "cache", "--all")
+    assert "0 or more" in refusal(capsys, "cache", "prune", "--older-than", "nan")
+    assert "0 bytes" in command("cache") and "0 bytes" in command("cache", "prune", "--all") and not cache.exists()
+    cache.touch()
+    assert "LIT_MM_CACHE" in refusal(capsys, "cache")

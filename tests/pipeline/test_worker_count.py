@@ -81,7 +81,8 @@ def test_the_quota_is_the_tightest_of_the_control_groups(tmp_path, groups, files
 
 def test_so_many_workers_start_and_the_saved_arguments_do_not_hold_their_number(tmp_path, machine):
     machine(cpus=4)
-    data, others = MultimodalDataModule(train={"a": captions(tmp_path, 4)}), set(psutil.Process().children())
+    data = MultimodalDataModule(train={"a": captions(tmp_path, 4)}, processor="tiny")
+    others = set(psutil.Process().children())
     next(iter(data.train_dataloader()))
     started = [child for child in psutil.Process().children() if child not in others]
     assert sum("resource_tracker" not in " ".join(child.cmdline()) for child in started) == 3

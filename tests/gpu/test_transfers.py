@@ -3,6 +3,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch.overrides import TorchFunctionMode
 
+from lit_mm import ModelSpec
 from tests.gpu.waits import waits
 from tests.support import batches, captions, module
 
@@ -49,3 +50,15 @@ def test_lightning_is_made_to_copy_each_tensor_to_a_gpu_without_blocking(tmp_pat
 def test_every_tensor_is_pinned_unless_that_is_turned_off(tmp_path, workers, setting, pinned):
     batch = first_batch(tmp_path, num_workers=workers, pin_memory=setting)
     assert {value.is_pinned() for value in tensors(batch).values()} == {pinned}
+
+
+def test_a_batch_that_is_dropped_while_its_copy_is_queued_arrives_whole(device, tmp_path):
+    """Its worker fills the buffer again. On the CPU the moved batch is that buffer, so it must not."""
+    options = {"train": {"a": captions(tmp_path, 40)}, "processor": ModelSpec(template="chatml", image_size=96)}
+    loader = module(**options, num_workers=1, pin_memory=False).train_dataloader()
+    loader.next_batch()
+    if device == "cuda":
+        torch.cuda._sleep(10**9)  # Cycles, for which the copies wait.
+    moved = [loader.next_batch().to(device).images for _ in range(9)]
+    expected = [batch.images for batch in batches(module(**options), 10)[1:]]
+    torch.testing.assert_close(moved, expected, check_device=False)

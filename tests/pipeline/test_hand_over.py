@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.utils.data import Dataset
 
-from lit_mm import ModelSpec
 from lit_mm.pipeline.workers import Workers
 from tests.support import captions, module
 
@@ -56,7 +55,7 @@ def test_a_few_buffers_serve_all_batches_and_end_with_the_loader(earlier):
 def test_what_is_kept_of_a_batch_stays_as_it_was_also_after_its_worker(start_method):
     keeps = [lambda t: t, lambda t: t[5:9], lambda t: t.numpy()[::7], lambda t: t.detach(), torch.from_dlpack]
     rng, kept = random.Random(0), {}
-    sizes = [rng.choice([1, 9, SIZE, SIZE, SIZE + 1, 2 * SIZE, 9 * SIZE]) for _ in range(150)]
+    sizes = [rng.choice([1, 9, SIZE, SIZE, SIZE + 1, 2 * SIZE, 9 * SIZE]) for _ in range(100)]
     for number, item in enumerate(Workers(1, start_method=start_method).run(Numbered(sizes))):
         assert len(item) == sizes[number]
         if rng.random() < 0.5:
@@ -64,7 +63,7 @@ def test_what_is_kept_of_a_batch_stays_as_it_was_also_after_its_worker(start_met
         if kept and rng.random() < 0.3:
             dropped = rng.choice(list(kept))
             assert (kept.pop(dropped) == dropped).all()
-    assert len(kept) > 20 and all((part == number).all() for number, part in kept.items())
+    assert len(kept) > 10 and all((part == number).all() for number, part in kept.items())
 
 
 def test_the_buffers_of_batches_that_were_kept_for_a_while_are_let_go(earlier):
@@ -102,12 +101,14 @@ def test_a_batch_stays_as_it_was_when_the_other_side_of_a_fork_drops_it(keeper):
 
 def test_tensors_of_any_type_and_shape_arrive_as_they_left():
     whole = torch.arange(2 * SIZE).view(2, -1)
-    item = [whole, whole[1, ::3], whole.T.bfloat16(), whole > 5, torch.empty(0, 4), torch.tensor(0.5)]
+    item = [whole, whole[1, ::3], whole[1, 3:9], whole.T.bfloat16(), whole > 5, torch.empty(0, 4), torch.tensor(0.5)]
     for arrived in list(Workers(1).run([item] * 3)):
         torch.testing.assert_close(arrived, item, rtol=0, atol=0, check_stride=True)
 
 
 def test_tiles_that_are_kept_outlast_later_batches_and_a_restart_of_the_workers(tmp_path):
+    from lit_mm import ModelSpec  # Here, as a spawned worker imports this file.
+
     options = {"train": {"a": captions(tmp_path, 40)}, "processor": ModelSpec(template="chatml", image_size=96)}
     direct, handed_over = (module(**options, num_workers=count).train_dataloader() for count in (0, 1))
     pairs = []

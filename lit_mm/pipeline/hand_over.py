@@ -60,6 +60,8 @@ class _Packer(ForkingPickler):
 
     def reducer_override(self, value: object) -> Any:
         """torch takes each tensor apart into its shape and its storage, and would give each storage a new file."""
+        if type(value) is torch.Tensor and _is_small_and_integer(value):
+            return torch.from_numpy, (value.numpy(),)
         if not isinstance(value, torch.UntypedStorage) or value.device.type != "cpu" or value.is_shared():
             return NotImplemented
         if value.nbytes() < LEAST_BUFFER:
@@ -67,6 +69,12 @@ class _Packer(ForkingPickler):
         if loan := own_lender().lend(value):
             return _borrowed, (self._hand_over, getpid(), loan)
         return _piped_for_want_of_room, (bytes_of(value),)
+
+
+def _is_small_and_integer(tensor: torch.Tensor) -> bool:
+    """A batch has many such tensors, as its ids, and they are quicker to pickle as arrays."""
+    plain = tensor.is_cpu and tensor.dtype == torch.int64 and tensor.layout == torch.strided
+    return plain and tensor.nbytes < LEAST_BUFFER and tensor.is_contiguous()
 
 
 def _unpacked(hand_over: str, worker: int, content: bytes, buffers: Sequence[int]) -> object:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -20,8 +19,7 @@ _MOST_SHRINKING = 8
 """Along one axis, as of a long strip. CUDA's kernel refuses a filter that is too wide for its shared memory."""
 
 
-@dataclass(frozen=True, slots=True)
-class Recipe:
+class Recipe(NamedTuple):
     """How one image's tiles are made from its source."""
 
     canvas: Placement
@@ -31,8 +29,7 @@ class Recipe:
     fill: Colour
 
 
-@dataclass(frozen=True, slots=True)
-class LateTile:
+class LateTile(NamedTuple):
     """Stands for a tile that the device will make. Those of one image share their source and recipe."""
 
     source: Pixels

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from lit_mm.samples import Box, ImageRef, Size, corners, hull
+from lit_mm.samples import Box, ImageRef, Polygon, Size, corners, hull
 from lit_mm.vision.decoding import Decoded, Pixels, decode
 from lit_mm.vision.geometry import Matrix, Tiling, View, keeps_axes, scaling, signed_area, transform
 
@@ -20,8 +21,7 @@ _TO_CENTRES, _FROM_CENTRES = scaling(1, 1, -0.5, -0.5), scaling(1, 1, 0.5, 0.5)
 """OpenCV's coordinates are those of pixel centres."""
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
+class Placement(NamedTuple):
     """A view that only scales, shifts, flips and turns by quarters, as steps on whole pixels in this order."""
 
     part: Area
@@ -94,13 +94,13 @@ def _blank(size: Size, fill: Colour) -> Pixels:
     return np.tile(np.array(fill, np.uint8), size[0]).reshape(1, -1, 3).repeat(size[1], axis=0)
 
 
-def _needed(pixels: Pixels, matrix: Matrix, view: View, margin: int) -> tuple[Area, Matrix]:
-    """The part of the image that the view shows, and the matrix for that part."""
-    x0, y0, x1, y1 = hull(transform(np.linalg.inv(matrix), view.window))
-    left = min(max(0, math.floor(x0 + 1e-6) - margin), pixels.shape[1] - 1)
-    top = min(max(0, math.floor(y0 + 1e-6) - margin), pixels.shape[0] - 1)
+def _needed(image: Size, matrix: Matrix, window: Polygon, margin: int) -> tuple[Area, Matrix]:
+    """The part of the image that the window shows, and the matrix for that part."""
+    x0, y0, x1, y1 = hull(transform(np.linalg.inv(matrix), window))
+    left = min(max(0, math.floor(x0 + 1e-6) - margin), image[0] - 1)
+    top = min(max(0, math.floor(y0 + 1e-6) - margin), image[1] - 1)
     right, bottom = max(left + 1, math.ceil(x1 - 1e-6) + margin), max(top + 1, math.ceil(y1 - 1e-6) + margin)
-    return (slice(top, bottom), slice(left, right)), matrix @ scaling(1, 1, left, top)
+    return (slice(top, min(bottom, image[1])), slice(left, min(right, image[0]))), matrix @ scaling(1, 1, left, top)
 
 
 def placement_of(decoded: Decoded, view: View) -> Placement | None:
@@ -110,25 +110,31 @@ def placement_of(decoded: Decoded, view: View) -> Placement | None:
     """
     if not view.window:
         return None
-    matrix, window = view.matrix @ decoded.to_upright, hull(view.window)
-    x0, y0, x1, y1 = window
-    boxed = abs(signed_area(view.window)) > (x1 - x0) * (y1 - y0) * (1 - 1e-6)
+    (height, width, _), matrix = decoded.pixels.shape, view.matrix @ decoded.to_upright
+    return _placement((width, height), tuple(matrix.ravel().tolist()), tuple(view.window), view.size)
+
+
+@lru_cache(maxsize=2048)
+def _placement(image: Size, entries: tuple[float, ...], window: Polygon, size: Size) -> Placement | None:
+    """Without augmentation, all images of one size have the same."""
+    matrix, (x0, y0, x1, y1) = np.reshape(entries, (3, 3)), hull(window)
+    boxed = abs(signed_area(window)) > (x1 - x0) * (y1 - y0) * (1 - 1e-6)
     if not (boxed and keeps_axes(matrix)):
         return None
-    part, matrix = _needed(decoded.pixels, matrix, view, 0)
-    rows, columns, _ = decoded.pixels[part].shape
+    part, matrix = _needed(image, matrix, window, 0)
+    rows, columns = (span.stop - span.start for span in part)
     left, top, right, bottom = map(round, hull(transform(matrix, corners((0, 0, columns, rows)))))
-    left, top = min(left, view.size[0] - 1), min(top, view.size[1] - 1)
+    left, top = min(left, size[0] - 1), min(top, size[1] - 1)
     width, height = max(1, right - left), max(1, bottom - top)
     (a, b, _), (d, e, _), _ = matrix.tolist()
     turned = abs(b) > abs(a)
     scaled, across, down = ((height, width), b, d) if turned else ((width, height), a, e)
     flips = tuple(axis for axis, step in enumerate((down, across)) if step < 0)
-    x0, y0, x1, y1 = map(round, window)
-    x0, y0 = max(min(x0, view.size[0] - 1), left), max(min(y0, view.size[1] - 1), top)
+    x0, y0, x1, y1 = map(round, (x0, y0, x1, y1))
+    x0, y0 = max(min(x0, size[0] - 1), left), max(min(y0, size[1] - 1), top)
     x1, y1 = min(max(x1, x0 + 1), left + width), min(max(y1, y0 + 1), top + height)
     shown = slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)
-    return Placement(part, scaled, turned, flips, shown, (slice(y0, y1), slice(x0, x1)), view.size)
+    return Placement(part, scaled, turned, flips, shown, (slice(y0, y1), slice(x0, x1)), size)
 
 
 def _scale(pixels: Pixels, placement: Placement, fill: Colour) -> Pixels:
@@ -146,7 +152,7 @@ def _scale(pixels: Pixels, placement: Placement, fill: Colour) -> Pixels:
 
 def _warp(pixels: Pixels, matrix: Matrix, view: View, fill: Colour) -> Pixels:
     """A warp reads four neighbours and no more, so an image that shrinks much is first filtered down."""
-    needed, matrix = _needed(pixels, matrix, view, 2)
+    needed, matrix = _needed((pixels.shape[1], pixels.shape[0]), matrix, view.window, 2)
     part = pixels[needed]
     size = part.shape[1], part.shape[0]
     factors = _magnification(matrix, size)

@@ -1,12 +1,13 @@
 """Remember how a source was opened, for as long as the disk gives the same answers to the same questions.
 
 Finding a source's format and files depends only on the settings, the code, and what `storage` was asked. A memo holds
-those questions and a hash of the answers. Asking them again costs one listing per folder and one `stat` per file.
+those questions and a hash of the answers. Asking them again costs a listing per folder and at most a `stat` per file.
 """
 
 import json
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -15,11 +16,11 @@ from hashlib import blake2b
 from pathlib import Path
 
 from lit_mm.cache import cache_folder, trim_cache, write_text
-from lit_mm.sources.storage.local import QUESTIONS, SEPARATOR, names_in
+from lit_mm.sources.storage.local import SEPARATOR, answers_within, names_in
 from lit_mm.sources.storage.witness import Witness
 
 VERSION = 1
-_MOST_BYTES = 1 << 30
+_MOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Memo:
             if (stored["version"], stored["code"]) != (VERSION, _code()):
                 return None
             outcome = Outcome(stored["path"], stored["format"], stored["index"], stored["warnings"])
-            answers = (map(QUESTIONS[question], paths) for question, paths in stored["questions"].items())
+            answers = (answers_within(folder, question, names) for folder, question, names in stored["questions"])
             if _seal(outcome, answers) != stored["seal"]:
                 return None
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -58,13 +59,13 @@ class Memo:
 
     def keep(self, outcome: Outcome, witness: Witness) -> None:
         """A cache that is full or read-only costs the memo, not the run."""
-        answers = _without_implied(witness.answers)
+        answers = _by_folder(_without_implied(witness.answers))
         stored = {
             "version": VERSION,
             "code": _code(),
             **asdict(outcome),
             "seal": _seal(outcome, (known.values() for known in answers.values())),
-            "questions": {question: list(known) for question, known in answers.items()},
+            "questions": [(folder, question, list(known)) for (folder, question), known in answers.items()],
         }
         with suppress(OSError):
             write_text(self.file, text := json.dumps(stored))
@@ -74,10 +75,20 @@ class Memo:
 def _seal(outcome: Outcome, answers: Iterable[Iterable[str]]) -> str:
     """It covers the outcome too, so that damage there shows."""
     digest = blake2b(ascii(outcome).encode(), digest_size=16)
-    for to_one_question in answers:
+    for group in answers:
         # Two separators, as an answer may hold single ones.
-        digest.update((2 * SEPARATOR).join([*to_one_question, "."]).encode("utf-8", "backslashreplace"))
+        digest.update((2 * SEPARATOR).join([*group, "."]).encode("utf-8", "backslashreplace"))
     return digest.hexdigest()
+
+
+def _by_folder(answers: Mapping[str, dict[str, str]]) -> dict[tuple[str, str], dict[str, str]]:
+    """For each folder and question, the answers by name."""
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for question, known in answers.items():
+        for path, answer in known.items():
+            folder, slash, name = path.rpartition("/")
+            groups[folder + slash, question][name] = answer
+    return groups
 
 
 def _without_implied(answers: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:

@@ -209,7 +209,7 @@ class Source:
             found: list[str] = []
             for base in bases:
                 for holder in (base, *self._subfolders(base, ("images", "image", "imgs", "img", "jpegimages"))):
-                    inner = storage.list_folder(holder).folders
+                    inner = self.finder.subfolders(holder)
                     splits = [folder for folder in inner if split and folder_split(folder) == split]
                     splits.sort(key=lambda folder: folder not in name)
                     named = self._subfolders(
@@ -225,9 +225,8 @@ class Source:
         shards = [] if self.is_folder else self.with_suffix(*SHARD_SUFFIXES)
         return not self.is_file and not 0 < len(self.record_files) + len(shards) <= 64
 
-    @staticmethod
-    def _subfolders(folder: str, names: Iterable[str]) -> list[str]:
-        real = {name.lower(): name for name in storage.list_folder(folder).folders}
+    def _subfolders(self, folder: str, names: Iterable[str]) -> list[str]:
+        real = {name.lower(): name for name in self.finder.subfolders(folder)}
         return [f"{folder}/{real[name]}" for name in names if name in real]
 
     def image(self, name: object, file: str, size: tuple[int, int] | None = None) -> ImageRef:

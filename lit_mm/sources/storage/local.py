@@ -3,7 +3,9 @@
 import errno
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import repeat
 
 from lit_mm.errors import StorageError
 
@@ -16,9 +18,9 @@ def _kind(path: str) -> str:
     return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else ""
 
 
-def _stamp(path: str) -> str:
+def _stamp(path: str, folder: int | None = None) -> str:
     try:
-        status = os.stat(path)
+        status = os.stat(path, dir_fd=folder)
     except (OSError, ValueError):
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}"
@@ -58,3 +60,15 @@ QUESTIONS: dict[str, Callable[[str], str]] = {
     "kind": _kind,
     "stamp": _stamp,
 }
+
+
+def answers_within(folder: str, question: str, names: Iterable[str]) -> list[str]:
+    """One question about many names. `folder` ends in a slash. A stamp is quicker to get through an open folder."""
+    if question == "stamp" and os.stat in os.supports_dir_fd:
+        with suppress(OSError):
+            opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                return list(map(_stamp, names, repeat(opened)))
+            finally:
+                os.close(opened)
+    return [QUESTIONS[question](folder + name) for name in names]

@@ -19,6 +19,7 @@ NAMES = (
     "device_resize",
     "kernels",
     "growth",
+    "second_setup",
     "packing",
     "fewshot",
     "copies",

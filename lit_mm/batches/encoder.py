@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, islice
 from typing import cast
 
@@ -119,8 +119,9 @@ class Encoder:
         if len(ends) == 1 and not self.fixed_tiles:
             # No turn before the last one is an end, so none of those that go is trained on or scored.
             starts = [number for number, turn in enumerate(turns) if turn.role == "user"]
-            fitting = bisect_left(starts[:-1], True, key=lambda start: fits(_from_turn(turns, start)))
-            turns = _from_turn(turns, starts[fitting]) if fitting else turns
+            from_turn = partial(_from_turn, turns, list(_numbered_pictures(turns)))
+            fitting = bisect_left(starts[:-1], True, key=lambda start: fits(from_turn(start)))
+            turns = from_turn(starts[fitting]) if fitting else turns
         return turns
 
     def _overflows(self, turns: Sequence[Turn], count: Callable[[str], int]) -> bool:
@@ -302,10 +303,16 @@ def _is_blank(part: Part) -> bool:
     return isinstance(part, str) and not part.strip()
 
 
-def _from_turn(turns: Sequence[Turn], start: int) -> tuple[Turn, ...]:
+def _numbered_pictures(turns: Sequence[Turn]) -> Iterator[tuple[int, Picture]]:
+    """Those outside the system turn, each with the number of its turn."""
+    for number, turn in enumerate(turns):
+        for part in turn.parts:
+            if isinstance(part, Picture) and turn.role != "system":
+                yield number, part
+
+
+def _from_turn(turns: Sequence[Turn], numbered: Sequence[tuple[int, Picture]], start: int) -> tuple[Turn, ...]:
     """Without the rounds before this user turn. Their pictures move into it, as later questions are about them."""
-    pictures = [
-        part for turn in turns[:start] if turn.role != "system" for part in turn.parts if isinstance(part, Picture)
-    ]
+    pictures = [picture for number, picture in numbered if number < start]
     opening = [turn for turn in turns[:1] if turn.role == "system"]
     return *opening, replace(turns[start], parts=(*pictures, *turns[start].parts)), *turns[start + 1 :]

@@ -35,6 +35,8 @@ class _Scanner:
 
     def next_char(self) -> str:
         """The next character that is not white space, or nothing at the end of the file."""
+        if (char := self.text[self.at : self.at + 1]) and char in "{,]":
+            return char
         while True:
             space = _SPACE.match(self.text, self.at)
             self.advance(space.end() if space else self.at)

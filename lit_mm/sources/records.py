@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -47,7 +48,13 @@ FIELDS: dict[str, tuple[str, ...]] = {
 
 _fold = lru_cache(maxsize=4096)(tables.fold)
 _FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
+_PLAIN_NUMBERS = frozenset((int, float))
 _WRAPPERS = ("data", "annotations", "questions", "records", "items", "samples", "rows", "images")
+
+
+@lru_cache(maxsize=4096)
+def _usual_names(role: str) -> tuple[str, ...]:
+    return _FOLDED.get(role) or (_fold(role),)
 
 
 class Record:
@@ -56,17 +63,17 @@ class Record:
     def __init__(self, values: object, columns: Mapping[str, str] | None = None) -> None:
         if isinstance(values, DataError):
             raise values
-        if not isinstance(values, Mapping):
+        if not isinstance(values, (dict, Mapping)):  # The first is far quicker to tell.
             raise DataError(f"expected an object with named fields, found {_shown(values)}.")
         self.values = values if isinstance(values, Fields) else Fields(values)
         self._keys = {_fold(key): key for key in values if key not in self.values.hidden}
         self._columns = columns or {}
 
     def _names(self, role: str) -> tuple[str, ...]:
-        return (_fold(self._columns[role]),) if role in self._columns else _FOLDED.get(role) or (_fold(role),)
+        return (_fold(self._columns[role]),) if role in self._columns else _usual_names(role)
 
     def has(self, role: str) -> bool:
-        return any(name in self._keys for name in self._names(role))
+        return not self._keys.keys().isdisjoint(self._names(role))
 
     def has_any(self, folded_names: frozenset[str]) -> bool:
         """A quick way past many rare fields. The names are as `tables.fold` gives them."""
@@ -120,7 +127,7 @@ class Record:
 
     def others(self, *used: str) -> dict[str, Any]:
         """The plain values that fill none of the `used` roles."""
-        taken = {name for role in used for name in self._names(role)}
+        taken = set().union(*map(self._names, used))
         return {
             str(key): value
             for key, value in self.values.items()
@@ -199,7 +206,7 @@ def _header(path: str, columns: Mapping[str, str]) -> tables.Header | None:
 
 
 def _unwrapped(value: object) -> list[Any] | None:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or value.keys().isdisjoint(_WRAPPERS):
         return None
     for name in _WRAPPERS:
         inner = value.get(name)
@@ -306,6 +313,10 @@ def as_texts(value: object) -> list[Any]:
 
 
 def as_numbers(value: object, what: str, count: int | None = None) -> tuple[float, ...]:
+    if type(value) is list and count in (None, len(value)) and _PLAIN_NUMBERS.issuperset(map(type, value)):
+        with suppress(OverflowError):
+            if math.isfinite(sum(numbers := tuple(map(float, value)))):
+                return numbers
     items = [number for item in as_cell_list(value) for number in as_list(item)]
     if count is not None and len(items) != count:
         raise DataError(f"{what} must be {count} numbers, not {_shown(value)}.")

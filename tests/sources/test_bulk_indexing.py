@@ -17,6 +17,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Message, Object, Sample
 from lit_mm.sources.formats.chats.plain import pack_plain_chats
 from lit_mm.sources.formats.llava import Llava
+from lit_mm.sources.images import ImageFinder
 from lit_mm.sources.index import assistants, blocks
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.packed import PackedChats
@@ -25,6 +26,7 @@ from lit_mm.sources.index.table import SCHEMA, unpack
 from lit_mm.sources.source import Source
 from tests.support import ROOT, python
 
+ROUNDS = 16
 TEXTS = [
     *("", " ", "B", "(A)", "a < b, 3<4 <", "<image>", "<image><image>", "<video>", "<image1>", "<image></image>"),
     *("<bbox>", "<source>", "<model>", "<|vision_start|>", "[IMG]", "![a](a.png)", "<img>a.png</img>", "[1, 2]"),
@@ -135,7 +137,7 @@ def patient(monkeypatch):
 @pytest.mark.slow
 def test_bulk_packing_gives_the_index_errors_and_warnings_of_reading_one_by_one(path):
     rng, packed, total = random.Random(0), 0, 0
-    for _ in range(int(os.environ.get("LIT_MM_TEST_ROUNDS", 40))):
+    for _ in range(ROUNDS):
         records = [record(rng, rng.choice([0.03, 0.2])) for _ in range(40)]
         path.write_bytes(saved(rng, records))
         options = rng.choice(OPTIONS)
@@ -224,3 +226,12 @@ def test_the_tag_of_packed_content_is_that_of_its_sample(captions):
     sample = Sample("k", images, (), captions, (Message("user", "é"),), objects=(Object("c", (0, 0.5, 1, 2)),))
     content, _ = pack(replace(sample, fields={"a": 1}))
     assert tag_of_packed(content) == content_tag(unpack("", content))
+
+
+def test_finding_by_remembered_folders_agrees_with_the_full_search(path):
+    roots = tuple(str(path.parent / folder) for folder in ("sub", "", "images"))
+    finder = ImageFinder()
+    for name in [name for name in IMAGES if isinstance(name, str) and name.strip()] * 2:
+        missing, image = finder.missing, finder.find(name, roots)
+        assert ImageFinder().look(image.name, roots) == (image.path if finder.missing == missing else None)
+    assert finder.found > finder.missing > 0

@@ -87,12 +87,17 @@ def _packed(pack: Pack, block: _Block | None) -> _Packed | None:
             numbers: Sequence[int] = range(1, len(values) + 1)
             length = len(values)
         else:
-            lines = block.text.split("\n")
-            values = [DECODER.decode(line) for line in lines if line]
+            lines = [line.strip(" \t") for line in block.text.split("\n")]
+            values = [_only_value(line) for line in lines if line]
             numbers, length = [number for number, line in enumerate(lines, 1) if line], len(lines)
     except (ValueError, RecursionError):
         return None
-    if not block.is_list and list in map(type, values):  # Its items are records.
-        return None
     items = [(numbers[index], item) for index, item in pack(values)]
     return _Packed(items, len(values), length, "record" if block.is_list else "line")
+
+
+def _only_value(line: str) -> Any:
+    value, end = DECODER.raw_decode(line)
+    if end < len(line) or type(value) is list:
+        raise ValueError("the line holds several records.")
+    return value

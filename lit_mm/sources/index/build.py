@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from itertools import chain, islice
@@ -129,10 +130,11 @@ def _build(reader: Reader, source: Source, files: Sequence[str], stamps: Mapping
         spool.seek(0)
         keys = _UniqueKeys(np.concatenate(rows.key_hashes) if rows.key_hashes else np.zeros(0, np.uint64))
         fingerprints = _Fingerprints()
-        with pa.ipc.new_file(str(draft), SCHEMA) as writer:
+        with pa.ipc.new_file(str(draft), SCHEMA) as writer, ThreadPoolExecutor(1) as second_core:
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
-                fingerprints.add(batch)
+                hashing = second_core.submit(fingerprints.add, batch)
                 writer.write_batch(batch.select(SCHEMA.names))
+                hashing.result()
             unused = unused_files(source, reader, {*files, *source.also_read, *rows.media})
             summary = json.dumps(asdict(rows.summary(fingerprints, stored, unused)))
             writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={"summary": summary})
@@ -311,9 +313,9 @@ class _UniqueKeys:
         if not len(rows):
             return batch
         keys = batch["key"].to_pylist()
-        for row in rows:
-            content = batch["released_content"][int(row)].as_py() or batch["content"][int(row)].as_py()
-            tag = tag_of_packed(content)
+        contents = (batch[name].take(rows).to_pylist() for name in ("released_content", "content"))
+        for row, released, content in zip(rows.tolist(), *contents, strict=True):
+            tag = tag_of_packed(released or content)
             key = keys[row].removesuffix(tag) + tag
             self.seen[key] += 1
             keys[row] = key if self.seen[key] == 1 else f"{key}-{self.seen[key]}"

@@ -20,6 +20,7 @@ NAMES = (
     "kernels",
     "growth",
     "second_setup",
+    "indexing",
     "packing",
     "fewshot",
     "copies",

@@ -20,7 +20,8 @@ from lit_mm import MultimodalDataModule
 
 SIZES = 100_000, 1_000_000
 INDEX = """
-import sys, time
+import os, sys, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # On one core, so that this process does all the work.
 from lit_mm.sources.opening import Source, open_source
 open_source(Source(sys.argv[1]))
 peak = next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line)

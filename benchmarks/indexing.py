@@ -5,12 +5,9 @@ import os
 import random
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
-from benchmarks.running import medians
-
-RECORDS = int(os.environ.get("RECORDS", 200_000))
+RECORDS = 200_000
 IMAGES = 80_000
 """About as many as LLaVA's records name of COCO."""
 _WORDS = "the a man dog red sitting on table with large small people street of in is are what color image two"
@@ -18,6 +15,7 @@ TIMED = """
 import os, sys, tempfile, time
 path, cores = sys.argv[1], int(sys.argv[2])
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+import pandas  # Both import it: datasets now, and Arrow on its first use.
 {imports}
 with tempfile.TemporaryDirectory(dir=os.environ["SCRATCH"]) as os.environ["LIT_MM_CACHE"]:
     start = time.perf_counter()
@@ -30,6 +28,7 @@ OURS = TIMED.format(
 THEIRS = TIMED.format(
     imports="from datasets import Dataset", build="Dataset.from_json(path, cache_dir=os.environ['LIT_MM_CACHE'])"
 )
+CONTENDERS = (THEIRS, 1), (OURS, 1), (OURS, 2)
 
 
 def write_records(folder: Path) -> list[Path]:
@@ -40,16 +39,16 @@ def write_records(folder: Path) -> list[Path]:
     (folder / "images").mkdir(parents=True)
     for number in range(min(IMAGES, RECORDS)):
         (folder / f"images/{number:012d}.jpg").touch()  # An index holds their paths, and does not open them.
+    turns = [{"from": speaker, "value": "%s"} for speaker in ("human", "gpt") * 3]
+    turns[0]["value"] = "<image>\n%s"
+    record = {"id": "%012d", "image": "%012d.jpg", "conversations": turns}
+    line, item = json.dumps(record), json.dumps(record, indent=2)
     paths = [folder / "chats.jsonl", folder / "chats.json"]
     with open(paths[0], "w") as lines, open(paths[1], "w") as listed:
         for number in range(RECORDS):
-            turns = []
-            for marker in ("<image>\n", "", ""):
-                turns.append({"from": "human", "value": marker + rng.choice(questions)})
-                turns.append({"from": "gpt", "value": rng.choice(answers)})
-            record = {"id": f"{number:012d}", "image": f"{number % IMAGES:012d}.jpg", "conversations": turns}
-            lines.write(json.dumps(record) + "\n")
-            listed.write(("," if number else "[") + "\n" + json.dumps(record, indent=2))
+            values = number, number % IMAGES, *map(rng.choice, (questions, answers) * 3)
+            lines.write(line % values + "\n")
+            listed.write(("," if number else "[") + "\n" + item % values)
         listed.write("\n]")
     return paths
 
@@ -67,9 +66,7 @@ def seconds(program: str, path: Path, cores: int, scratch: Path) -> float:
 
 def main(data: Path, scratch: Path) -> None:
     for path in write_records(scratch / "set"):
-        contenders = {"datasets": (THEIRS, path, 1), "one": (OURS, path, 1), "two": (OURS, path, 2)}
-        measures = {name: partial(seconds, *arguments, scratch) for name, arguments in contenders.items()}
-        theirs, one, two = medians(measures, int(os.environ.get("ROUNDS", 1))).values()
+        theirs, one, two = (seconds(program, path, cores, scratch) for program, cores in CONTENDERS)
         print(
             f"{RECORDS:,} records in {path.name}: datasets {theirs:.2f} s; one core {one:.2f} s, {one / theirs:.1f}× "
             f"its time; two cores {two:.2f} s, {one / two:.2f}× as fast as one",

@@ -10,7 +10,7 @@ from lit_mm.families.registry import family_of
 from lit_mm.vision import device_tiles
 from tests.families.zoo import all_models
 from tests.gpu.waits import waits
-from tests.support import batches, chat, module, write_json
+from tests.support import batches, chat, module, rendered, write_json
 
 MODELS = all_models()
 FAMILIES = ["smolvlm2", "qwen3_vl", "gemma4", "llava_onevision", "mistral3"]
@@ -42,8 +42,15 @@ def chats(tmp_path_factory):
 
 def both(entry, **options):
     """The same batch without the option and with it."""
-    options = {"batch_size": 6, "max_length": 4096, "steps_per_epoch": 1, "group_by_length": False, **options}
+    options = {"batch_size": 6, "max_length": 4096, "group_by_length": False, **options}
     return [batches(module(train={"a": entry}, resize_on_device=on, **options), 1)[0] for on in (False, True)]
+
+
+def packed(entry, **options):
+    """The entry's samples in two rows."""
+    opened = module(train={"a": entry}, **options).pipeline.entry("a", "train")
+    samples = [rendered(opened, number) for number in range(6)]
+    return opened.producer.collator([samples[:2], samples[2:]], packed=True)
 
 
 def assert_near(found, expected):
@@ -85,7 +92,7 @@ def test_a_family_gets_the_workers_tiles_without_waiting_or_is_refused(device, f
 )
 def test_packed_and_augmented_tiles_are_the_workers(device, monkeypatch, chats, fit, steps):
     spec = ModelSpec(template="chatml", image_size=48, tokens_per_tile=1, max_tiles=6, fit=fit, packs=True)
-    expected, late = both({**chats, "augment": steps}, processor=spec, packing=True, batch_size=2, max_length=128)
+    expected, late = (packed({**chats, "augment": steps}, processor=spec, resize_on_device=on) for on in (False, True))
     assert late.sources.numel() < expected.images.numel()
     assert torch.equal(late.to("cpu").images, expected.images)
     monkeypatch.setattr(device_tiles, "BYTE_KERNELS", ())

@@ -81,7 +81,7 @@ def to_ship(tiles: Sequence[Tile]) -> tuple[list[Pixels], list[Shipped]]:
 
 def make_tiles(sources: Tensor, shipped: Sequence[Shipped]) -> list[Tensor]:
     """uint8 (H, W, 3) each, on the device of the flat `sources`, which this does not wait for."""
-    tiles = []
+    tiles: list[Tensor] = []
     for flat, (shape, recipe) in zip(sources.split([math.prod(item.shape) for item in shipped]), shipped, strict=True):
         tiles += [flat.view(shape)] if recipe is None else _tiles(flat.view(shape), recipe)
     return tiles

@@ -17,7 +17,7 @@ from lit_mm.cache.removal import mapped_files, remove_unless_in_use
 from lit_mm.sources.source import Reader, Source
 
 VERSION = 1
-FILE_NAME = r"\.?([0-9a-f]{32})\.(?:arrow|arrow\.lock|images|about|sizes|[0-9a-f]{32}\.npy)(?:\.\d+\.partial)?"
+FILE_NAME = r"\.?([0-9a-f]{32})\.(?:arrow|arrow\.lock|images|about|[0-9a-f]{32}\.npy)(?:\.\d+\.partial)?"
 """Of all that belongs to an index. The group is its key."""
 _READERS = Path(__file__).parent.parent
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _MOST_ASSISTANTS = 3
 """The caller cannot take in the results of more."""
-_JOBS_EACH = 3
+_JOBS_EACH = 4
 """Enough that an assistant does not run dry while the caller is busy."""
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
 

@@ -16,10 +16,10 @@ from lit_mm.sources.index.assistants import assisted_map, idle_cores
 from lit_mm.sources.jsonfiles import DECODER, values_in
 from lit_mm.sources.textfiles import open_text
 
-BLOCK_CHARS = 1 << 19
+BLOCK_CHARS = 1 << 18
 LARGE_FILE_BYTES = 32 << 20
 """A smaller file is nearly done by the time that another process has started."""
-_MOST_READS = 8
+_MOST_READS = 16
 """For one block. A file that cannot be cut so often is not held in memory."""
 _LIST_START = re.compile(r'[ \t\n]*\[(?=[ \t\n]*\{[ \t\n]*("\w+"))')
 _LINE_END = re.compile("()\n")

@@ -128,7 +128,7 @@ def _build(reader: Reader, source: Source, files: Sequence[str], stamps: Mapping
         if not stored:
             blob.unlink()
         spool.seek(0)
-        keys = _UniqueKeys(np.concatenate(rows.key_hashes) if rows.key_hashes else np.zeros(0, np.uint64))
+        keys = _UniqueKeys(rows.key_hashes)
         fingerprints = _Fingerprints()
         with pa.ipc.new_file(str(draft), SCHEMA) as writer, ThreadPoolExecutor(1) as second_core:
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
@@ -303,9 +303,10 @@ def _name(sample: Sample) -> str:
 class _UniqueKeys:
     """Real datasets reuse ids. Samples that share one each get a hash of their content after it."""
 
-    def __init__(self, hashes: np.ndarray) -> None:
-        values, counts = np.unique(hashes, return_counts=True)
-        self.shared = values[counts > 1]
+    def __init__(self, hashes: Sequence[np.ndarray]) -> None:
+        ordered = np.concatenate([np.zeros(0, np.uint64), *hashes])
+        ordered.sort()  # In place: counting with `np.unique` would take five copies.
+        self.shared = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
         self.seen: Counter[str] = Counter()
 
     def mend(self, batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -15,7 +15,8 @@ LAYERS = [
     *("errors", "samples", "conversation", "results", "boxes", "seeding", "cache", "console", "components"),
     *("shared_memory", "signals"),
     *("sources", "vision", "fewshot", "stream", "tasks", "text", "families", "models", "batches", "metrics"),
-    *("pipeline", "hyperparameters", "datamodule", "training", "verification", "inspection", "demo", "cli", "__main__"),
+    *("pipeline", "hyperparameters", "datamodule", "training", "verification", "inspection", "review"),
+    *("demo", "cli", "__main__"),
 ]
 """A module may import from its own layer and from those before it."""
 FILES = {

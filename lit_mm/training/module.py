@@ -53,6 +53,8 @@ class VisionLanguageModule(LightningModule):
         """Known from the first set-up on, which also places the weights."""
         self.results: dict[str, float] = {}
         """The latest scores, as `STAGE/NAME/METRIC`."""
+        self.batch_losses: tuple[Tensor, Tensor] | None = None
+        """Of the latest training batch, in the order of its keys: each sample's summed loss and its terms."""
         self._outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
 
     @property
@@ -113,6 +115,7 @@ class VisionLanguageModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         losses, tokens = self.sample_losses(batch)
+        self.batch_losses = losses.detach(), tokens
         add_by_entry(self._running, self._names, batch, losses, tokens)
         trainer, step = self.trainer, self.global_step + 1
         due = step % logging_interval(trainer) == 0 or step in (1, trainer.max_steps)

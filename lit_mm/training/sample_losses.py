@@ -24,16 +24,22 @@ class SampleLosses:
 
     def __call__(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
+        losses = self.of_tokens(wrapped, batch)
+        places, owners = batch.prepared["loss_places"], batch.prepared["loss_samples"]
+        counted = batch.labels.flatten().index_select(0, places) != IGNORE
+        samples = sum(len(row) or 1 for row in batch.lengths)
+        tokens = owners.new_zeros(samples).index_add(0, owners, counted.long())
+        return losses.new_zeros(samples).index_add(0, owners, losses), tokens
+
+    def of_tokens(self, wrapped: Any, batch: Batch) -> Tensor:
+        """The loss of each supervised token. `loss_places` and `loss_samples` in `batch.prepared` say which it is."""
         batch.follow_labels()
         inputs = {**batch.model_inputs(self._model.dtype, flash_attention=self._flash), "use_cache": False}
-        places, owners = batch.prepared["loss_places"], batch.prepared["loss_samples"]
+        places = batch.prepared["loss_places"]
         targets = inputs.pop("labels").flatten().index_select(0, places)
         # Inside the model's own call, where FSDP has gathered the head, and sees the losses as the output.
         with forward_replaced(self._model, _TokenLosses(self._model, places - 1, targets, batch.labels.numel())):
-            losses = wrapped(**inputs)
-        samples = sum(len(row) or 1 for row in batch.lengths)
-        tokens = targets.new_zeros(samples).index_add(0, owners, (targets != IGNORE).long())
-        return losses.new_zeros(samples).index_add(0, owners, losses), tokens
+            return wrapped(**inputs)
 
 
 class _TokenLosses:

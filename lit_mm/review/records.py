@@ -134,3 +134,5 @@ class Review:
     spikes: tuple[Spike, ...] = ()
     notes: tuple[str, ...] = ()
     """What the reader should know, a sentence each, such as that the run is still under way."""
+    exclusions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each train entry, reviewed or not, by its `exclude_setting`: the keys that it excludes already."""

@@ -13,6 +13,14 @@ from lit_mm.vision.decoding import Pixels
 
 Seams = tuple[Sequence[int], Sequence[int]]
 """Where tiles meet, in pixels: along x, and along y."""
+LONGEST_SIDE = 2048
+"""The most pixels along a side of an image in a page. Small print stays legible at this size."""
+
+
+def data_url(image: Image.Image, quality: int = 85) -> str:
+    saved = io.BytesIO()
+    image.save(saved, "JPEG", quality=quality, optimize=True, subsampling="4:4:4" if quality >= 85 else "4:2:0")
+    return "data:image/jpeg;base64," + base64.b64encode(saved.getvalue()).decode()
 
 
 @dataclass
@@ -26,11 +34,10 @@ class Figure:
 
     @classmethod
     def of(cls, pixels: Pixels, seams: Seams = ((), ()), reference: bool = False) -> "Figure":
-        image, saved = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
+        image = Image.fromarray(np.ascontiguousarray(pixels))
         size = image.size
-        image.thumbnail((640, 640))
-        image.save(saved, "JPEG", quality=85)
-        return cls("data:image/jpeg;base64," + base64.b64encode(saved.getvalue()).decode(), size, seams, reference)
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        return cls(data_url(image, 85 if max(size) <= 640 else 70), size, seams, reference)
 
 
 @dataclass

@@ -1,14 +1,13 @@
 """The preview as one HTML page that needs no other file."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
 
 from lit_mm.batches.cards import Card
 from lit_mm.fewshot.audit import HEADER, Audit
+from lit_mm.inspection.templates import fill
 from lit_mm.results import Skipped
 
 
@@ -39,9 +38,13 @@ def _entry_rows(cards: Sequence[Card]) -> list[dict[str, Any]]:
 
 
 def render_page(cards: Sequence[Card], skipped: Sequence[Skipped], audit: Audit | None) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
     padding = sum(card.padding for card in cards) / (sum(card.tokens + card.padding for card in cards) or 1)
-    return template.render(
-        cards=cards, entries=_entry_rows(cards), padding=padding, skipped=skipped, audit=audit, audit_header=HEADER
+    return fill(
+        "inspection/page.html",
+        cards=cards,
+        entries=_entry_rows(cards),
+        padding=padding,
+        skipped=skipped,
+        audit=audit,
+        audit_header=HEADER,
     )

@@ -1,0 +1,105 @@
+// The table of entries, and the list of samples with its filters. Cards are made as the reader scrolls to them.
+
+const CARDS_AT_ONCE = 20;
+const filters = byId("filters").elements, list = document.querySelector("main");
+let matches = [];
+
+function showEntries() {
+  const total = entries.reduce((sum, entry) => sum + entry.count, 0);
+  const skipped = entries.reduce((sum, entry) => sum + entry.skippedCount, 0);
+  const pictured = Object.keys(picturesOfRows).length;
+  const summary = [
+    `${counted(total, "sample")} in ${counted(entries.length, "entry", "entries")}`,
+    samples.length < total && `the worst ${whole(samples.length)} are listed`,
+    detailLines.length < samples.length && `${whole(detailLines.length)} with their text`,
+    samples.some((sample) => sample.imageCount && !picturesOfRows[sample.row]) && `${whole(pictured)} with pictures`,
+    skipped > 0 && `${whole(skipped)} could not be used`,
+  ];
+  const cells = (tag, values) => html("tr", {}, values.map((value) => html(tag, {}, isolated(value))));
+  const row = ({ label, task, count, meanLoss, rankedBy }) =>
+    cells("td", [label, task, whole(count), meanLoss == null ? "" : figures(meanLoss), rankedBy]);
+  const skippedOf = ({ label, skipped, skippedCount }) => skippedCount > 0 && [
+    html("h2", {}, isolated(label), `: ${counted(skippedCount, "sample")} could not be used`),
+    html("ul", {}, skipped.map(([key, cause]) => html("li", {}, isolated(key), ": ", isolated(cause))), skippedCount > skipped.length && html("li", {}, "…")),
+  ];
+  byId("entries").querySelector("summary").textContent = summary.filter(Boolean).join("; ");
+  filled(byId("entries"), {}, [
+    html("table", {}, cells("th", ["entry", "task", "samples", "mean loss", "ranked by"]), entries.map(row)),
+    entries.map(skippedOf),
+  ]);
+}
+
+// Options are known by their place, as any text, even an empty one, can be a value. The first option is "all".
+function offer(select, values, nameOf) {
+  const before = picked(select);
+  select.values = values;
+  select.replaceChildren(html("option", {}, "all"));
+  filled(select, {}, values.map((value) => html("option", {}, nameOf(value))));
+  select.selectedIndex = values.indexOf(before) + 1;
+  select.parentNode.hidden = !values.length;
+}
+
+const picked = (select) => select.values?.[select.selectedIndex - 1];
+const samplesOfEntry = () => picked(filters.entry)?.samples ?? samples;
+
+function offerFilters() {
+  const kinds = [[filters.category, (sample) => sample.categories], [filters.group, (sample) => (sample.group == null ? [] : [sample.group])]];
+  for (const [select, valuesOf] of kinds) {
+    const counts = new Map();
+    for (const value of samplesOfEntry().flatMap(valuesOf)) counts.set(value, (counts.get(value) ?? 0) + 1);
+    const values = [...counts.keys()].sort(new Intl.Collator("en", { numeric: true }).compare);
+    offer(select, values, (value) => `${value} (${whole(counts.get(value))})`);
+  }
+  const ranksBoxes = samplesOfEntry().some((sample) => sample.entry.rankedBoxes);
+  filters.unit.parentNode.hidden = !ranksBoxes;
+  if (!ranksBoxes) filters.unit.value = "samples";
+}
+
+function searchedText(sample) {
+  const { prompt, truths, rejected, prediction } = detailsOf(sample);
+  return (sample.searched ??= [sample.key, prompt, ...truths, rejected, prediction].join("\n").toLowerCase());
+}
+
+// Pairs of a sample and, where single boxes are ranked, one of its true boxes.
+function matching() {
+  const category = picked(filters.category), group = picked(filters.group), search = filters.search.value.toLowerCase();
+  const found = samplesOfEntry().filter((sample) =>
+    (category === undefined || sample.categories.includes(category))
+    && (group === undefined || sample.group === group)
+    && (!filters.chosen.checked || isChosen(sample.entry.setting, sample.key))
+    && (!search || searchedText(sample).includes(search)));
+  if (filters.unit.value === "samples") return found.map((sample) => [sample]);
+  return found
+    .flatMap((sample) => detailsOf(sample).trueBoxes.map((box) => [sample, box]))
+    .filter(([, box]) => box.rank != null && (category === undefined || box.category === category))
+    .sort(([, one], [, other]) => one.rank - other.rank);
+}
+
+function showMore() {
+  const shown = list.children.length;
+  list.append(...matches.slice(shown, shown + CARDS_AT_ONCE).map(([sample, box]) => sampleCard(sample, box)));
+  byId("more").hidden = list.children.length === matches.length;
+}
+
+function showRanking() {
+  matches = matching();
+  const count = filters.unit.value === "boxes" ? counted(matches.length, "box", "boxes") : counted(matches.length, "sample");
+  byId("count").value = matches.length ? `${count}, worst first` : "Nothing matches";
+  list.replaceChildren();
+  showMore();
+  if (byId("ranking").getBoundingClientRect().top < 0) byId("ranking").scrollIntoView();
+}
+
+byId("filters").addEventListener("submit", (event) => event.preventDefault());
+byId("filters").addEventListener("change", ({ target }) => {
+  if (target === filters.entry) offerFilters();
+  if (target !== filters.search) showRanking();
+});
+filters.search.addEventListener("input", showRanking);
+byId("more").addEventListener("click", showMore);
+new IntersectionObserver((seen) => seen.at(-1).isIntersecting && showMore(), { rootMargin: "600px" }).observe(byId("more"));
+
+showEntries();
+offer(filters.entry, entries, (entry) => `${entry.label} (${whole(entry.count)})`);
+offerFilters();
+showRanking();

@@ -77,8 +77,7 @@ class MeanAveragePrecision(Collected):
     def summarise(self, records: list[Any]) -> dict[str, float]:
         categories = _by_category(records)
         self._warn_of_the_cap(categories)
-        found = {name: _precisions(images, self.max_boxes) for name, images in sorted(categories.items())}
-        counted = {name: values for name, values in found.items() if values[0] >= 0}
+        counted = self._counted(categories)
         parts = {"": list(counted.values())}
         if self.novel:
             parts["/base"] = [values for name, values in counted.items() if name not in self.novel]
@@ -89,6 +88,17 @@ class MeanAveragePrecision(Collected):
                 by_threshold = np.mean(chosen, axis=0)
                 scores |= {f"map{suffix}": by_threshold.mean(), f"map_50{suffix}": by_threshold[0]}
         return scores
+
+    def of_each(self, records: list[Any]) -> list[dict[str, float]]:
+        """As if each sample were the whole entry. One without a true box that counts has no score."""
+        counted = (list(self._counted(_by_category([record])).values()) for record in records)
+        return [
+            {"map": float(np.mean(own)), "map_50": float(np.mean(own, axis=0)[0])} if own else {} for own in counted
+        ]
+
+    def _counted(self, categories: Mapping[str, Mapping[int, "_Boxes"]]) -> dict[str, NDArray[np.float64]]:
+        found = {name: _precisions(images, self.max_boxes) for name, images in sorted(categories.items())}
+        return {name: values for name, values in found.items() if values[0] >= 0}
 
     def _warn_of_the_cap(self, categories: Mapping[str, Mapping[int, "_Boxes"]]) -> None:
         most = max((len(boxes.said) for images in categories.values() for boxes in images.values()), default=0)

@@ -34,6 +34,9 @@ class Bleu4(_OfCaptions):
         references = [[" ".join(words) for words in sorted(truths, key=len)] for _, truths in records]
         return {"bleu4": float(bleu_score([" ".join(said) for said, _ in records], references))}
 
+    def of_each(self, records: list[Any]) -> list[dict[str, float]]:
+        return [self.summarise([record]) for record in records]
+
 
 class RougeL(MeanScore):
     """The F-score, with β = 1.2, of the best precision and the best recall of the longest common subsequence."""
@@ -57,9 +60,13 @@ class CiderD(_OfCaptions):
     """Weights come from the entry's own references, so scores of sets of different size do not compare."""
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
-        return {"cider": 10 * statistics.fmean(self._of_order(records, n) for n in range(1, 5)) if records else 0.0}
+        return {"cider": statistics.fmean(own["cider"] for own in self.of_each(records)) if records else 0.0}
 
-    def _of_order(self, records: list[Any], n: int) -> float:
+    def of_each(self, records: list[Any]) -> list[dict[str, float]]:
+        by_order = [self._of_order(records, n) for n in range(1, 5)]
+        return [{"cider": 10 * statistics.fmean(own)} for own in zip(*by_order, strict=True)]
+
+    def _of_order(self, records: list[Any], n: int) -> list[float]:
         images_with = Counter(
             gram for _, truths in records for gram in {g for words in truths for g in _grams(words, n)}
         )
@@ -76,6 +83,4 @@ class CiderD(_OfCaptions):
             lengths = math.hypot(*ours.values()) * math.hypot(*theirs.values())
             return clipped / (lengths or 1) * math.exp(-((len(said) - len(truth)) ** 2) / 72)
 
-        return statistics.fmean(
-            statistics.fmean(similarity(said, truth) for truth in truths or [[]]) for said, truths in records
-        )
+        return [statistics.fmean(similarity(said, truth) for truth in truths or [[]]) for said, truths in records]

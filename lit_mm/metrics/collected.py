@@ -28,6 +28,10 @@ class Collected(Metric):
         """Named scores. The records come in the order of their keys, however they were spread over ranks."""
         raise NotImplementedError
 
+    def of_each(self, records: list[Any]) -> list[dict[str, float]]:
+        """Each sample's own scores. By default it has none."""
+        return [{} for _ in records]
+
     def update(self, predictions: Sequence[Prediction | str], targets: Sequence[Target]) -> None:
         lines = [
             json.dumps([target.key, self.record(Prediction(item) if isinstance(item, str) else item, target)])

@@ -53,6 +53,9 @@ class FieldF1(Collected):
         each = {f"field_f1/{field}": 2 * hits[field] / totals[field] for field in sorted(fields)}
         return {"field_f1": 2 * hits.total() / (totals.total() or 1), **each}
 
+    def of_each(self, records: list[Any]) -> list[dict[str, float]]:
+        return [{"field_f1": self.summarise([record])["field_f1"]} for record in records]
+
 
 def _loaded(text: str) -> Any:
     """The JSON in the text; from broken JSON, the pairs of strings that are whole."""

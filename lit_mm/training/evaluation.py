@@ -14,8 +14,9 @@ from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
 from lit_mm.training.coco_results import write_coco_results
 from lit_mm.training.confidences import confidences
+from lit_mm.training.prediction_files import write_predictions
 from lit_mm.training.sample_losses import SampleLosses
-from lit_mm.training.scoring import Outcome, once, score, write_predictions
+from lit_mm.training.scoring import Outcome, once, score, with_own_scores
 from lit_mm.training.token_probabilities import generated_with_log_probs
 
 
@@ -25,7 +26,7 @@ class Evaluation:
     stage: str
 
     def generates(self, name: str) -> bool:
-        """A val entry without metrics is a matter of loss alone."""
+        """Whether all of its samples need a prediction. A val entry without metrics is scored by its loss alone."""
         return self.stage != "val" or len(self.pipeline.metrics(name, self.stage)) > 0
 
     def outcomes(
@@ -36,9 +37,7 @@ class Evaluation:
         if self.stage != "predict":
             losses, tokens = (values.tolist() for values in SampleLosses(model)(model, batch))
         if generate:
-            if sharded:  # `generate` is not the forward pass that FSDP gathers the root's weights for.
-                model.unshard()
-            predictions = self._predictions(model, name, batch, sharded)
+            predictions = self.predictions(model, name, batch, sharded)
         for at, target in enumerate(batch.targets):
             loss, count = (losses[at], tokens[at]) if losses else (0.0, 0)
             prediction = predictions[at] if predictions else None
@@ -46,7 +45,9 @@ class Evaluation:
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             yield Outcome((number, at), Target(bad.key), error=bad.cause)
 
-    def _predictions(self, model: Any, name: str, batch: Batch, sharded: bool) -> list[Prediction]:
+    def predictions(self, model: Any, name: str, batch: Batch, sharded: bool = False) -> list[Prediction]:
+        if sharded:  # `generate` is not the forward pass that FSDP gathers the root's weights for.
+            model.unshard()
         inputs, options = batch.generation_inputs(model.dtype), self.pipeline.generation_options(name, self.stage)
         ids, log_probs = generated_with_log_probs(model, **inputs, **options, synced_gpus=sharded)
         predictions = self.pipeline.decode(batch, ids)
@@ -59,12 +60,17 @@ class Evaluation:
             for said, tokens, own, target in rows
         ]
 
-    def write(self, run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]]) -> None:
-        """Each entry's predictions, and COCO's files for those that `map` scores."""
-        write_predictions(run_folder, outcomes)
+    def with_own_scores(self, name: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Those with a prediction gain their own values of the entry's metrics. CIDEr weighs words over them all."""
+        return with_own_scores(outcomes, self._metrics(name))
+
+    def write(self, run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]], step: int | None = None) -> None:
+        """Each entry's predictions, by the weights of `step`. Outside val, COCO's files for those that `map` scores."""
         for name, found in outcomes.items():
+            write_predictions(run_folder, self.stage, name, self.with_own_scores(name, found), step)
             entry = self.pipeline.entry(name, self.stage)
-            if any(isinstance(metric, MeanAveragePrecision) for metric in entry.new_metrics().values()):
+            has_map = any(isinstance(metric, MeanAveragePrecision) for metric in entry.new_metrics().values())
+            if has_map and self.stage != "val":
                 write_coco_results(run_folder / "predictions", entry.dataset, found)
 
     def scores(self, outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, dict[str, float]]:

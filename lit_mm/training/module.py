@@ -1,7 +1,6 @@
 """The LightningModule. It uses only what the DataModule offers to anyone."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from lit_mm.models.schedules import COSINE
 from lit_mm.models.tuning import Tuning
 from lit_mm.training.cached_features import CachedFeatures
 from lit_mm.training.evaluation import Evaluation, mean_loss
+from lit_mm.training.kept_predictions import KeepPredictions
 from lit_mm.training.placement import Start, estimate_memory, place_weights, report_memory
 from lit_mm.training.running_loss import add_by_entry
 from lit_mm.training.sample_losses import SampleLosses, trainable
@@ -55,6 +55,8 @@ class VisionLanguageModule(LightningModule):
         """The latest scores, as `STAGE/NAME/METRIC`."""
         self.batch_losses: tuple[Tensor, Tensor] | None = None
         """Of the latest training batch, in the order of its keys: each sample's summed loss and its terms."""
+        self.outcomes: dict[str, list[Outcome]] = {}
+        """Of the latest evaluation, over all ranks, by entry."""
         self._outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
 
     @property
@@ -88,8 +90,8 @@ class VisionLanguageModule(LightningModule):
     def configure_model(self) -> None:
         """Lightning's sharded strategy insists on this hook. `setup` has sharded the model by now."""
 
-    def configure_callbacks(self) -> Callback:
-        return TokenWeightedLoss()
+    def configure_callbacks(self) -> list[Callback]:
+        return [TokenWeightedLoss(), KeepPredictions()]
 
     def configure_optimizers(self) -> Any:
         optimizer = self.tuning.optimizer(self.model, self.parts, self._optimizer_choice)
@@ -178,8 +180,7 @@ class VisionLanguageModule(LightningModule):
         scores = {f"{stage}/{name}/{metric}": value for name, own in by_entry.items() for metric, value in own.items()}
         if stage == "val" and (loss := mean_loss(by_entry)) is not None:
             scores["val/loss"] = loss
-        if stage != "val" and self.trainer.is_global_zero:
-            evaluation.write(Path(self.trainer.default_root_dir), outcomes)
+        self.outcomes = outcomes
         if not self.trainer.sanity_checking:
             self.results |= scores
         for key, value in scores.items() if stage != "predict" else ():

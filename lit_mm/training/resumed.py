@@ -6,6 +6,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from lit_mm.training.prediction_files import keep_as_best
+
 
 class KeepRates(Callback):
     """The optimizer's stored state holds the earlier rates and weight decay. This run's own are put back."""
@@ -44,6 +46,12 @@ class BestCheckpoint(ModelCheckpoint):
     def state_key(self) -> str:
         """That of the base class, under which checkpoints hold the best score so far."""
         return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        before = self.best_model_score
+        super().on_validation_end(trainer, pl_module)
+        if self.best_model_score is not before and trainer.is_global_zero:
+            keep_as_best(Path(trainer.default_root_dir), pl_module.outcomes)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         score, path = state_dict["best_model_score"], str(self._earlier)

@@ -1,16 +1,15 @@
 """Gather the outcomes of an evaluation from all ranks once, and score them."""
 
-import json
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torchmetrics import MetricCollection
 
-from lit_mm.cache import write_text
+from lit_mm.metrics.each import scores_of_each
 from lit_mm.results import Prediction, Target
 
 T = TypeVar("T")
@@ -29,6 +28,8 @@ class Outcome:
     prediction: Prediction | None = None
     truncated: bool = False
     error: str | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""
 
 
 def gathered(items: list[T]) -> list[T]:
@@ -70,6 +71,8 @@ def _scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> dict[str,
     scores: dict[str, float] = {}
     if tokens := sum(outcome.tokens for outcome in outcomes):
         scores["loss"] = math.fsum(outcome.loss for outcome in outcomes) / tokens
+    for name in dict.fromkeys(name for outcome in outcomes for name in outcome.scores):
+        scores[name] = statistics.fmean(outcome.scores[name] for outcome in outcomes if name in outcome.scores)
     if len(metrics) and (generated := [outcome for outcome in outcomes if outcome.prediction]):
         for metric in metrics.values():
             metric.distributed_available_fn = lambda: False  # The outcomes are those of all ranks already.
@@ -78,35 +81,7 @@ def _scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> dict[str,
     return {**scores, "samples": len(outcomes)}
 
 
-def write_predictions(run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]]) -> None:
-    for name, found in outcomes.items():
-        lines = (json.dumps(_line(outcome), ensure_ascii=False) + "\n" for outcome in found)
-        write_text(run_folder / "predictions" / f"{name}.jsonl", "".join(lines))
-
-
-def _line(outcome: Outcome) -> Mapping[str, Any]:
-    target, prediction = outcome.target, outcome.prediction
-    if prediction is None:
-        return {"key": target.key, "prediction": None, "error": outcome.error}
-    line: dict[str, Any] = {
-        "key": target.key,
-        "image": target.image,
-        "prompt": target.prompt,
-        "prediction": prediction.text,
-    }
-    boxes: list[dict[str, object]] = [
-        {"category": item.category, "box": _rounded(item.box), **({"quad": _rounded(item.quad)} if item.quad else {})}
-        for item in prediction.objects
-    ]
-    for box, confidence in zip(boxes, prediction.confidences, strict=False):
-        box["confidence"] = confidence
-    more = {
-        "boxes": boxes,
-        "points": list(map(_rounded, prediction.points)),
-        "answers": [a.text for a in target.answers],
-    }
-    return line | {name: value for name, value in more.items() if value}
-
-
-def _rounded(values: Sequence[float] | None) -> list[float]:
-    return [round(value, 2) for value in values or ()]
+def with_own_scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> list[Outcome]:
+    predictions = [outcome.prediction for outcome in outcomes if outcome.prediction]
+    found = iter(scores_of_each(metrics, predictions, [outcome.target for outcome in outcomes if outcome.prediction]))
+    return [replace(item, scores={**item.scores, **next(found)}) if item.prediction else item for item in outcomes]

@@ -22,6 +22,7 @@ from lit_mm.training.resumed import BestCheckpoint, EarlyStoppingWithOwnPatience
 from lit_mm.training.run_record import RunRecord
 from lit_mm.training.seeded_steps import SeededSteps
 from lit_mm.training.settings import Keywords, Settings
+from lit_mm.training.step_logging import LogSteps
 from lit_mm.training.throughput import Throughput
 
 T = TypeVar("T")
@@ -98,6 +99,8 @@ def build_trainer(
         *map(_instantiated, options.pop("callbacks", None) or ()),
         *_named(settings, "callbacks", Callback),
     ]
+    if settings["mode"] == "fit":
+        callbacks.append(LogSteps(folder, settings["ckpt"]))
     if settings["ckpt"]:
         callbacks.insert(0, KeepRates())
     if better:

@@ -33,6 +33,7 @@ NAMES = (
     "loss_memory",
     "map_memory",
     "feature_cache",
+    "review_page",
 )
 
 if __name__ == "__main__":

@@ -76,6 +76,17 @@ def demo():
     return demo_folder()
 
 
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from benchmarks.chromium import chromium, installed
+    from tests.support import unavailable
+
+    if not installed():
+        unavailable("chromium and chromedriver are not on PATH")
+    with chromium(tmp_path_factory.mktemp("profile")) as driver:
+        yield driver
+
+
 @pytest.fixture(scope="session")
 def smol_processor():
     from tests.support import SMOLVLM, from_hub

@@ -49,9 +49,10 @@ def write_page(review: Review, path: Path) -> None:
     rows = list(_within(_ROW_BYTES, all_rows))
     details, detailed = _packed_details(review.entries, places[: len(rows)], box_ranks)
     pictures = Pictures(_SPIKE_PICTURE_BYTES)
+    excluded = {entry.exclude_setting: entry.excluded for entry in review.entries if entry.exclude_setting}
     data: Json = {
         "entries": list(map(page_data.entry_data, review.entries, box_ranks)),
-        "excluded": {entry.exclude_setting: entry.excluded for entry in review.entries if entry.exclude_setting},
+        "excluded": {**excluded, **review.exclusions},
         "curves": [page_data.curve_data(curve) for curve in review.curves],
         "spikes": _spikes(review.spikes, pictures),
         "rows": rows,

@@ -137,6 +137,8 @@ def test_the_wheel_trains_from_an_empty_folder(tmp_path):
     python(
         "-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", next(tmp_path.glob("*.whl"))
     )
+    templates = [path for path in (ROOT / "lit_mm").rglob("*") if path.suffix in (".html", ".css", ".js")]
+    assert templates and all((tmp_path / "site" / path.relative_to(ROOT)).is_file() for path in templates)
     (tmp_path / "empty").mkdir()
     # -S leaves out the .pth file of the editable install, so that only the wheel can serve.
     paths = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])

@@ -1,30 +1,15 @@
+import base64
+import io
 import json
-import os
 import re
-import shutil
 
 import pytest
 from lightning import Callback
+from PIL import Image
 
-from tests.support import captions, command, jsonl, keys_of, picture, train, unavailable, write_json
+from tests.support import captions, command, jsonl, keys_of, picture, train, write_json
 
 ATTACK = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">"
-
-
-@pytest.fixture
-def browser(tmp_path):
-    from selenium import webdriver
-
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        unavailable("chromium and chromedriver are not on PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync window-size=1200,1100"
-    for flag in (*flags.split(), f"user-data-dir={tmp_path / 'profile'}", *["no-sandbox"] * (os.geteuid() == 0)):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 @pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
@@ -67,6 +52,20 @@ def test_a_real_mix_shows_its_boxes_crops_and_audit_and_filters_in_a_browser(dat
     assert len(shown()) == len(shown("svg.reference")) == 4
     written = sum(len(re.findall(r"[\[;]\d\.\d{3},", mark.text)) for mark in shown("article mark"))
     assert len(shown("polygon")) == written > 0
+
+
+def test_a_receipt_enlarges_to_all_the_pixels_that_the_model_gets(data, tmp_path, browser):
+    receipt = {"image": str(data / "sroie/img/030.jpg"), "caption": "A receipt."}
+    entry = f"+data.train.r.path={write_json(tmp_path / 'c.jsonl', [receipt])}"
+    sizes = ("model.image_size=512", "data.max_tiles=6", "data.max_length=8000", "data.batch_size=1")
+    command("preview", "data=custom", entry, *sizes, "steps=1", f"out={tmp_path / 'p.html'}")
+    browser.get((tmp_path / "p.html").as_uri())
+    browser.find_element("css selector", "button.enlarge").click()
+    browser.find_element("css selector", "#enlarged [value='+']").click()
+    browser.find_element("css selector", "#enlarged [value='+']").click()
+    assert browser.find_element("css selector", "#enlarged svg").rect["height"] > 1536
+    source = browser.find_element("css selector", "#enlarged image").get_dom_attribute("href")
+    assert Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))).size == (1024, 1536)
 
 
 class Recorder(Callback):

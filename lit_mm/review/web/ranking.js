@@ -2,6 +2,7 @@
 
 const CARDS_AT_ONCE = 20;
 const filters = byId("filters").elements, list = document.querySelector("main");
+const endWatcher = new IntersectionObserver((seen) => seen.at(-1).isIntersecting && showMore(), { rootMargin: "600px" });
 let matches = [];
 
 function showEntries() {
@@ -79,6 +80,9 @@ function showMore() {
   const shown = list.children.length;
   list.append(...matches.slice(shown, shown + CARDS_AT_ONCE).map(([sample, box]) => sampleCard(sample, box)));
   byId("more").hidden = list.children.length === matches.length;
+  // Watching anew also reports an end of the list that has stayed in view.
+  endWatcher.disconnect();
+  endWatcher.observe(byId("more"));
 }
 
 function showRanking() {
@@ -97,7 +101,6 @@ byId("filters").addEventListener("change", ({ target }) => {
 });
 filters.search.addEventListener("input", showRanking);
 byId("more").addEventListener("click", showMore);
-new IntersectionObserver((seen) => seen.at(-1).isIntersecting && showMore(), { rootMargin: "600px" }).observe(byId("more"));
 
 showEntries();
 offer(filters.entry, entries, (entry) => `${entry.label} (${whole(entry.count)})`);

@@ -1,11 +1,12 @@
 """What a task makes of a sample. Parts stay structured until they are encoded, so text is never a control token."""
 
+import copy
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from lit_mm.errors import BadSample
-from lit_mm.samples import Answer, Box, ImageRef, Object, Sample, ToolCall, Video
+from lit_mm.errors import BadSample, SameAnswers
+from lit_mm.samples import Answer, Box, ImageRef, Object, Sample, ToolCall, Video, after_last_question
 
 THINK_TAG = re.compile("(</?think>)")
 """What encloses reasoning that is written inside an answer."""
@@ -131,6 +132,8 @@ class Conversation:
     """Of a last question that is multiple choice, in the order of their letters."""
     tools: tuple[str, ...]
     """The JSON text of each tool that the assistant may call."""
+    rejected: tuple[Turn, ...] = ()
+    """Of a preference pair: the worse answer, in place of all that follows the last user turn."""
 
     def __init__(
         self,
@@ -141,11 +144,47 @@ class Conversation:
         supervise: str = "all",
         options: Sequence[str] = (),
         tools: Sequence[str] = (),
+        rejected: Turn | Sequence[Turn] = (),
     ) -> None:
         _check_order(turns)
         answers = tuple(Answer(item) if isinstance(item, str) else item for item in references)
         vars(self).update(turns=turns, references=answers, objects=tuple(objects), categories=tuple(categories))
         vars(self).update(supervise=supervise, options=tuple(options), tools=tuple(tools))
+        vars(self).update(rejected=(rejected,) if isinstance(rejected, Turn) else tuple(rejected))
+
+    def sides(self) -> tuple["Conversation", "Conversation"]:
+        """Of a pair: a conversation for the chosen answer and one for the rejected, each with the other as `rejected`.
+
+        Turns with which both answers begin belong to the prompt, and no turn of the prompt carries a loss.
+        """
+        place = after_last_question(self.turns)
+        prompt, ours, theirs = self.turns[:place], self.turns[place:], self.rejected
+        if list(map(_trimmed, ours)) == list(map(_trimmed, theirs)):
+            raise SameAnswers("the chosen and the rejected answer are the same.")
+        while len(ours) > 1 and len(theirs) > 1 and ours[0] == theirs[0]:
+            prompt, ours, theirs = (*prompt, ours[0]), ours[1:], theirs[1:]
+        if any(turn.role == "user" for turn in theirs) or ours[0].role == "tool" or theirs[0].role == "tool":
+            raise BadSample("the two answers first differ in a turn that is not the assistant's.")
+        if any(isinstance(part, Picture) for turn in (*ours, *theirs) for part in turn.parts):
+            raise BadSample("an answer brings an image that the other one lacks.")
+        shown = tuple(replace(turn, loss=False) if turn.role == "assistant" else turn for turn in prompt)
+        return self._with((*shown, *ours), theirs), self._with((*shown, *theirs), ours)
+
+    def _with(self, turns: tuple[Turn, ...], rejected: tuple[Turn, ...]) -> "Conversation":
+        _check_order(turns)
+        changed = copy.copy(self)
+        vars(changed).update(turns=turns, rejected=rejected, supervise="all")
+        return changed
+
+
+def answer_place(turns: Sequence[Turn]) -> int:
+    """Where the prompt of a pair's side ends: at the first assistant turn that carries a loss."""
+    return next((place for place, turn in enumerate(turns) if turn.role == "assistant" and turn.loss), len(turns))
+
+
+def _trimmed(turn: Turn) -> Turn:
+    parts = (part.strip() if isinstance(part, str) else part for part in turn.parts)
+    return replace(turn, parts=tuple(filter(None, parts)), reasoning=turn.reasoning.strip())
 
 
 def _check_order(turns: Sequence[Turn]) -> None:

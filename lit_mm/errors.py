@@ -34,6 +34,10 @@ class EmptyAnswer(BadSample):
     """One of its answers has no text."""
 
 
+class SameAnswers(BadSample):
+    """The two answers of a preference pair do not differ."""
+
+
 class TooLong(BadSample):
     """Its prompt leaves no room for an answer within `max_length`."""
 

@@ -31,6 +31,8 @@ class Target:
     """The value of the entry's `report_by` field."""
     options: tuple[str, ...] = ()
     """Of a multiple-choice question, in the order of their letters. `answers` then holds the right letters."""
+    rejected: str | None = None
+    """Of a preference pair, whose chosen answer is in `answers`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from lit_mm.errors import BadSample
 
@@ -158,7 +158,7 @@ class Sample:
     hint: str = ""
     """Text that comes with the question."""
     rejected: tuple[Message, ...] = ()
-    """A worse answer than the sample's own, which is its last turn, its answer or its caption."""
+    """A worse answer than the sample's own, which is all after its last user turn, or its caption."""
     episode: tuple[str, str] | None = None
     """In a list of fixed episodes: the name of the sample's episode, and `support` or `query`."""
     as_released: "Sample | None" = field(default=None, compare=False, repr=False)
@@ -172,6 +172,16 @@ class Sample:
         if not self.images:
             raise BadSample("the sample has no image.")
         return self.images[0]
+
+
+class _HasRole(Protocol):
+    @property
+    def role(self) -> str: ...
+
+
+def after_last_question(turns: Sequence[_HasRole]) -> int:
+    """The place after the last user turn, or 0."""
+    return max((place + 1 for place, turn in enumerate(turns) if turn.role == "user"), default=0)
 
 
 def chat_features(turns: Sequence[Message]) -> Iterator[str]:

@@ -83,7 +83,8 @@ def test_control_flow_never_reads_an_errors_message():
 
 def test_the_loaders_know_no_kind_of_batch_by_name():
     kinds = {"lit_mm.batches.conversation", "lit_mm.batches.episodes.producer", "lit_mm.batches.layout"}
-    assert [name for name in TREES if imports(name) & kinds] == ["lit_mm.batches.kinds"]
+    kinds.add("lit_mm.batches.pairs.producer")
+    assert [name for name in TREES if name not in kinds and imports(name) & kinds] == ["lit_mm.batches.kinds"]
 
 
 @pytest.mark.slow

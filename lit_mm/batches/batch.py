@@ -112,7 +112,7 @@ class Batch(AnyBatch):
         self.sources, self.shipped = None, ()
         return images
 
-    def _images_unmade(self) -> Tensor | None:
+    def images_unmade(self) -> Tensor | None:
         """`images`, or a stand-in without values while they are still to be made."""
         if self.sources is None or "images" in vars(self):
             return self.images
@@ -144,7 +144,7 @@ class Batch(AnyBatch):
             "loss_places": torch.from_numpy(places),
             "loss_samples": torch.from_numpy(np.searchsorted(starts, places, side="right") - 1),
             "sample_entries": torch.tensor([self.entries.index(name) for name in names], dtype=torch.int64),
-            **self.layout.prepare(host._token_rows(host._images_unmade())),
+            **self.layout.prepare(host._token_rows(host.images_unmade())),
         }
         self.prepared = {name: value.to(self.input_ids.device) for name, value in prepared.items()}
 
@@ -159,7 +159,7 @@ class Batch(AnyBatch):
         for name in _PER_SAMPLE:
             if len(self.keys) != shape[0] or list(map(len, getattr(self, name))) != list(map(len, self.keys)):
                 raise ValueError(f"{name} must have a list for each of the {shape[0]} rows, with an item per sample.")
-        tiles, images = int(self.num_tiles.sum()), self._images_unmade()
+        tiles, images = int(self.num_tiles.sum()), self.images_unmade()
         if self.num_image_chunks.shape != shape[:1] or int(self.num_image_chunks.sum()) != tiles:
             raise ValueError(f"num_image_chunks must share the {tiles} tiles among the {shape[0]} rows.")
         if (images is None) != (tiles == 0):
@@ -248,6 +248,14 @@ class Collator:
         stand_in: Encoded | None = None,
     ) -> Batch:
         """`stand_in` is an image that goes into the padding of a batch without one, where it changes no loss."""
+        samples = [*(sample for row in rows for sample in row), *filter(None, [stand_in])]
+        pixels = self._pixel_fields([sample.tiles for sample in samples if sample.tiles])
+        return Batch(**self.text_fields(rows, skipped, packed=packed, stand_in=stand_in), **pixels)
+
+    def text_fields(
+        self, rows: Sequence[Sequence[Encoded]], skipped: Sequence[Skipped], *, packed: bool, stand_in: Encoded | None
+    ) -> dict[str, object]:
+        """The fields of the `Batch`, but for its pixels."""
         used = [sum(len(sample.tokens.ids) for sample in row) for row in rows]
         filled, host = [list(row) for row in rows], used.index(min(used))
         if stand_in is not None:
@@ -278,9 +286,8 @@ class Collator:
         }
         real = [[sample for sample in row if sample.key] for row in rows]
         samples = [sample for row in real for sample in row]
-        return Batch(
+        return dict(
             **{name: torch.from_numpy(np.asarray(value, np.int64)) for name, value in arrays.items()},
-            **self._pixel_fields([sample.tiles for row in filled for sample in row if sample.tiles]),
             keys=[[sample.key for sample in row] for row in real],
             tasks=[[sample.task for sample in row] for row in real],
             media_type=[[sample.media_type for sample in row] for row in real],

@@ -84,11 +84,23 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             warn(f"{self.encoder.text.template.name} {_LEFT_OUT} The template chatml keeps them all.")
         self._told_of_left_out = True
 
-    def _conversation(self, visit: Visit) -> Conversation:
+    def made_by_task(self, visit: Visit) -> Conversation:
         made = self.setup.task(visit.sample, generator(visit.seed, "task"))
         if not isinstance(made, Conversation):
             raise ConfigError(f"the task {self.setup.task_name} returned {type(made).__name__}, not a Conversation.")
+        return made
+
+    def finished(self, made: Conversation, visit: Visit) -> Conversation:
+        """What the encoder gets of a task's conversation."""
         return safeguarded(made if self.setup.video == "native" else as_images(made), visit.sample)
+
+    def _conversation(self, visit: Visit) -> Conversation:
+        made = self.made_by_task(visit)
+        if made.rejected:
+            raise ConfigError(
+                f'the task {self.setup.task_name} gives `rejected`, so set its batch_kind = "preference".'
+            )
+        return self.finished(made, visit)
 
     def plan(self, visit: Visit) -> PlannedConversation:
         conversation = self._conversation(visit)
@@ -121,15 +133,17 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         return stand_in(self.chat_format, supervised=True)
 
     def collate(self, rows: Sequence[Sequence[Encoded]], skipped: Sequence[Skipped], ranks: int) -> Batch:
-        # A stand-in image is for gradients. Without one, an evaluation batch is the same on any number of ranks.
+        return self.collator(rows, skipped, packed=self.setup.packing, stand_in=self.stand_in_for(rows, ranks))
+
+    def stand_in_for(self, rows: Sequence[Sequence[Encoded]], ranks: int) -> Encoded | None:
+        """A stand-in image is for gradients. Without one, an evaluation batch is the same on any number of ranks."""
         text_only = not any(sample.tiles for row in rows for sample in row)
-        image = stand_in(self.chat_format) if text_only and self.encoder.training and ranks > 1 else None
-        return self.collator(rows, skipped, packed=self.setup.packing, stand_in=image)
+        return stand_in(self.chat_format) if text_only and self.encoder.training and ranks > 1 else None
 
     def _target(self, planned: PlannedConversation) -> Target:
         plan, conversation, sample = planned.plan, planned.conversation, planned.visit.sample
         whole = plan.turns[-1] is conversation.turns[-1]
-        answers = (whole and conversation.references) or (Answer(self._true_answer(planned)),) * planned.answered
+        answers = (whole and conversation.references) or (Answer(self.true_answer(planned)),) * planned.answered
         target = Target(
             planned.visit.key,
             plan.question,
@@ -144,7 +158,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         )
         return plan.with_frame(target)
 
-    def _true_answer(self, planned: PlannedConversation) -> str:
+    def true_answer(self, planned: PlannedConversation) -> str:
         """Calls are scored as the text that the template makes of them."""
         if not planned.plan.turns[-1].calls:
             return planned.plan.answer
@@ -196,11 +210,13 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
                 "Raise it, or lower n_references, n_way or max_tiles."
             )
 
-    def longest_answer(self, probes: Iterable[Visit]) -> int:
+    def longest_answer(
+        self, probes: Iterable[Visit], plan: Callable[[Visit], PlannedConversation] | None = None
+    ) -> int:
         lengths = [0]
         for visit in probes:
             with suppress(BadSample):
-                planned = self.plan(visit)
+                planned = (plan or self.plan)(visit)
                 texts = [self.encoder.head(answer.text) for answer in self._target(planned).answers]
                 lengths += [len(self.chat_format.vocabulary.encode(text)[0]) for text in texts]
                 if planned.plan.turns[-1].reasoning or planned.plan.turns[-1].calls:

@@ -87,21 +87,21 @@ class Encoder:
             self._check_all(turns, seed)
         else:
             plan = self.draft(conversation, turns, self.max_tiles, seed)
-            if self._fits(plan):
-                return self._cut(plan)
-            if self._fits(shorter := self._with_fewer_frames(conversation, plan, seed)):
-                return self._cut(replace(shorter, truncated=True))
+            if self.fits(plan):
+                return self.cut(plan)
+            if self.fits(shorter := self._with_fewer_frames(conversation, plan, seed)):
+                return self.cut(replace(shorter, truncated=True))
         turns = self._fitting_turns(conversation, seed)
         if plan is None or turns != conversation.turns:
             plan = self.draft(conversation, turns, self.max_tiles, seed)
-        if not self._fits(plan):
+        if not self.fits(plan):
             plan = self._with_fewer_frames(conversation, plan, seed)
             turns = tuple(plan.turns)
         cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
-        while not self._fits(plan) and cap > 1 and not self.fixed_tiles:
+        while not self.fits(plan) and cap > 1 and not self.fixed_tiles:
             cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
             plan = self.draft(conversation, turns, cap, seed)
-        return self._cut(replace(plan, truncated=True))
+        return self.cut(replace(plan, truncated=True))
 
     def _fitting_turns(self, conversation: Conversation, seed: int) -> tuple[Turn, ...]:
         """As many as fit, or else the fewest."""
@@ -110,7 +110,7 @@ class Encoder:
         def fits(kept: Sequence[Turn]) -> bool:
             if len(kept) > MANY_TURNS and self._overflows(kept, count):
                 return False
-            return self._fits(self.draft(conversation, kept, self.max_tiles, seed))
+            return self.fits(self.draft(conversation, kept, self.max_tiles, seed))
 
         ends = self._ends(conversation)
         if len(ends) > 1:
@@ -159,7 +159,7 @@ class Encoder:
             return self.draft(conversation, with_frames(plan.turns, counts, most), self.max_tiles, seed)
 
         caps = range(form.step, max(counts.values()), form.step)
-        fitting = bisect_left(caps, True, key=lambda most: not self._fits(drafted(most)))
+        fitting = bisect_left(caps, True, key=lambda most: not self.fits(drafted(most)))
         return drafted(caps[max(0, fitting - 1)]) if caps else plan
 
     def _ends(self, conversation: Conversation) -> list[int]:
@@ -171,18 +171,18 @@ class Encoder:
             return [len(turns)]
         return [end for end, turn in enumerate(turns, 1) if turn.role == "assistant" and turn.loss] or [len(turns)]
 
-    def _fits(self, plan: Plan) -> bool:
+    def fits(self, plan: Plan) -> bool:
         """In evaluation only the prompt counts: it must not depend on the length of the answer."""
         if self.training and plan.tokens.supervised[self.max_length :].any():
             return False
         return plan.tokens.answer_start < self.max_length
 
-    def _cut(self, plan: Plan) -> Plan:
+    def cut(self, plan: Plan) -> Plan:
         tokens = plan.tokens
         self.check_prompt(plan)
         if not tokens.supervised.any():
             raise BadSample("no token of the answer carries a loss.")
-        if len(tokens.ids) > self.max_length and (self.training or self._fits(plan)):
+        if len(tokens.ids) > self.max_length and (self.training or self.fits(plan)):
             lost = bool(tokens.supervised[self.max_length :].any())
             tokens = replace(tokens, ids=tokens.ids[: self.max_length], supervised=tokens.supervised[: self.max_length])
             plan = replace(plan, tokens=tokens, truncated=plan.truncated or lost)
@@ -217,7 +217,11 @@ class Encoder:
 
     def draft(self, conversation: Conversation, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> Plan:
         """The plan of these turns, whatever its length."""
-        seen = self._views(turns, max_tiles, seed)
+        # The views of a pair must suit the words and the boxes of both answers.
+        return self.write(conversation, turns, self._views((*turns, *conversation.rejected), max_tiles, seed))
+
+    def write(self, conversation: Conversation, turns: Sequence[Turn], seen: list[PictureView]) -> Plan:
+        """As `draft`, with the views of the turns' pictures given."""
         pictures, owner_of = iter(seen), iter(owners([part for turn in turns for part in turn.parts]))
         written: list[Written] = []
         for turn in turns:

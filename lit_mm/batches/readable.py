@@ -44,6 +44,16 @@ def describe_batch(batch: Batch, chat_format: ChatFormat) -> str:
     return "\n".join(lines)
 
 
+def describe_pairs(chosen: Batch, rejected: Batch, chat_format: ChatFormat) -> str:
+    pairs, tiles = sum(map(len, chosen.keys)), int(chosen.num_tiles.sum())
+    lines = [f"First training batch: {pairs} pairs, {tiles} tiles. `_` carries no loss."]
+    for row, keys in enumerate(chosen.keys[:_PRINTED_ROWS]):
+        shown = {"inputs": chosen.input_ids, "chosen": chosen.labels, "rejected": rejected.labels}
+        lines.append(" ".join(keys))
+        lines += [f"  {name}: {readable(chat_format, ids[row].tolist())!r}" for name, ids in shown.items()]
+    return "\n".join(lines)
+
+
 def conversation_cards(batch: Batch, chat_format: ChatFormat) -> Iterator[Card]:
     tiles = iter([] if batch.images is None else batch.layout.unstack(batch.images, batch.tilings))
     tilings = iter(batch.tilings)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch.utils.data import Dataset
 
-from lit_mm.errors import BadSample, EmptyAnswer, LitMMError, MissingMedia, OutsideImage, TooLong
+from lit_mm.errors import BadSample, EmptyAnswer, LitMMError, MissingMedia, OutsideImage, SameAnswers, TooLong
 from lit_mm.fewshot.copies import NearCopies, find_near_copies
 from lit_mm.fewshot.pools import Pool
 from lit_mm.fewshot.twins import find_twins
@@ -23,7 +23,7 @@ from lit_mm.vision.decoding import decode
 CHUNK = 64
 _SLACK = 1.0
 """Pixels by which a box may cross the image's edge, as tools round differently."""
-_KINDS = {TooLong: "too long", EmptyAnswer: "empty answer", MissingMedia: "missing image"}
+_KINDS = {TooLong: "too long", EmptyAnswer: "empty answer", MissingMedia: "missing image", SameAnswers: "same answers"}
 
 
 class Finding(NamedTuple):

@@ -122,6 +122,7 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
             f"no image was found, such as {summary.first_missing!r}. Set `images` to the folder that holds it."
         )
     natural = [reader.task] if isinstance(reader.task, str) else reader.task
+    natural = ["preference"] if source.wants_pairs else natural
     task = config.task or next(
         (name for name in natural if set(needs_of(name)[:1]) & set(summary.provides)), natural[0]
     )

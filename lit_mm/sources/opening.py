@@ -12,6 +12,7 @@ from lit_mm.sources.doubts import REFUSED_SHARE, quotes_the_record
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.llava import is_surely_chat, shows_media
+from lit_mm.sources.formats.preferences import Preferences
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.table import Index, Summary
 from lit_mm.sources.jsonfiles import read_values
@@ -23,6 +24,10 @@ from lit_mm.sources.unused_files import possible_labels, summarised
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
+_NO_PAIRS = (
+    "holds no rejected answers. Name the two fields with `columns: {chosen: FIELD, rejected: FIELD}`. "
+    "Single answers with a label, as KTO has them, are no pairs: `task: chat` trains on the desirable ones."
+)
 
 
 def _fields(source: Source, file: str) -> str:
@@ -59,6 +64,8 @@ def _chats_give_way(source: Source, claims: Mapping[str, set[str]], needs: Colle
 
 def _claims(source: Source, needs: Collection[str]) -> list[str]:
     """The formats that recognise some of the files. A loose one gives way where another claims the same files."""
+    if Preferences().recognise(source):
+        return ["preferences"]
     if Hf().recognise(source):  # Parquet records would also pass for those of the other formats.
         return ["hf"]
     claims = {name: set(files) for name, reader in FORMATS.items() if (files := reader().recognise(source))}
@@ -99,6 +106,8 @@ def open_source(
 ) -> tuple[str, Reader, Index]:
     """The format's name, its reader and the source's index."""
     named = components.build(format, FORMATS, "format") if format else None
+    names_pairs = isinstance(named, Preferences) or "rejected" in source.columns
+    source.wants_pairs = "rejected" in needs or (names_pairs and not needs)
     memo = _memo_for(source, named, needs, bare_images)
     outcome = memo.recall() if memo else None
     if outcome is None or not (index := Index(cache_folder("index") / outcome.index)).is_current():
@@ -113,7 +122,7 @@ def _memo_for(source: Source, named: Reader | None, needs: Collection[str], bare
     if storage.is_remote(source.path) or not all(kind.__module__.startswith("lit_mm.") for kind in kinds):
         return None
     place = source.path, source.images, source.split
-    reading = sorted(source.columns.items()), source.ignored.patterns, source.box_format
+    reading = sorted(source.columns.items()), source.ignored.patterns, source.box_format, source.wants_pairs
     choice = vars(named) if named else (list(FORMATS), sorted(needs), bare_images)
     return Memo([place, reading, kinds, choice])
 
@@ -171,6 +180,8 @@ def vouch_for(
     if not summary.size:
         split = f" in the split {source.split!r}" if source.split else ""
         raise DataError(f"{source.path} holds no samples{split}.")
+    if source.wants_pairs and "rejected" not in summary.provides:
+        raise DataError(f"{source.path} {_NO_PAIRS}")
     for refused, message in doubts(summary, chosen):
         if refused:
             raise DataError(message)
@@ -189,8 +200,6 @@ def remarks(summary: Summary) -> Iterator[str]:
     for note, count in summary.notes.items():
         if note not in summary.left_out:
             yield note + f" ({count:,})" * (count > 1 or "left out" in note) + "."
-    if "rejected" in summary.provides:
-        yield "its rejected answers are read, but no task trains on them."
     if summary.idle_ignores:
         yield f"`ignore` has {', '.join(summary.idle_ignores)}, which matches no field or file."
 

@@ -43,6 +43,9 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "parallels": ("parallels",),
     "points": ("points",),
     "phrase": ("expression", "phrase"),
+    "prompt": (),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
 }
 """For each role that `columns` can name, the fields that fill it by default, in order of preference."""
 
@@ -74,6 +77,10 @@ class Record:
 
     def has(self, role: str) -> bool:
         return not self._keys.keys().isdisjoint(self._names(role))
+
+    def is_named(self, role: str) -> bool:
+        """Whether `columns` says which field fills the role."""
+        return role in self._columns
 
     def has_any(self, folded_names: frozenset[str]) -> bool:
         """A quick way past many rare fields. The names are as `tables.fold` gives them."""
@@ -212,7 +219,7 @@ def _unwrapped(value: object) -> list[Any] | None:
         inner = value.get(name)
         if isinstance(inner, list) and inner and isinstance(inner[0], dict):
             record = Record(value)
-            own = any(record.has(role) for role in ("turns", "question", "caption", "boxes"))
+            own = any(record.has(role) for role in ("turns", "question", "caption", "boxes", "rejected"))
             return None if own and name != "data" else inner
     return None
 
@@ -222,11 +229,11 @@ def _keyed(value: object, columns: Mapping[str, str]) -> dict[str, dict[str, Any
     if not isinstance(value, dict) or not isinstance(first := next(iter(value.values()), None), dict):
         return {}
     outer, inner, name = Record(value, columns), Record(first, columns), next(iter(value))
-    if any(map(outer.has, ("id", "image", "turns", "question", "caption"))):
+    if any(map(outer.has, ("id", "image", "turns", "question", "caption", "rejected"))):
         return {}
     by_image = is_image(name) and not inner.has("image")
     captioned = inner.has("caption") and (by_image or inner.has("image"))
-    if not (captioned or inner.has("turns") or inner.has("question")):
+    if not (captioned or any(map(inner.has, ("turns", "question", "rejected")))):
         return {}
     role = "image" if by_image else "id"
     return {

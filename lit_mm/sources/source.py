@@ -71,6 +71,8 @@ class Source:
     columns: Mapping[str, str] = field(default_factory=dict)
     ignore: str | Sequence[str] | None = None
     box_format: BoxFormatSpec | None = None
+    wants_pairs: bool = False
+    """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
 
     def __post_init__(self) -> None:
         storage.look_again()

@@ -18,6 +18,7 @@ from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.fewshot_detection import FewshotDetection
 from lit_mm.tasks.layout import Layout
 from lit_mm.tasks.ocr import Ocr
+from lit_mm.tasks.preference import Preference
 from lit_mm.tasks.pretrain import Pretrain
 from lit_mm.tasks.referring import Rec, Reg
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
@@ -38,4 +39,5 @@ TASKS: dict[str, type] = {
     "fewshot_classification": FewshotClassification,
     "layout": Layout,
     "episodes": TensorEpisodes,
+    "preference": Preference,
 }

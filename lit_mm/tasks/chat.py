@@ -29,7 +29,7 @@ class Chat:
     fps: float | None = None
     """Take this many frames a second instead, and at most `frames`."""
 
-    needs: ClassVar = ("turns",)
+    needs: ClassVar[tuple[str, ...]] = ("turns",)
     takes_prompt: ClassVar = False
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from lit_mm.sources.formats.layout import Layout
 from lit_mm.sources.formats.llava import Llava
 from lit_mm.sources.formats.ocr import Ocr
 from lit_mm.sources.formats.paddleocr import PaddleOcr
+from lit_mm.sources.formats.preferences import Preferences
 from lit_mm.sources.formats.shikra import Shikra
 from lit_mm.sources.formats.voc import Voc
 from lit_mm.sources.formats.vqa import Vqa
@@ -30,6 +31,7 @@ FORMATS: dict[str, type[Reader]] = {
     "llava": Llava,
     "vqa": Vqa,
     "captions": Captions,
+    "preferences": Preferences,
     "coco": Coco,
     "voc": Voc,
     "yolo": Yolo,

@@ -11,6 +11,7 @@ from lit_mm.sources.formats.chats.layouts import question_columns
 from lit_mm.sources.formats.chats.verdicts import VERDICTS
 from lit_mm.sources.formats.llava import chat_samples, is_chat
 from lit_mm.sources.formats.ocr import ocr_samples
+from lit_mm.sources.formats.preferences import is_pair, pair_samples
 from lit_mm.sources.formats.vqa import is_question, vqa_sample
 from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, parsed_text
 from lit_mm.sources.source import Source
@@ -22,6 +23,8 @@ PROVIDES = ("turns", "answers", "words", "document", "captions", "objects")
 
 def any_rows(source: Source, file: str, record: Record) -> Sequence[Sample | BoxRow]:
     """The record as the first kind that it fits. What it holds of other kinds stays unread, and so is named."""
+    if source.wants_pairs and is_pair(record):
+        return pair_samples(source, file, record)
     if is_chat(record):
         if not _has_own_label(source, record):
             return chat_samples(source, file, record)

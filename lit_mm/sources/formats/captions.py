@@ -17,12 +17,12 @@ from lit_mm.sources.textfiles import first_line, read_lines, read_text
 
 _NAME = rf"[^\t\"]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _TOKEN_LINE = re.compile(rf'("?)({_NAME})(?:\.\d)?(?:#\d+"?\s*([,;|]?)|"?([\t,;|]|$))\s*(.*)', re.IGNORECASE)
-_NEGATIVES = "negative_caption", "negative_captions", "neg_caption", "false_caption", "rejected_caption", "foil"
+NEGATIVES = "negative_caption", "negative_captions", "neg_caption", "false_caption", "rejected_caption", "foil"
 _COORDINATES = re.compile(r"(-?[\d.]+(e-?\d+)?[\s,]+){4}|imagesource:|gsd:")
 
 
 class Captions(Reader):
-    """Rows that name the same image make one sample with several captions.
+    """Rows that name the same image make one sample with several captions, unless the task wants pairs.
 
     Where captions have negatives, `rejected` has one for each caption in the same order, empty if it has none.
     """
@@ -46,7 +46,7 @@ class Captions(Reader):
         by_image: dict[tuple[str, object], Sample] = {}
         for file in files:
             for sample in _samples(source, file, pairs):
-                place = sample.image.path, sample.image.span
+                place = sample.image.path, len(by_image) if source.wants_pairs else sample.image.span
                 if first := by_image.get(place):
                     sample = _merged(first, sample)
                 by_image[place] = sample
@@ -107,21 +107,21 @@ def caption_sample(source: Source, file: str, record: Record) -> Sample:
             raise DataError(f"a caption needs one image, not {len(name)}. Use the llava format for several.")
         name = name[0]
     value = record.get("caption") if record.has("caption") else record.need("caption")
-    captions = tuple(map(_caption, as_texts(value))) or ("",)
+    captions = tuple(map(caption_text, as_texts(value))) or ("",)
     fields, rejected = record.others("id", "image", "caption"), _rejected(record, len(captions))
     return Sample(record.key(), (source.image(name, file),), captions=captions, fields=fields, rejected=rejected)
 
 
 def _rejected(record: Record, count: int) -> tuple[Message, ...]:
     """A negative for each of `count` captions. Negatives that cannot be paired with them stay unread."""
-    given = as_texts(record.look(*_NEGATIVES))
+    given = as_texts(record.look(*NEGATIVES))
     if len(given) not in (1, count) or not all(isinstance(text, str) for text in given):
         return ()
-    negatives = tuple(Message("assistant", text.strip()) for text in as_texts(record.get(*_NEGATIVES)))
+    negatives = tuple(Message("assistant", text.strip()) for text in as_texts(record.get(*NEGATIVES)))
     return negatives * (count // len(negatives))
 
 
-def _caption(value: object) -> str:
+def caption_text(value: object) -> str:
     if isinstance(value, Mapping):
         value = value.get("raw") or Record(value).need("caption")
     return as_text(value, "caption").strip()

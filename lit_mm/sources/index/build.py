@@ -79,7 +79,7 @@ def _identity(reader: Reader, source: Source, stamps: Mapping[str, str]) -> str:
     code = [str(file) for file in sorted(Path(__file__).parent.parent.rglob("*.py"))]
     code.append(getattr(inspect.getmodule(kind), "__file__", None) or "")
     options: list[object] = [source.path, source.images, source.split, sorted(source.columns.items()), vars(reader)]
-    options += [source.ignored.patterns, source.box_format, source.files]
+    options += [source.ignored.patterns, source.box_format, source.wants_pairs, source.files]
     digest = blake2b(repr([VERSION, kind.__module__, kind.__qualname__, options]).encode(), digest_size=16)
     for file in code:
         digest.update(Path(file).read_bytes() if Path(file).is_file() else b"")
@@ -221,7 +221,8 @@ class _Rows:
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)
-        released = as_released(sample)
+        # No release read pairs, so their keys and fingerprints can cover the rejected answer.
+        released = sample if self.source.wants_pairs else as_released(sample)
         released_content = content if released is sample else pack(released)[0]
         self._look_at(sample)
         self.absent.difference_update([part for part in self.absent if getattr(sample, part)])
@@ -252,6 +253,10 @@ class _Rows:
     def _look_at(self, sample: Sample) -> None:
         self._count += 1
         self._note_files([*sample.images, *sample.parallels, *(video.file for video in sample.videos)])
+        if self.source.wants_pairs:
+            self.chat_features.update(chat_features(sample.rejected))
+        elif sample.rejected:
+            self.source.notes["its rejected answers are not trained on. For that, set `task: preference`"] = 1
         for item in stray_objects(sample):
             self.source.leave_out(
                 OUTSIDE, f"{self._place(sample)}, {item.category or 'a box'} at {list(item.box or ())}"

@@ -67,6 +67,7 @@ def supersede(index: Path, reader: Reader, source: Source, stamps: Mapping[str, 
     kind = type(reader)
     chosen = [source.path, source.images, source.split, sorted(source.columns.items()), source.ignored.patterns]
     chosen += [repr([source.box_format, kind.__module__, kind.__qualname__, vars(reader)])]
+    chosen += ["pairs"] * source.wants_pairs
     note = Note(source.path, source.split, _hash(chosen), _hash(dict(stamps)), str(_READERS), readers_hash())
     with suppress(OSError):  # The index serves all the same.
         write_text(index.with_suffix(".about"), f"{json.dumps(asdict(note))}\n{json.dumps(dict(stamps))}\n")

@@ -6,16 +6,16 @@ from itertools import takewhile
 from typing import Any
 
 from lit_mm.errors import DataError
-from lit_mm.samples import Message
+from lit_mm.samples import Message, after_last_question
 from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.chats.turns import Said, TurnReader, is_turn, is_turn_or_exchange
 from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, parsed_text
 
 _PROMPTS = "question", "prompt", "instruction", "input"
-_CHOSEN = "chosen", "chosen_response"
-_ANSWERS = *_CHOSEN, "response", "completion", "output"
-_REJECTED = "rejected", "rejected_response", "rejected_messages"
-SPREAD_FIELDS = *_PROMPTS, *_ANSWERS, *_REJECTED, "history", "tools"
+CHOSEN = "chosen", "chosen_response"
+_ANSWERS = *CHOSEN, "response", "completion", "output"
+REJECTED = "rejected", "rejected_response", "rejected_messages"
+SPREAD_FIELDS = *_PROMPTS, *_ANSWERS, *REJECTED, "history", "tools"
 _TRANSCRIPT = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -37,6 +37,14 @@ def is_spread(record: Record) -> bool:
     return _are_turns(record.look("prompt")) or (record.has("chosen") and record.has("rejected"))
 
 
+def has_prompt(record: Record) -> bool:
+    """Whether a pair brings its own: in fields, or inside its answers, which then are turns or place the image."""
+    if list_of_turns(record) or any(map(record.has, _PROMPTS)):
+        return True
+    chosen = record.look(*CHOSEN)
+    return _are_turns(chosen) or any(sign in str(chosen) for sign in ("<image>", "<video>", "Human:"))
+
+
 def question_columns(record: Record) -> dict[str, str]:
     """The `columns` under which a record whose turns are plain fields is a question. Empty for any other."""
     question, answer = record.field_for(*_PROMPTS), record.field_for(*_ANSWERS)
@@ -49,7 +57,7 @@ def question_columns(record: Record) -> dict[str, str]:
 
 def may_show_media(record: Record) -> bool:
     """Whether it has a field for them, or turns that can name their own."""
-    prompt = record.look(*_PROMPTS, *_CHOSEN)
+    prompt = record.look(*_PROMPTS, *CHOSEN)
     named = any(map(record.has, ("image", "video"))) or isinstance(prompt, list | dict) or "<img>" in str(prompt)
     return named or list_of_turns(record) is not None
 
@@ -60,17 +68,22 @@ def read_turns(record: Record, reader: TurnReader, desirable: bool) -> tuple[lis
     if listing := list_of_turns(record):
         asked = reader.turns(as_list(record.opened(listing)))
         unanswered = bool(asked) and asked[-1].message.role == "user"
-        answer = _answer(record, reader, _ANSWERS if unanswered else _CHOSEN)
-    elif any(map(record.has, _PROMPTS)) or any(map(record.has, _CHOSEN)):
+        answer = _answer(record, reader, _ANSWERS if unanswered else CHOSEN)
+    elif any(map(record.has, _PROMPTS)) or any(map(record.has, CHOSEN)):
         asked = _history(record, reader) + _prompt(record, reader)
         answer = _answer(record, reader, _ANSWERS)
     else:
         asked, answer = record.need("turns"), []
-    worse = _answer(record, reader, _REJECTED)
+    worse = _answer(record, reader, REJECTED)
+    if not asked and reader.media.source.wants_pairs and not (answer and worse):
+        return opening + answer, [said.message for said in worse]  # The task names the empty answer.
     if not asked and len(answer) == len(worse) == 1:
         asked, answer, worse = _split_at_difference(reader, answer[0].message.text, worse[0].message.text)
     turns = _answered(record, asked, answer)
-    rejected = _rejected(record, turns, worse)
+    if reader.media.source.wants_pairs:
+        rejected = _other_answer(turns, answer, worse)
+    else:
+        rejected = _rejected(record, turns, worse)
     if not desirable:
         way_out = f"To train on them, set `ignore: [{record.field_for('kto_tag', 'label')}]`"
         reader.media.source.notes[f"answers that their record marks as undesirable carry no loss. {way_out}"] += 1
@@ -109,7 +122,8 @@ def _history(record: Record, reader: TurnReader) -> list[Said]:
 
 
 def _prompt(record: Record, reader: TurnReader) -> list[Said]:
-    role = next((role for role in _PROMPTS if record.look(role) is not None), None)
+    named_first = sorted(_PROMPTS, key=lambda role: not record.is_named(role))
+    role = next((role for role in named_first if record.look(role) is not None), None)
     if role is None:
         if any(map(record.has, _PROMPTS)):
             raise DataError("the question is empty.")
@@ -150,8 +164,7 @@ def _split_at_difference(reader: TurnReader, chosen: str, worse: str) -> tuple[l
 
 
 def _answer_start(turns: list[Said]) -> int:
-    """The place after the last user's turn."""
-    return max((place + 1 for place, said in enumerate(turns) if said.message.role == "user"), default=0)
+    return after_last_question([said.message for said in turns])
 
 
 def _dialogue(turns: list[Said]) -> list[tuple[str, str]]:
@@ -185,9 +198,34 @@ def _rejected(record: Record, turns: list[Said], worse: list[Said]) -> list[Mess
     elif any(said.slots or said.videos for said in worse[start:]):
         cause = "holds images of its own"
     if cause:
-        role = next(role for role in _REJECTED if record.look(role) is not None)
+        role = next(role for role in REJECTED if record.look(role) is not None)
         raise refusal(record, role, cause, "read the record without it")
     return [said.message for said in worse[start:]]
+
+
+def _other_answer(turns: list[Said], answer: list[Said], worse: list[Said]) -> list[Message]:
+    """For a task that wants pairs: all that stands in place of the turns after the last question.
+
+    Where the prompts differ it is the whole conversation, which the task takes for a bad sample.
+    """
+    start, own_start = _answer_start(worse), _answer_start(turns)
+    if start and _is_same_prompt(turns[:own_start], worse[:start]):
+        worse = worse[start:]
+    elif worse and not start and answer and not _answer_start(answer) and turns[-1] is answer[-1]:
+        worse = turns[own_start : -len(answer)] + worse  # The prompt may end with calls and their replies.
+    return [said.message for said in worse]
+
+
+def _is_same_prompt(ours: list[Said], theirs: list[Said]) -> bool:
+    """The rejected conversation need not repeat the system turn."""
+
+    def shown(turns: list[Said]) -> list[object]:
+        return [
+            (said.message.role, said.message.text.strip(), said.message.calls, said.slots, said.videos)
+            for said in turns
+        ]
+
+    return shown(theirs) in (shown(ours), shown([said for said in ours if said.message.role != "system"]))
 
 
 def _untrained(said: Said) -> Said:

@@ -25,7 +25,7 @@ SPEAKERS = {
     **dict.fromkeys(("gpt", "assistant", "model", "chatgpt", "bot"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_ROLES = {
+ROLES = {
     **SPEAKERS,
     **dict.fromkeys(("function_call", "tool_call", "tool_calls"), "call"),
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
@@ -106,9 +106,9 @@ class TurnReader:
         name = as_text(turn.get("from", "role"), "role").strip().lower()
         if not name and (unnamed := self._without_role(turn)):
             return unnamed
-        if name not in _ROLES:
-            raise DataError(f"turn {number} has the role {name!r}. Use one of: {', '.join(_ROLES)}.")
-        role = _ROLES[name]
+        if name not in ROLES:
+            raise DataError(f"turn {number} has the role {name!r}. Use one of: {', '.join(ROLES)}.")
+        role = ROLES[name]
         draft = _Draft("assistant" if role == "call" else role)
         content = turn.field_for(*_CONTENT)
         if role == "call" and content is not None and not _holds_parts(turn.look(content)):
@@ -255,7 +255,7 @@ def _plain(values: Any) -> list[Said]:
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and str(Record(value).look("from", "role")).strip().lower() in _ROLES
+    return isinstance(value, dict) and str(Record(value).look("from", "role")).strip().lower() in ROLES
 
 
 def is_turn_or_exchange(value: Any) -> bool:

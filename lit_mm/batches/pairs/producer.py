@@ -1,0 +1,96 @@
+"""The producer of preference pairs. Each side is made as a conversation is, and the tiles are rendered once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lit_mm.batches.batch import Encoded
+from lit_mm.batches.cards import Card
+from lit_mm.batches.conversation import ConversationProducer, PlannedConversation
+from lit_mm.batches.pairs.batch import PairBatch, RejectedBatch
+from lit_mm.batches.pairs.fitting import plan_pair
+from lit_mm.batches.producer import EntrySetup, Producer, Visit
+from lit_mm.batches.readable import conversation_cards, describe_pairs
+from lit_mm.errors import ConfigError
+from lit_mm.families.chat_format import ChatFormat
+from lit_mm.results import Skipped
+from lit_mm.stream.lanes import Cost
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedPair:
+    chosen: PlannedConversation
+    rejected: PlannedConversation
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPair:
+    """The two sides hold the same tiles."""
+
+    chosen: Encoded
+    rejected: Encoded
+
+
+class PairProducer(Producer[PlannedPair, EncodedPair, PairBatch]):
+    has_tokens = True
+    resizes_on_device = True
+
+    def __init__(self, setup: EntrySetup, chat_format: Callable[[], ChatFormat]) -> None:
+        if setup.stage == "predict":
+            raise ConfigError("a pair has nothing to predict. Make it a test entry, or set `task` to chat or caption.")
+        self.setup = setup
+        self.sides = ConversationProducer(setup, chat_format)
+
+    def plan(self, visit: Visit) -> PlannedPair:
+        made = self.sides.made_by_task(visit)
+        if not made.rejected:
+            raise ConfigError(f"the task {self.setup.task_name} makes pairs, and gave its Conversation no `rejected`.")
+        chosen, rejected = (self.sides.finished(side, visit) for side in made.sides())
+        ours, theirs = plan_pair(self.sides.encoder, chosen, rejected, visit.seed)
+        return PlannedPair(
+            PlannedConversation(visit, chosen, ours, answered=True),
+            PlannedConversation(visit, rejected, theirs, answered=True),
+        )
+
+    def cost(self, planned: PlannedPair) -> Cost:
+        """Of the longer side, so that a packed row fits on both."""
+        return max(self.sides.cost(planned.chosen), self.sides.cost(planned.rejected))
+
+    def render(self, planned: PlannedPair) -> EncodedPair:
+        chosen = self.sides.render(planned.chosen)
+        if chosen.target is not None:
+            chosen = replace(chosen, target=replace(chosen.target, rejected=self.sides.true_answer(planned.rejected)))
+        return EncodedPair(chosen, replace(chosen, tokens=planned.rejected.plan.tokens))
+
+    def filler(self) -> EncodedPair:
+        filler = self.sides.filler()
+        return EncodedPair(filler, filler)
+
+    def collate(self, rows: Sequence[Sequence[EncodedPair]], skipped: Sequence[Skipped], ranks: int) -> PairBatch:
+        chosen = self.sides.collate([[pair.chosen for pair in row] for row in rows], skipped, ranks)
+        rejected = [[pair.rejected for pair in row] for row in rows]
+        stand_in = self.sides.stand_in_for(rejected, ranks)
+        fields = self.sides.collator.text_fields(rejected, skipped, packed=self.setup.packing, stand_in=stand_in)
+        return PairBatch(RejectedBatch(chosen, **fields))
+
+    def check(self, probes: Iterable[Visit]) -> None:
+        if any(visit.sample.turns and visit.sample.question for visit in probes):
+            raise ConfigError("`prompt` has no effect, as the records have prompts of their own. Remove it.")
+
+    def check_mix(self, first: "PairProducer") -> None:
+        self.sides.check_mix(first.sides)
+
+    def longest_answer(self, probes: Iterable[Visit]) -> int:
+        return self.sides.longest_answer(probes, lambda visit: self.plan(visit).chosen)
+
+    def faults(self, planned: PlannedPair) -> Iterator[tuple[str, str]]:
+        return self.sides.faults(planned.chosen)
+
+    def describe(self, batch: PairBatch) -> str:
+        return describe_pairs(batch.chosen, batch.rejected, self.sides.chat_format)
+
+    def cards(self, batch: PairBatch) -> Iterator[Card]:
+        """A card for each side, the chosen one first."""
+        sides = (conversation_cards(side, self.sides.chat_format) for side in (batch.chosen, batch.rejected))
+        for chosen, rejected in zip(*sides, strict=True):
+            yield replace(chosen, task=f"{chosen.task}: chosen")
+            yield replace(rejected, task=f"{rejected.task}: rejected")

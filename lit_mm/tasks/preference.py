@@ -1,0 +1,62 @@
+"""A chosen and a rejected answer to one prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+from numpy.random import Generator
+
+from lit_mm.conversation import Conversation
+from lit_mm.errors import BadSample, EmptyAnswer
+from lit_mm.samples import Message, Sample, after_last_question
+from lit_mm.seeding import pick
+from lit_mm.tasks.chat import Chat
+from lit_mm.tasks.prompts import as_prompts, default_prompts
+
+
+@dataclass
+class Preference(Chat):
+    """The prompt is a chat up to its last user turn. A pair of captions gets its image and a drawn prompt."""
+
+    supervise: str = field(default="all", init=False)
+    prompts: Sequence[str] = default_prompts()["caption"]
+    """For records without a prompt of their own."""
+
+    needs: ClassVar = ("rejected",)
+    takes_prompt: ClassVar = True
+    prompt_list: ClassVar = "caption"
+    batch_kind: ClassVar = "preference"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.prompts = as_prompts(self.prompts)
+
+    def __call__(self, sample: Sample, rng: Generator) -> Conversation:
+        if not sample.rejected:
+            raise EmptyAnswer("the rejected answer is empty or missing.")
+        if not sample.turns:
+            sample = self._as_chat(sample, rng)
+        if any(message.role in ("system", "user") for message in sample.rejected):
+            raise BadSample("the rejected answer follows another prompt than the chosen one.")
+        place = after_last_question(sample.turns)
+        _check_answer("chosen", sample.turns[place:])
+        _check_answer("rejected", sample.rejected)
+        chosen = super().__call__(sample, rng)
+        rejected = super().__call__(replace(sample, turns=(*sample.turns[:place], *sample.rejected)), rng)
+        answer = rejected.turns[after_last_question(rejected.turns) :]
+        return Conversation(*chosen.turns, rejected=answer, tools=chosen.tools)
+
+    def _as_chat(self, sample: Sample, rng: Generator) -> Sample:
+        """Where a reader gives several captions, each with its own negative, one pair is drawn per visit."""
+        pairs = list(zip(sample.captions or ("",), sample.rejected, strict=False))
+        caption, negative = pick(rng, [pair for pair in pairs if pair[1].text] or pairs)
+        turns = Message("user", pick(rng, self.prompts)), Message("assistant", caption)
+        return replace(sample, turns=turns, rejected=(negative,))
+
+
+def _check_answer(side: str, answer: Sequence[Message]) -> None:
+    said = [message for message in answer if message.role == "assistant"]
+    if not said or not all(message.text.strip() or message.calls for message in said):
+        raise EmptyAnswer(f"the {side} answer is empty.")
+    if not said[-1].loss:
+        raise BadSample(f"the {side} answer is marked as one not to train on.")

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pickle
@@ -5,6 +6,7 @@ import shutil
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import psutil
 import pytest
 
 from lit_mm.sources.opening import open_source
@@ -36,6 +38,15 @@ def test_a_damaged_index_is_built_again(tmp_path, keep):
     file = built(path)[0]
     os.truncate(file, int(keep * file.stat().st_size))
     assert [sample.key for sample in index_of(path)] == ["0", "1", "2"]
+
+
+def test_an_index_in_use_keeps_one_file_open_so_that_a_mix_can_have_many_entries(tmp_path):
+    path = captions(tmp_path, 3)["path"]
+    built(path)
+    gc.collect()
+    before = psutil.Process().num_fds()
+    index = index_of(path)
+    assert index[2].key == "2" and psutil.Process().num_fds() == before + 1
 
 
 def test_images_that_arrive_later_are_found(tmp_path):

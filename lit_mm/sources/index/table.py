@@ -105,7 +105,9 @@ class Index:
 
     @cached_property
     def _reader(self) -> pa.ipc.RecordBatchFileReader:
-        return pa.ipc.open_file(pa.memory_map(str(self.path)))
+        # The mapping outlasts the file's descriptor. A process may have only 1,024 of those, and the hold takes one.
+        with pa.memory_map(str(self.path)) as file:
+            return pa.ipc.open_file(file.read_buffer())
 
     @cached_property
     def _batches(self) -> list[pa.RecordBatch]:

@@ -27,6 +27,8 @@ class Allowance:
     model_threads: int | None
     """None if the model is not on the CPU."""
     shared_bytes: float
+    asked: int | None = None
+    """The number of workers that the user gave the trainer, and not the pipeline."""
 
     @classmethod
     def here(cls, ranks: int, ranks_on_node: int | None = None, on_cpu: bool | None = None) -> "Allowance":
@@ -47,6 +49,8 @@ class Allowance:
         """The user's number, else ours."""
         if options.num_workers is not None:
             return options.num_workers
+        if self.asked is not None:
+            return self.asked
         if self.shared_bytes < _LEAST_SHARED_MEMORY or (self.cpus == 1 and self.model_threads):
             return 0
         # One worker helps even without a CPU of its own, as it waits for the disk while the model runs.

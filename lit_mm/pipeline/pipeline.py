@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, cast
@@ -57,10 +57,12 @@ class Process:
     ranks_on_node: int | None = None
     on_cpu: bool | None = None
     """Whether the model is. These two help to choose the number of workers."""
+    num_workers: int | None = None
+    """The trainer's own setting. Serves where the option is not set."""
 
     @property
     def allowance(self) -> Allowance:
-        return Allowance.here(self.ranks, self.ranks_on_node, self.on_cpu)
+        return replace(Allowance.here(self.ranks, self.ranks_on_node, self.on_cpu), asked=self.num_workers)
 
     @classmethod
     def current(cls) -> "Process":

@@ -157,7 +157,9 @@ class PipelineTrainer(Trainer):
         raise ConfigError(f"{self.args.output_dir} holds no checkpoint. Leave out resume_from_checkpoint.")
 
     def _process(self) -> Process:
-        return Process(self.args.process_index, self.args.world_size, Path(self.args.output_dir))
+        args = self.args
+        on_cpu, workers = args.device.type == "cpu", args.dataloader_num_workers or None  # 0 is its default.
+        return Process(args.process_index, args.world_size, Path(args.output_dir), on_cpu=on_cpu, num_workers=workers)
 
     def _outcomes(self, stage: str) -> dict[str, list[Outcome]]:
         """Those of all ranks, for each entry."""

@@ -1,6 +1,7 @@
 """Lightning, a plain loop and transformers' Trainer over one pipeline. Run under torchrun, this file is the ranks."""
 
 import json
+import multiprocessing
 import os
 import sys
 from contextlib import contextmanager
@@ -296,6 +297,15 @@ def test_an_argument_without_effect_on_the_data_is_warned_about(arguments, entry
 def test_arguments_that_agree_with_the_pipeline_pass_in_silence(entry, tmp_path):
     trainer = trainer_of(pipeline_of(entry, seed=5), tmp_path, per_device_train_batch_size=2, seed=5, data_seed=5)
     assert trainer.args.per_device_eval_batch_size == 2
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_names_no_number_of_workers_takes_the_trainers(entry, tmp_path):
+    trainer = trainer_of(pipeline_of(entry, num_workers=None), tmp_path, dataloader_num_workers=2)
+    others = set(multiprocessing.active_children())
+    trainer.get_train_dataloader().next_batch()
+    assert len(set(multiprocessing.active_children()) - others) == 2
+    trainer.pipeline.close()
 
 
 @pytest.mark.parametrize("name", ["train_dataset", "eval_dataset", "data_collator", "compute_metrics"])

@@ -55,7 +55,7 @@ def storable(given: Mapping[str, object]) -> dict[str, Any]:
     for keys in _entry_keys(stored):
         if isinstance(keys.get("path"), str):
             keys["path"] = hub.full_name(keys["path"], keys.get("config"))
-        _make_absolute(keys, "path", "images")
+        _make_absolute(keys, "path", "images", "exclude")
         _make_absolute(keys, "template", if_exists=True)
     _make_absolute(stored.get("fewshot") or {}, "manifest")
     _make_absolute(stored, "prompts")

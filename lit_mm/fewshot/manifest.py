@@ -55,7 +55,7 @@ def _find_row(pools: Sequence[Pool], key: str) -> tuple[int, int]:
         if len(rows):
             return number, int(rows[0])
     raise DataError(
-        f"the sample {key!r} is not in the training data. Check the entry's `split`, `holdout` and `limit`."
+        f"the sample {key!r} is not in the training data. Check the entry's `split`, `holdout`, `limit` and `exclude`."
     )
 
 

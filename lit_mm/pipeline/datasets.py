@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from lit_mm import components
 from lit_mm.batches.producer import Visit
 from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
 from lit_mm.pipeline.entry import STAGES, Entry
+from lit_mm.pipeline.exclusions import excluded_rows
 from lit_mm.samples import Sample
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import hub
@@ -44,6 +46,8 @@ class Dataset:
     """The categories that are scored apart from the others."""
     seed: int = 0
     """The run's, in training. Evaluation is the same whatever the run's seed."""
+    excluded: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows of the index that the entry's `exclude` names."""
 
     @property
     def label(self) -> str:
@@ -147,22 +151,34 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
 
 
 def open_datasets(configs: Mapping[str, Mapping[str, Entry]], *, strict: bool = True) -> Datasets:
-    """Every entry, with `holdout` and then `limit` applied. Neither depends on the run's seed."""
+    """Every entry, with `holdout`, `limit` and `exclude` applied. None depends on the run's seed.
+
+    `exclude` comes last, so that it moves no other sample into an entry or out of it.
+    """
     opened: Datasets = {stage: {} for stage in STAGES}
     held = {}
     for stage, entries in configs.items():
         for name, config in entries.items():
             with located(f"{stage}.{name}"):
                 dataset = open_dataset(name, stage, config, strict=strict)
+                dataset = replace(dataset, excluded=excluded_rows(config.exclude, name, dataset.index))
                 rows = dataset.rows
                 if config.holdout:
                     rows, out = hold_out(group_hashes(dataset.index, config.group_by), config.holdout)
-                    held[name] = replace(dataset, stage="val", rows=out)
-                opened[stage][name] = replace(
-                    dataset, rows=limited(dataset.index, rows, config.limit) if config.limit else rows
-                )
+                    held[name] = _without_excluded(replace(dataset, stage="val", rows=out))
+                rows = limited(dataset.index, rows, config.limit) if config.limit else rows
+                opened[stage][name] = _without_excluded(replace(dataset, rows=rows))
     opened["val"] |= held
     return opened
+
+
+def _without_excluded(dataset: Dataset) -> Dataset:
+    if not len(dataset.excluded):
+        return dataset
+    rows = dataset.rows[~np.isin(dataset.rows, dataset.excluded)]
+    if not len(rows):
+        raise ConfigError(f"`exclude` leaves none of the {len(dataset):,} samples of {dataset.label}.")
+    return replace(dataset, rows=rows)
 
 
 def shared_images(first: Dataset, second: Dataset) -> int:
@@ -176,3 +192,10 @@ def warn_of_overlap(datasets: Datasets) -> None:
         for other in (*datasets["val"].values(), *datasets["test"].values()):
             if count := shared_images(train, other):
                 warn(f"{other.label} shares {count:,} images with {train.label}, so its scores may flatter the model.")
+
+
+def warn_of_half_exclusions(datasets: Datasets) -> None:
+    """Entries often give one file to several tasks, and a wrong label is wrong in all of them."""
+    for first, second in permutations(datasets["train"].values(), 2):
+        if first.index.path == second.index.path and (count := np.isin(first.excluded, second.rows).sum()):
+            warn(f"{second.label} still trains on {count:,} samples that {first.label} excludes. Give both the list.")

@@ -11,6 +11,7 @@ from lit_mm import components
 from lit_mm.components import Spec
 from lit_mm.errors import ConfigError, check_count, check_positive, located, unknown
 from lit_mm.models.generation import check_generation
+from lit_mm.pipeline.exclusions import Exclude
 from lit_mm.sources.box_formats import BoxFormatSpec
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import HfDataset
@@ -58,6 +59,8 @@ class Entry:
     """True for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
     limit: int | None = None
     """Use a seeded subset of this many samples."""
+    exclude: Exclude | None = None
+    """Samples to leave out: a list of keys, or a file of them such as `lit-mm review`'s page saves."""
     metrics: Sequence[Spec] | None = None
     """Default: the task's own."""
     report_by: str | None = None
@@ -86,6 +89,8 @@ class Entry:
                 check_count(name, getattr(self, name))
         if self.holdout is not None and self.holdout >= 1:
             check_count("holdout, unless it is a share below 1,", self.holdout)
+        if not isinstance(self.exclude, str | os.PathLike | list | tuple | None):
+            raise ConfigError(f"`exclude` is a list of keys, as in [KEY], or a file of them, not {self.exclude!r}.")
         check_generation(self.generation)
         if self.weight is not None and self.repeat is not None:
             raise ConfigError("`repeat` has no effect beside `weight`. Remove one.")

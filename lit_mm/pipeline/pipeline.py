@@ -1,5 +1,6 @@
 """The pipeline: entries in, loaders out, under any trainer or none."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -22,12 +23,12 @@ from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.arguments import Arguments, TakesArguments
 from lit_mm.pipeline.counts import SampleCounts
-from lit_mm.pipeline.datasets import Datasets, open_datasets, warn_of_overlap
+from lit_mm.pipeline.datasets import Datasets, open_datasets, warn_of_half_exclusions, warn_of_overlap
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader, workers_for
 from lit_mm.pipeline.overview import show_audit, show_entries
 from lit_mm.pipeline.phases import Phase
-from lit_mm.pipeline.producers import OpenEntry, open_entries
+from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingStream
 from lit_mm.results import Prediction
@@ -285,6 +286,13 @@ class Pipeline(TakesArguments):
                 return self.entries[candidate][name]
         raise unknown("entry", name, {known for candidate in stages for known in self.entries[candidate]})
 
+    def validating_on(self, name: str) -> "Pipeline":
+        """A pipeline whose only val entry has the samples of the train entry `name`, without augmentation."""
+        entry = as_val_entry(self.entry(name, "train").dataset, self._phase, self.options, lambda: self.chat_format)
+        other = copy.copy(self)
+        other.entries = {**self.entries, "val": {name: entry}}
+        return other
+
     def counts(self) -> dict[str, int]:
         """How many training samples this rank has drawn, shortened and found bad, as `train/NAME/WHAT`."""
         return self._counts["train"].totals()
@@ -372,6 +380,7 @@ class Pipeline(TakesArguments):
                     samples *= bundles.samples
             show_entries(self.datasets, shares, samples, span)
             warn_of_overlap(self.datasets)
+            warn_of_half_exclusions(self.datasets)
         if self.fewshot and self._first_time("audit", process):
             show_audit(self.fewshot)
 

@@ -72,6 +72,13 @@ def open_entries(
     return entries
 
 
+def as_val_entry(dataset: Dataset, phase: Phase, options: Options, chat_format: Callable[[], ChatFormat]) -> OpenEntry:
+    """The samples of an open train entry, asked about as they would be in validation."""
+    references, dataset = components.Lazy(lambda: phase.references), replace(dataset, stage="val", seed=0)
+    task = _build_task(dataset, load_prompts(options.prompts), references)
+    return _open_entry(dataset, _setup(dataset, task, options, references), chat_format)
+
+
 def _build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: components.Lazy) -> object:
     spec, config = dataset.task, dataset.config
     if components.is_built(spec):

@@ -31,6 +31,7 @@ _SAMPLE_KEYS = (
     "holdout",
     "group_by",
     "limit",
+    "exclude",
 )
 
 

@@ -1,0 +1,76 @@
+"""An entry's `exclude`: sample keys, in a list or in a file such as the review page saves."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from lit_mm.errors import ConfigError, located
+from lit_mm.seeding import stable_hash
+from lit_mm.sources import storage
+from lit_mm.sources.index.table import Index
+from lit_mm.sources.jsonfiles import read_values
+from lit_mm.sources.records import as_id
+from lit_mm.sources.textfiles import first_line, read_lines
+from lit_mm.stream.selection import Rows
+
+VERSION = 1
+_NAMED_KEYS = 5
+
+Exclude = str | os.PathLike[str] | Sequence[str | int]
+
+
+def excluded_rows(exclude: Exclude | None, name: str, index: Index) -> Rows:
+    """The rows of the index that the entry `name` leaves out. A key may have `name/` in front."""
+    if exclude is None:
+        return np.zeros(0, np.int64)
+    with located("exclude"):
+        if not isinstance(exclude, str | os.PathLike):
+            return _rows_of([_as_key(key) for key in exclude], name, index)
+        path = storage.normalise(exclude)
+        keys = _read_keys(path)
+        with located(path):
+            return _rows_of(keys, name, index)
+
+
+def _as_key(value: object) -> str:
+    return value if isinstance(value, str) else as_id(value)
+
+
+def _read_keys(path: str) -> list[str]:
+    """From the page's JSON object, a JSON list, or text with a key on each line."""
+    if not storage.exists(path) or storage.is_folder(path):
+        raise ConfigError(f"{path} is not a file. Give a file of keys, or the keys as a list: [KEY].")
+    if not first_line(path).lstrip().startswith(("{", "[")):
+        return [line for _, line in read_lines(path)]
+    keys: list[str] = []
+    for place, value in read_values(path):
+        with located(f"{path}, {place}"):
+            keys += map(_as_key, _saved_keys(value) if isinstance(value, dict) else [value])
+    return keys
+
+
+def _saved_keys(saved: dict[str, object]) -> list[object]:
+    if not isinstance(keys := saved.get("keys"), list):
+        raise ConfigError('it has no list of `keys`. Give a file that the review page saved, or one like ["KEY"].')
+    if saved.get("version", VERSION) != VERSION:
+        raise ConfigError(f"it has the format version {saved['version']!r}, not {VERSION}. Upgrade lit_mm.")
+    return keys
+
+
+def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:
+    """A key that the dataset has as it stands is not taken for one with the entry's name in front."""
+    known = index.numbers("key_hash")
+    whole, bare = (
+        np.array([stable_hash(key.removeprefix(prefix)) for key in keys], np.uint64) for prefix in ("", f"{name}/")
+    )
+    hashes = np.where(np.isin(whole, known), whole, bare)
+    if unknown := [repr(keys[at]) for at in np.flatnonzero(~np.isin(hashes, known))]:
+        listed = ", ".join(unknown[:_NAMED_KEYS])
+        more = f" and {len(unknown) - _NAMED_KEYS:,} more" if unknown[_NAMED_KEYS:] else ""
+        example = f"Its keys look like {index.key(0)!r}. " if len(index) else ""
+        raise ConfigError(
+            f"the entry has no sample {listed}{more}. {example}"
+            "A sample that was mended or deleted since may have lost its key: remove that from the list."
+        )
+    return np.flatnonzero(np.isin(known, hashes))

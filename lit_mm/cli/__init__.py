@@ -18,6 +18,7 @@ COMMANDS = {
     "check": "read every sample and list the faults",
     "verify": "check that a model is fed correctly, with or without its weights",
     "preview": "show the training batches as an HTML page",
+    "review": "show a run's worst samples and its likely wrong labels as an HTML page",
     "chat": "ask a checkpoint about an image",
     "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",

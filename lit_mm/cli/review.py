@@ -1,0 +1,72 @@
+"""`lit-mm review`: a run's worst samples, its loss spikes, and the labels that are probably wrong, as an HTML page."""
+
+import argparse
+from pathlib import Path
+
+from lit_mm.cache import is_writable
+from lit_mm.console import show
+from lit_mm.errors import ConfigError, check_count
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lit-mm review", description=__doc__)
+    parser.add_argument("run", type=Path, help="a run's folder, or one of its checkpoints")
+    parser.add_argument(
+        "overrides", nargs="*", help="data settings that differ from the run's, as in data.train.NAME.path=PATH"
+    )
+    parser.add_argument(
+        "--entry",
+        metavar="STAGE.NAME",
+        help="default: all val and test entries. A train entry is ranked by how likely its labels are wrong",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the review as JSON")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="the page; default: review.html or review.STAGE.NAME.html in the run"
+    )
+    parser.add_argument(
+        "--generate",
+        type=int,
+        default=1000,
+        metavar="COUNT",
+        help="how many of an entry's worst samples get a prediction; default: %(default)s",
+    )
+    parser.add_argument(
+        "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
+    )
+    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+    return parser
+
+
+def _check_writable(path: Path, flag: str) -> None:
+    """Before the work, which may take an hour."""
+    folder = next(parent for parent in (*path.absolute().parents, path.absolute()) if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not is_writable(folder):
+        raise ConfigError(f"cannot write the file {path}. Give another with {flag}.")
+
+
+def main() -> None:
+    arguments = _parser().parse_intermixed_args()
+    check_count("--generate", arguments.generate, least=0)
+    from lit_mm.review.gathering import review_run
+    from lit_mm.review.json_file import write_json
+    from lit_mm.review.opening import open_run
+    from lit_mm.review.page import write_page
+
+    run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
+    page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))
+    _check_writable(page, "--out")
+    if arguments.json:
+        _check_writable(arguments.json, "--json")
+    show(f"Reviewing {run.checkpoint}, of step {run.step:,}")
+    review = review_run(run, arguments.entry, arguments.generate)
+    if arguments.json:
+        write_json(review, arguments.json)
+    write_page(review, page)
+    for entry in review.entries:
+        worst = ", ".join(sample.key for sample in entry.samples[:3]) or "none"
+        show(f"{entry.label}: {len(entry.samples):,} samples. The worst by {entry.ranked_by}: {worst}")
+    if review.spikes:
+        show(f"The loss has spikes at the steps {', '.join(str(spike.step) for spike in review.spikes)}.")
+    for note in review.notes:
+        show(note)
+    show(f"Wrote {page}" + (f" and {arguments.json}" if arguments.json else ""))

@@ -90,13 +90,17 @@ def review_of(name: str, originals: list[Original], folder: Path, count: int = S
     return Review(name, "last.ckpt", STEPS, (entry,), (Curve("train/loss", tuple(range(STEPS)), losses),))
 
 
-def opened(page: Path, profile: Path) -> tuple[float, str]:
-    """The seconds that a new browser takes to draw the first picture, and what the page says that it holds."""
+def opened(page: Path, profile: Path) -> tuple[float, float, str]:
+    """Seconds to the first picture, in a browser that has just started and once more; and what the page holds."""
     with chromium(profile) as browser:
-        start = time.perf_counter()
-        browser.get(page.as_uri())
-        browser.execute_async_script(_FIRST_PICTURE_DRAWN)
-        return time.perf_counter() - start, browser.find_element("css selector", "#entries summary").text
+        seconds = []
+        for _ in range(2):
+            browser.get("about:blank")
+            start = time.perf_counter()
+            browser.get(page.as_uri())
+            browser.execute_async_script(_FIRST_PICTURE_DRAWN)
+            seconds.append(time.perf_counter() - start)
+        return seconds[0], seconds[1], browser.find_element("css selector", "#entries summary").text
 
 
 def main(data: Path, scratch: Path) -> None:
@@ -106,9 +110,12 @@ def main(data: Path, scratch: Path) -> None:
         start = time.perf_counter()
         write_page(review, page)
         writing = time.perf_counter() - start
-        seconds, summaries = zip(*(opened(page, scratch / f"{name}-{turn}") for turn in range(ROUNDS)), strict=True)
+        first, again, summaries = zip(
+            *(opened(page, scratch / f"{name}-{turn}") for turn in range(ROUNDS)), strict=True
+        )
         print(
             f"{name}: {summaries[0]}. {page.stat().st_size / 1e6:.1f} MB, written in {writing:.0f} s, "
-            f"opens in {statistics.median(seconds):.2f} s (at most {max(seconds):.2f})",
+            f"opens in {statistics.median(first):.2f} s (at most {max(first):.2f}), "
+            f"and again in {statistics.median(again):.2f} s",
             flush=True,
         )

@@ -1,5 +1,6 @@
-// Shows the SVG inside a clicked `button.enlarge` over the whole window, with zoom. Shapes in it can size their labels
-// by `--unit`, the number of the image's pixels in one pixel of the screen.
+// Shows the SVG inside a clicked `button.enlarge` over the whole window, with zoom, and next to it the elements of its
+// article that are marked `data-beside`. Shapes can size their labels by `--unit`, the number of the image's pixels in
+// one pixel of the screen.
 (() => {
   const dialog = document.querySelector("#enlarged");
   const stage = dialog.querySelector(".stage");
@@ -37,6 +38,8 @@
     picture.removeAttribute("class");
     stage.replaceChildren(picture);
     dialog.querySelector("bdi").textContent = opener.dataset.title;
+    const texts = [...opener.closest("article").querySelectorAll("[data-beside]")];
+    dialog.querySelector("aside").replaceChildren(...texts.map((text) => text.cloneNode(true)));
     dialog.showModal();
     zoom(fitting());
     stage.focus();

@@ -18,7 +18,7 @@ BoxRanks = dict[tuple[int, int], int]
 """From a sample's rank and a true box's place in it, to the box's rank by suspicion in its entry. All count from 0."""
 _MOST_CHARACTERS = 20_000
 _MOST_TOKENS = 5000
-_MOST_POINTS = 1000
+_MOST_POINTS = 2000
 _MOST_SKIPPED = 200
 _MOST_IMAGES = 8
 _Image = TypeVar("_Image")

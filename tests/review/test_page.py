@@ -185,7 +185,7 @@ def test_a_diff_marks_the_characters_and_tokens_are_shaded_by_loss(show):
     sides = (scored(("a cat", 1.0), role="chosen"), scored(("a hat", 2.0), role="rejected"))
     pair = ReviewedSample("p/1", 1.0, truths=("a cat",), rejected="a hat", answers=sides)
     page = show(review(entry("r", [read], compares_characters=True), entry("p", [pair])))
-    assert (page.texts("del"), page.texts("ins")) == (["A", "8"], ["3", "!"])
+    assert (page.texts("main del"), page.texts("main ins")) == (["A", "8"], ["3", "!"])
     assert page.texts(".truth .text, .prediction .text") == ["TOTAL 😀18.50", "TOTL 😀13.50!"]
     colours = page.each(".losses .token", "getComputedStyle(element).backgroundColor.match(/[\\d.]+/g)")
     opacities = [float([*colour, 1][3]) for colour in colours]
@@ -222,10 +222,10 @@ def test_boxes_lie_on_their_objects_and_suspect_ones_are_marked_and_ranked(show,
 
 def test_a_receipt_enlarges_to_its_own_pixels_zooms_moves_and_closes(show, data):
     receipt = data / "sroie/img/030.jpg"
-    page = show(review(entry("r", [ReviewedSample("r/030", 1.0, images=(ImageRef(str(receipt)),))])))
+    page = show(review(entry("r", [ReviewedSample("r/030", 1.0, truths=("CASH",), images=(ImageRef(str(receipt)),))])))
     small = page.one("main svg").rect["height"]
     page.click("main .enlarge")
-    assert page.one("#enlarged svg").rect["height"] > 3 * small
+    assert page.one("#enlarged svg").rect["height"] > 3 * small and page.one("#enlarged .truth .text").text == "CASH"
     ActionChains(page.browser).send_keys("++").perform()
     assert page.one("#enlarged svg").rect["height"] > 1527
     [before] = page.each("#enlarged .stage", "element.scrollTop")

@@ -1,6 +1,6 @@
 // One sample as a card: its pictures with their boxes, and its texts.
 
-const MOST_LABELS = 8, MOST_TAGS = 8, SUSPECT_SHARE = 0.1;
+const MOST_LABELS = 6, MOST_TAGS = 8, SUSPECT_SHARE = 0.1;
 const absent = (text) => html("p", { class: "absent" }, text);
 const fact = (name, value) => value != null && html("span", {}, isolated(name), " ", html("b", {}, figures(value)));
 
@@ -66,6 +66,17 @@ function side(kind, title, ...content) {
   return html("section", { class: kind }, html("h4", {}, title), html("div", { class: "text" }, ...content));
 }
 
+// Long texts scroll together, so that their lines can be compared.
+function sides(...columns) {
+  const element = html("div", { class: "sides", "data-beside": "" }, ...columns);
+  const follow = ({ target }) => {
+    if (!target.matches(":hover, :focus")) return;
+    for (const text of element.querySelectorAll(".text")) if (text !== target) text.scrollTop = target.scrollTop;
+  };
+  element.addEventListener("scroll", follow, { capture: true });
+  return element;
+}
+
 function scoredAnswers(answers, prompt) {
   const withPrompts = answers.some((answer) => answer.prompt !== prompt);
   return answers.map((answer) => html("div", {}, withPrompts && html("small", {}, answer.prompt), tokenElements(answer)));
@@ -86,11 +97,11 @@ function textSides({ prompt, truths, rejected, prediction, diff, answers }) {
   const predicted = prediction != null && side("prediction", "Prediction", diff ? diffElements(diff, 1) : prediction || null);
   if (rejected != null) {
     const pair = [side("chosen", "Chosen", scoredOr("chosen", truths[0])), side("rejected", "Rejected", scoredOr("rejected", rejected))];
-    return html("div", { class: "sides" }, pair, predicted);
+    return sides(pair, predicted);
   }
   const truth = truths.length > 0 && side("truth", "Truth", diff ? diffElements(diff, 0) : truths.map((text) => html("div", {}, text)));
   const scored = answers.length > 0 && side("losses", "Loss of each token", scoredAnswers(answers, prompt));
-  return html("div", { class: "sides" }, truth, predicted, scored);
+  return sides(truth, predicted, scored);
 }
 
 function samplePictures(sample, focus) {
@@ -126,7 +137,7 @@ function sampleCard(sample, focus) {
         entry.scoreNames.map((name, place) => fact(name, sample.scores[place])),
         tags.map((tag) => html("bdi", { class: "tag" }, tag)),
       ),
-      details.prompt !== "" && html("p", { class: "prompt" }, details.prompt),
+      details.prompt !== "" && html("p", { class: "prompt", "data-beside": "" }, details.prompt),
       hasDetails(sample) && textSides(details),
       whatIsLeftOut(sample),
     ),
@@ -140,6 +151,6 @@ function spikeCard({ key, loss, tokens, card, pictures: numbers }) {
     html("header", {}, html("h3", {}, isolated(key)), choiceBox(`data.train.${key.split("/")[0]}.exclude`, key)),
     html("p", { class: "facts" }, fact("loss", loss), fact("tokens", tokens)),
     numbers?.length > 0 && picturesElement(numbers, shapes, key, [240, 170]),
-    card && html("div", { class: "text" }, card.spans.map(([text, carriesLoss]) => (carriesLoss ? html("mark", {}, text) : text))),
+    card && html("div", { class: "text", "data-beside": "" }, card.spans.map(([text, carriesLoss]) => (carriesLoss ? html("mark", {}, text) : text))),
   );
 }

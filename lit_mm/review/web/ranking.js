@@ -79,6 +79,7 @@ function matching() {
 function showMore() {
   const shown = list.children.length;
   list.append(...matches.slice(shown, shown + CARDS_AT_ONCE).map(([sample, box]) => sampleCard(sample, box)));
+  for (const key of byId("legend").children) key.hidden = !list.querySelector(key.dataset.explains);
   byId("more").hidden = list.children.length === matches.length;
   // Watching anew also reports an end of the list that has stayed in view.
   endWatcher.disconnect();

@@ -34,6 +34,7 @@ NAMES = (
     "map_memory",
     "feature_cache",
     "review_page",
+    "step_log",
 )
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ def side_by_side(image: ImageRef | None, outcome: Outcome) -> Image.Image:
     """The images are at the top, so that they stay in place from one validation to the next."""
     from matplotlib import get_data_path
 
-    font = ImageFont.truetype(Path(get_data_path()) / "fonts/ttf/DejaVuSansMono.ttf", _FONT_SIZE)
+    # Pillow's other layout engine raises on some of what an untrained model writes.
+    font_file = Path(get_data_path()) / "fonts/ttf/DejaVuSansMono.ttf"
+    font = ImageFont.truetype(font_file, _FONT_SIZE, layout_engine=ImageFont.Layout.BASIC)
     panels = _panels(image, outcome, font) if image else []
     asked, truth, said = _texts(outcome)
     top = MARGIN + (panels[0].height + MARGIN if panels else 0)
@@ -80,7 +82,8 @@ def side_by_side(image: ImageRef | None, outcome: Outcome) -> Image.Image:
 
 
 def _wrapped(text: str, width: int, most: int) -> list[str]:
-    return textwrap.wrap(text, width, max_lines=most, placeholder=" …")
+    start = "".join(character if character.isprintable() else " " for character in text[: 2 * width * most])
+    return textwrap.wrap(start, width, max_lines=most, placeholder=" …")
 
 
 def _panels(image: ImageRef, outcome: Outcome, font: ImageFont.FreeTypeFont) -> list[Image.Image]:
@@ -105,9 +108,15 @@ def _marked(
     panel = plain.copy()
     pen = ImageDraw.Draw(panel)
     for item in objects:
-        if outline := [scale * value for value in item.quad or (corners(item.box) if item.box else ())]:
+        if outline := _placed(item.quad or (corners(item.box) if item.box else ()), scale):
+            label = "".join(_wrapped(item.category, _CHARACTERS_PER_LINE, 1))
             pen.line([*outline, *outline[:2]], colour, 1 if item.ignored else 3)
-            pen.text((outline[0] + 3, outline[1] + 2), item.category, "white", font, stroke_width=1, stroke_fill=colour)
-    for x, y in points:
-        pen.ellipse((scale * x - 4, scale * y - 4, scale * x + 4, scale * y + 4), colour, "white")
+            pen.text((outline[0] + 3, outline[1] + 2), label, "white", font, stroke_width=1, stroke_fill=colour)
+    for x, y in (_placed(point, scale) for point in points):
+        pen.ellipse((x - 4, y - 4, x + 4, y + 4), colour, "white")
     return panel
+
+
+def _placed(coordinates: Sequence[float], scale: float) -> list[float]:
+    """A model may write numbers that are too large for Pillow."""
+    return [max(-10.0 * SIDE, min(10.0 * SIDE, scale * value)) for value in coordinates]

@@ -26,7 +26,8 @@ _RECORDS = (*_DESCRIPTIONS, "metrics.json", "checkpoints/*.ckpt*")
 _OUTPUTS = (
     *("config.test.yaml", "config.predict.yaml", "config.validate.yaml", "error.txt", "skipped.jsonl"),
     *("novel_sample_dict.json", "novel_sample_dict.details.json", "predictions/*.json*", "hpc_ckpt_*.ckpt"),
-    *("predictions/val", "predictions/val_best", "steps.jsonl", "logs/version_*", "tensorboard/version_*", "wandb"),
+    *("predictions/val", "predictions/val_best", "steps.jsonl", "review.html", "review.*.html"),
+    *("logs/version_*", "tensorboard/version_*", "wandb"),
 )
 _LOCK_SECONDS = 10.0
 """A requeued job may start while its earlier self is still ending."""

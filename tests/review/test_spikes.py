@@ -11,7 +11,7 @@ from lit_mm.review.spikes import rises, spikes, spiking_steps
 from tests.support import batches, captions, jsonl, keys_of, module, train, write_json
 
 STEPS, PLANTED = 48, 40
-OPTIONS = {"batch_size": 4, "max_tiles": 1}
+OPTIONS = {"batch_size": 4, "max_tiles": 1, "group_by_length": False}
 
 
 def falling(seed, noise, steps=1000):

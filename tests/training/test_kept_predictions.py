@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from lightning import Callback
 from PIL import Image
 
@@ -13,7 +15,7 @@ from lit_mm.samples import ImageRef, Object
 from lit_mm.sources.headers import sized
 from lit_mm.training.logged_pictures import MARGIN, PREDICTED, SIDE, TRUE, side_by_side
 from lit_mm.training.scoring import Outcome
-from tests.support import captions, chat, jsonl, train, write_json
+from tests.support import captions, chat, jsonl, picture, train, write_json
 
 MARKUP = "# <b>猫</b>\n\n*x*"
 
@@ -94,8 +96,8 @@ def test_tensorboard_gets_the_same_four_samples_at_each_validation_and_their_tex
         tag, size = f"val/c/sample_{number}", (SIDE, SIDE * 3 // 4)
         image = np.asarray(Image.open(line["image"]).resize(size, Image.Resampling.BICUBIC), float)
         assert list(pictures[tag]) == [2, 4, 6] and all(f" {line['key']} " in text for text in texts[tag].values())
-        for picture in pictures[tag].values():
-            assert np.abs(np.asarray(picture)[MARGIN : MARGIN + size[1], MARGIN : MARGIN + SIDE] - image).mean() < 3
+        for logged in pictures[tag].values():
+            assert np.abs(np.asarray(logged)[MARGIN : MARGIN + size[1], MARGIN : MARGIN + SIDE] - image).mean() < 3
         assert texts[tag][6].split("Prediction:")[1].split() == line["prediction"].split()
     assert "# &lt;b&gt;猫&lt;/b&gt;\n\n*x*" in markdown_to_safe_html(texts["val/talk/sample_0"][2])
 
@@ -108,3 +110,12 @@ def test_a_picture_has_the_true_box_on_the_left_and_the_predicted_one_on_the_rig
     for colour, left, box in ((TRUE, MARGIN, (50, 20, 150, 100)), (PREDICTED, SIDE + 2 * MARGIN, (200, 50, 350, 180))):
         ys, xs = np.nonzero((pixels[MARGIN : MARGIN + SIDE // 2] == colour).all(axis=2))
         assert (xs.min() - left, ys.min(), xs.max() - left, ys.max()) == pytest.approx(box, abs=1)
+
+
+@settings(max_examples=15)
+@given(text=st.text(), number=st.floats())
+@example(text="a\x1c\u2029\0אב\ud800" * 999, number=1e30)
+def test_whatever_a_model_writes_can_be_drawn(tmp_path_factory, text, number):
+    image = sized(ImageRef(str(picture(tmp_path_factory.getbasetemp() / "drawn_on.png"))))
+    said = Prediction(text, (Object(text, (0, 0, number, number)),), ((number, 1),))
+    assert side_by_side(image, Outcome((0, 0), Target("a/1", text), 1, 1, said)).width == 2 * SIDE + 3 * MARGIN

@@ -1,6 +1,7 @@
 """Make rows of a logged step again, as the run saw them."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
@@ -16,7 +17,7 @@ _REMEMBERED_PLANS_PER_ROW = 64
 
 
 def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Collection[int]) -> dict[int, list[Card]]:
-    """The cards of some of the step's rows, by row. `place` is the latest before it.
+    """A card for each sample of some of the step's rows, by row. `place` is the latest before the step.
 
     Raises:
         DataError: The stream no longer gives the samples that were logged.
@@ -39,8 +40,19 @@ def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Colle
                     f"the data has changed since: in place of {', '.join(step.rows[row])} the stream now has "
                     f"{', '.join(batch.keys[0])}. An image may have been mended, damaged or removed."
                 )
-            cards[row] = list(producer.cards(batch))
+            made = list(producer.cards(batch))
+            each = len(made) // len(step.rows[row])
+            cards[row] = [_as_one(made[start : start + each]) for start in range(0, len(made), each)]
     return cards
+
+
+def _as_one(cards: list[Card]) -> Card:
+    """A sample may have several cards with the same pictures, as a preference pair has one for each answer."""
+    if len(cards) == 1:
+        return cards[0]
+    spans = [span for card in cards for span in ((f"[{card.task}]\n", False), *card.spans, ("\n", False))]
+    tokens, supervised = sum(card.tokens for card in cards), sum(card.supervised for card in cards)
+    return replace(cards[0], task=cards[0].task.partition(":")[0], spans=spans, tokens=tokens, supervised=supervised)
 
 
 def _positions(stream: TrainingStream, progress: Progress, batches: range) -> Iterator[list[int]]:

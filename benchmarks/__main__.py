@@ -35,6 +35,7 @@ NAMES = (
     "feature_cache",
     "review_page",
     "step_log",
+    "preferences",
 )
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from lit_mm.errors import ConfigError, check_choice, check_count, check_positive, check_share
 
 PARTS = ("vision", "projector", "language")
+REFERENCES = ("auto", "adapters_off", "stored")
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -35,6 +36,12 @@ class TuningOptions:
     """`nf4` holds the layers that have adapters in 4 bits (QLoRA)."""
     feature_cache_gb: float = 0
     """Above 0, a frozen tower's features are kept on disk, up to this many gigabytes."""
+    dpo_beta: float = 0.1
+    """For preference pairs. The higher it is, the closer the model stays to its reference."""
+    dpo_sft_weight: float = 0.0
+    """Adds this many times the chosen answer's loss per token to each pair's loss."""
+    dpo_reference: str = "auto"
+    """`adapters_off`, or `stored` log-probabilities. `auto` takes the first where only adapters train."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "vision_lr", "projector_lr"):
@@ -43,6 +50,12 @@ class TuningOptions:
         check_count("lora_rank", self.lora_rank, 0)
         if self.feature_cache_gb != 0:
             check_positive("feature_cache_gb", self.feature_cache_gb)
+        check_positive("dpo_beta", self.dpo_beta)
+        if self.dpo_sft_weight != 0:
+            check_positive("dpo_sft_weight", self.dpo_sft_weight)
+        check_choice("dpo_reference", self.dpo_reference, REFERENCES)
+        if self.dpo_reference == "adapters_off" and not self.lora_rank:
+            raise ConfigError("there are no adapters to turn off. Set model.lora_rank, or model.dpo_reference=stored.")
         check_share("final_lr_ratio", self.final_lr_ratio)
         object.__setattr__(self, "freeze", [self.freeze] if isinstance(self.freeze, str) else self.freeze)
         for part in self.freeze:

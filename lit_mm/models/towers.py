@@ -158,14 +158,14 @@ They go by their class, as published configs disagree on a tower's `model_type`.
 
 
 def tower_of(model: torch.nn.Module, parts: WeightParts) -> TileTower:
-    found = _outermost(model, lambda name: parts.of(name) == "vision")
+    found = outermost(model, lambda name: parts.of(name) == "vision")
     if len(found) != 1:
         raise ConfigError(f"the feature cache needs one vision tower, and this model has {len(found)}. {TURN_OFF}")
     ((place, module),) = found.items()
     name = _name_of(module)
     if name not in TOWERS:
         raise ConfigError(f"the feature cache does not know this model's vision tower, {name}. {TURN_OFF}")
-    inner = _outermost(module, lambda within: parts.of(f"{place}.{within}") == "projector")
+    inner = outermost(module, lambda within: parts.of(f"{place}.{within}") == "projector")
     if bool(inner) != (TOWERS[name] is GridTower):
         raise ConfigError(f"the feature cache cannot tell this model's {name} from its projector. {TURN_OFF}")
     return TOWERS[name](module, inner)
@@ -178,7 +178,7 @@ def _name_of(tower: Any) -> str:
     return "timm's " + "_".join(tower.config.architecture.split("_")[:2])
 
 
-def _outermost(root: torch.nn.Module, matches: Callable[[str], bool]) -> dict[str, torch.nn.Module]:
+def outermost(root: torch.nn.Module, matches: Callable[[str], bool]) -> dict[str, torch.nn.Module]:
     """The modules with weights whose names match, without those within them. A list stands for its items."""
     found: dict[str, torch.nn.Module] = {}
     for name, module in root.named_modules():

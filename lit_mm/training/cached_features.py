@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lit_mm.batches.batch import Batch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.console import show
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import WeightParts
@@ -43,7 +44,7 @@ class CachedFeatures:
                 "as augmentation changes their pixels. Set augment=false there to cache them."
             )
 
-    def used_for(self, batch: Batch, training: bool) -> AbstractContextManager[None]:
+    def used_for(self, batch: Batch | PairBatch, training: bool) -> AbstractContextManager[None]:
         if self.cache is None or (training and any(name in self._augmented for name in batch.entries)):
             return nullcontext()
         return self.cache.in_use()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from lit_mm.batches.batch import Batch, Collator
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.batches.probes import probe
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.families.family import Family, WeightParts
@@ -18,11 +19,15 @@ from lit_mm.models.idle import freeze_idle_weights
 from lit_mm.models.memory import MemoryEstimate
 from lit_mm.models.optimizers import ADAMW
 from lit_mm.models.schedules import COSINE
+from lit_mm.models.tower_pass import one_tower_pass
 from lit_mm.models.tuning import Tuning
 from lit_mm.training.cached_features import CachedFeatures
 from lit_mm.training.evaluation import Evaluation, mean_loss
 from lit_mm.training.kept_predictions import KeepPredictions
 from lit_mm.training.placement import Start, estimate_memory, place_weights, report_memory
+from lit_mm.training.preference import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
+from lit_mm.training.preference_batches import has_pairs, pair_entries
+from lit_mm.training.preference_reference import Reference
 from lit_mm.training.running_loss import add_by_entry
 from lit_mm.training.sample_losses import SampleLosses, trainable
 from lit_mm.training.scoring import Outcome, gathered, in_order
@@ -31,7 +36,7 @@ from lit_mm.training.token_loss import TokenWeightedLoss
 
 
 class VisionLanguageModule(LightningModule):
-    batch_kinds = ("conversation",)
+    batch_kinds = ("conversation", "preference")
     """The kinds of batch that it can train on."""
 
     def __init__(
@@ -48,6 +53,7 @@ class VisionLanguageModule(LightningModule):
         self._optimizer_choice, self._schedule_choice = optimizer, schedule
         self.model = self.tuning.apply(model, parts)
         self.features = CachedFeatures(self.model, parts, self.tuning.feature_cache_gb)
+        self.reference = Reference(self.model, parts, self.tuning, self.features)
         self._start = start
         self.memory: MemoryEstimate | None = None
         """Known from the first set-up on, which also places the weights."""
@@ -66,6 +72,7 @@ class VisionLanguageModule(LightningModule):
     def setup(self, stage: str) -> None:
         trainer, placed = self.trainer, self.memory is not None
         self.features.start(stage, trainer)
+        self.reference.forget_stages()
         self.memory = self.memory or estimate_memory(self.model, self.tuning, self._optimizer_choice, trainer)
         if stage == "fit" or not placed:
             report_memory(self.memory, trainer, training=stage == "fit")
@@ -77,6 +84,22 @@ class VisionLanguageModule(LightningModule):
 
     def teardown(self, stage: str) -> None:
         self.features.report(self.trainer)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if has_pairs(self.data.pipeline):
+            self.reference.save(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning calls this before it loads the weights: the last moment at which they may be those of the start."""
+        self.reference.load(checkpoint)
+        if self._trainer is not None:
+            self._prepare_reference()
+
+    def _prepare_reference(self) -> None:
+        if has_pairs(self.data.pipeline):
+            self.reference.prepare(self.trainer)
+
+    on_fit_start = on_validation_start = on_test_start = _prepare_reference
 
     def _freeze_idle_weights(self, device: torch.device) -> None:
         """DDP would wait for the gradients of weights that never run. The search runs on the model's device."""
@@ -105,9 +128,18 @@ class VisionLanguageModule(LightningModule):
         with self.features.used_for(batch, self.training):
             return SampleLosses(self.model)(self.model, batch)
 
+    def pair_losses(self, batch: PairBatch) -> PairLosses:
+        """The DPO loss and the scores of each pair, in the order of the batch's keys."""
+        with self.features.used_for(batch, self.training), one_tower_pass(self.model, self.parts):
+            reference = self.reference.log_probs(batch)
+            policy = log_probs(self.model, self.parts, batch)
+        return dpo_losses(policy, reference, self.tuning.dpo_beta, self.tuning.dpo_sft_weight)
+
     def on_train_start(self) -> None:
         self._names = self.data.names("train")
-        self._running = torch.zeros(len(self._names), 2, device=self.device)
+        self._score_names = SCORES if pair_entries(self.data.pipeline, "train") else ()
+        self._running = torch.zeros(len(self._names), 2 + len(self._score_names), device=self.device)
+        """Of each entry, the sums of its loss, of the loss's terms and of each score."""
         # After a resume with a new max_steps, the stored rates belong to the old schedule.
         schedule: Any = self.lr_schedulers()
         for group, base, factor in zip(
@@ -115,23 +147,29 @@ class VisionLanguageModule(LightningModule):
         ):
             group["lr"] = base * factor(self.global_step)
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses, tokens = self.sample_losses(batch)
-        self.batch_losses = losses.detach(), tokens
-        add_by_entry(self._running, self._names, batch, losses, tokens)
+    def training_step(self, batch: Batch | PairBatch, batch_idx: int) -> Tensor:
+        if isinstance(batch, PairBatch):
+            found = self.pair_losses(batch)
+            losses, terms = found.losses, torch.ones_like(found.losses, dtype=torch.int64)
+            add_by_entry(self._running, self._names, batch.chosen, losses, terms, *found.scores.values())
+        else:
+            losses, terms = self.sample_losses(batch)
+            add_by_entry(self._running, self._names, batch, losses, terms)
+        self.batch_losses = losses.detach(), terms
         trainer, step = self.trainer, self.global_step + 1
         due = step % logging_interval(trainer) == 0 or step in (1, trainer.max_steps)
         if due and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self._log_training()
-        return trainable(losses.sum() / tokens.sum(), self)
+        return trainable(losses.sum() / terms.sum(), self)
 
     def _log_training(self) -> None:
-        """Losses per token since the last time, over all ranks."""
+        """Means per token, or per pair, since the last time and over all ranks."""
         totals = self.trainer.strategy.reduce(self._running.clone(), reduce_op="sum")
         self._running.zero_()
         values = {
-            f"train/{n}/loss": loss / count
-            for n, (loss, count) in zip(self._names, totals.tolist(), strict=True)
+            f"train/{entry}/{name}": total / count
+            for entry, (loss, count, *scores) in zip(self._names, totals.tolist(), strict=True)
+            for name, total in zip(("loss", *self._score_names), (loss, *scores), strict=True)
             if count
         }
         values |= {f"lr/{group['part']}": group["lr"] for group in self.trainer.optimizers[0].param_groups}
@@ -154,9 +192,16 @@ class VisionLanguageModule(LightningModule):
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._evaluate("predict", batch, batch_idx, dataloader_idx)
 
-    def _evaluate(self, stage: str, batch: Batch, batch_idx: int, dataloader_idx: int) -> None:
+    def _evaluate(self, stage: str, batch: Batch | PairBatch, batch_idx: int, dataloader_idx: int) -> None:
         evaluation, name = Evaluation(self.data.pipeline, stage), self.data.names(stage)[dataloader_idx]
         number, sharded = batch_idx * self.trainer.world_size + self.global_rank, isinstance(self.model, FSDPModule)
+        if isinstance(batch, PairBatch):
+            predictions = []
+            if len(self.data.metrics(name, stage)):  # Without them, log-probabilities alone score a pair.
+                with self.features.used_for(batch, training=False):
+                    predictions = evaluation.predictions(self.model, name, batch.chosen, sharded)
+            self._outcomes[name] += pair_outcomes(batch, number, self.pair_losses(batch), predictions)
+            return
         with self.features.used_for(batch, training=False):
             self._outcomes[name] += evaluation.outcomes(
                 self.model, name, batch, number, generate=evaluation.generates(name), sharded=sharded

@@ -3,7 +3,7 @@
 import torch
 
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.errors import ConfigError, located
+from lit_mm.errors import ConfigError, located, warn
 from lit_mm.models.recipes import Recipe, fit_vocabulary, opened
 from lit_mm.models.tuning import Tuning
 from lit_mm.training.checkpoints import read_checkpoint
@@ -11,6 +11,7 @@ from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.optimization import Optimization
 from lit_mm.training.placement import freeze_unless_training
 from lit_mm.training.precision import is_sharded
+from lit_mm.training.preference_batches import has_pairs
 from lit_mm.training.settings import Settings
 from lit_mm.training.stored_weights import load_weights
 
@@ -23,6 +24,8 @@ def build_module(
     optimization = Optimization.of(settings)
     if settings["mode"] == "fit" and is_sharded(settings) and optimization.optimizer.name in _UNSHARDABLE:
         raise ConfigError("torch's Adafactor cannot update sharded weights. Use optimizer=adamw, or trainer=ddp.")
+    if settings["mode"] == "fit" and not has_pairs(data.pipeline):
+        _warn_of_dpo_settings(tuning)
     torch.manual_seed(settings["seed"])
     parts = data.pipeline.chat_format.family.weight_parts
     model = fit_vocabulary(opened(recipe) if tuning.dtype else recipe.build(), data.tokenizer)
@@ -38,3 +41,9 @@ def build_module(
     if settings["mode"] == "fit" and module.features.cache is not None:
         module.features.cache.check_training()  # Now, and not after a first validation.
     return module
+
+
+def _warn_of_dpo_settings(tuning: Tuning) -> None:
+    defaults = vars(Tuning()).items()
+    if idle := [f"model.{key}" for key, value in defaults if key.startswith("dpo_") and getattr(tuning, key) != value]:
+        warn(f"no entry has the task `preference`, so {', '.join(idle)} can have no effect.")

@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.metrics import higher_is_better
+from lit_mm.training.preference import SCORES
+from lit_mm.training.preference_batches import pair_entries
 
 Direction = Literal["min", "max"]
 
@@ -17,10 +19,13 @@ def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:
     """Lightning would report a wrong name only after the first epoch, and before saving it."""
     if monitor == "val/loss":
         return "min"
+    of_pairs = [f"val/{entry}/{name}" for entry in pair_entries(data.pipeline, "val") for name in SCORES]
+    if (own := "/".join(str(monitor).split("/")[:3])) in of_pairs:
+        return "min" if "/rejected_" in own else "max"
     known = [f"val/{entry}/{name}" for entry in data.names("val") for name in ("loss", *data.metrics(entry, "val"))]
     # A score's name starts with its metric's, as do `map_50` and `loss/novel`.
     if not any(re.match(f"{re.escape(name)}(?![A-Za-z0-9])", str(monitor)) for name in known):
-        raise unknown("checkpoint.monitor", monitor, ["val/loss", *known])
+        raise unknown("checkpoint.monitor", monitor, ["val/loss", *known, *of_pairs])
     _, entry, score = monitor.split("/", 2)
     if (higher := higher_is_better(score, data.metrics(entry, "val"))) is None:
         higher = not score.partition("/")[0].endswith(("loss", "cer", "wer"))

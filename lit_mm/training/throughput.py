@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.training.scoring import gathered
 
 
@@ -31,11 +32,14 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        now, lengths = time.perf_counter(), [length for row in batch.lengths for length in row]
-        tiles = sum(tiling.count for tiling in batch.tilings)
-        self._rows.append(
-            [len(lengths), sum(lengths), tiles, batch.input_ids.numel(), self._started - self._since, now - self._since]
-        )
+        now, sides = time.perf_counter(), (batch.chosen, batch.rejected) if isinstance(batch, PairBatch) else (batch,)
+        sizes = [
+            sum(map(len, batch.keys)),
+            sum(length for side in sides for row in side.lengths for length in row),
+            sum(tiling.count for tiling in sides[0].tilings),
+            sum(side.input_ids.numel() for side in sides),
+        ]
+        self._rows.append([*sizes, self._started - self._since, now - self._since])
         self._since = now
         if len(self._rows) < logging_interval(trainer) * trainer.accumulate_grad_batches:
             return

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_mm.batches.batch import IGNORE
+from lit_mm.batches.pairs.batch import PairBatch
 
 _SCALE = 256
 """Keeps gradients near their usual size until the step's count is known. A power of two, so it rounds nothing."""
@@ -16,6 +17,7 @@ class TokenWeightedLoss(Callback):
 
     Lightning averages those means, which gives a token in a short answer many times the weight of one in a long
     answer. This backpropagates each batch's sum instead, and divides by the step's count before clipping.
+    In a batch of preference pairs, it is the pairs that are counted.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -25,7 +27,8 @@ class TokenWeightedLoss(Callback):
         self._batch = batch
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        tokens = (self._batch.labels[:, 1:] != IGNORE).sum()  # Only now, as a later hook may have edited them.
+        batch = self._batch  # Its labels are counted only now, as a later hook may have edited them.
+        tokens = batch.loss_terms() if isinstance(batch, PairBatch) else (batch.labels[:, 1:] != IGNORE).sum()
         self._step += tokens
         factor = tokens / _SCALE
         loss.register_hook(lambda gradient: (gradient * factor).to(gradient.dtype))

@@ -211,10 +211,8 @@ def _check_pipeline(pipeline: Pipeline) -> None:
     for stage, entries in pipeline.entries.items():
         for name, entry in entries.items():
             if (kind := entry.producer.setup.traits.batch_kind) != "conversation":
-                raise ConfigError(
-                    f"{stage}.{name}: PipelineTrainer has no loss for {kind} batches. "
-                    "Write your own loop over `pipeline.steps`."
-                )
+                fix = "Use `lit-mm train`" if kind == "preference" else "Write your own loop over `pipeline.steps`"
+                raise ConfigError(f"{stage}.{name}: PipelineTrainer has no loss for {kind} batches. {fix}.")
 
 
 def _check_entries(pipeline: Pipeline, stage: str) -> None:

@@ -1,0 +1,73 @@
+"""The batches of pairs that a run will draw, read ahead of it. Its own loaders and counts stay as they are."""
+
+from collections.abc import Iterator
+from typing import cast
+
+from lightning.pytorch import Trainer
+
+from lit_mm.batches.pairs.batch import PairBatch
+from lit_mm.batches.producer import AnyBatch
+from lit_mm.errors import ConfigError
+from lit_mm.pipeline.allowance import Allowance
+from lit_mm.pipeline.loaders import EvalLoader, TrainLoader, workers_for
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingStream
+from lit_mm.stream.lanes import Topology
+
+
+def pair_entries(pipeline: Pipeline, stage: str) -> dict[str, OpenEntry]:
+    entries = pipeline.entries[stage].items()
+    return {name: entry for name, entry in entries if entry.producer.setup.traits.batch_kind == "preference"}
+
+
+def has_pairs(pipeline: Pipeline) -> bool:
+    return any(pair_entries(pipeline, stage) for stage in pipeline.entries)
+
+
+class ComingPairs:
+    """This rank's share. The stream is a function of its settings, so it shows the augmentation and prompts to come."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.pipeline: Pipeline = trainer.datamodule.pipeline  # type: ignore[attr-defined]
+        on_cpu = trainer.strategy.root_device.type == "cpu"
+        self._allowance = Allowance.here(trainer.world_size, trainer.num_devices, on_cpu)
+
+    def _train_loader(self) -> TrainLoader:
+        trainer, options = self._trainer, self.pipeline.options
+        stream = TrainingStream.of(self.pipeline.entries["train"], options)
+        topology = Topology(
+            options.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
+        )
+        return TrainLoader(stream, topology, _uncounted, False, self._allowance)
+
+    def steps(self) -> int:
+        """The most optimizer steps that the run can take."""
+        trainer, per_epoch = self._trainer, self._train_loader().progress.steps_per_epoch
+        epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
+        if not (limits := [limit for limit in (trainer.max_steps, epochs * per_epoch) if limit >= 0]):
+            raise ConfigError(
+                "the reference's log-probabilities are stored before the first step, so the run needs an end. "
+                "Set trainer.max_steps or trainer.max_epochs."
+            )
+        return min(limits)
+
+    def training_batches(self, steps: int) -> Iterator[PairBatch]:
+        loader = self._train_loader()
+        try:
+            for _ in range(steps * self._trainer.accumulate_grad_batches):
+                yield cast(PairBatch, loader.next_batch())
+        finally:
+            loader.close()
+
+    def evaluation_batches(self, stage: str) -> Iterator[PairBatch]:
+        trainer, options = self._trainer, self.pipeline.options
+        topology = Topology(options.eval_batch_size or options.batch_size, trainer.global_rank, trainer.world_size)
+        for entry in pair_entries(self.pipeline, stage).values():
+            loader = EvalLoader(EvaluationBatches(entry, topology), workers_for(options, self._allowance), _uncounted)
+            yield from cast(Iterator[PairBatch], iter(loader))
+
+
+def _uncounted(batch: AnyBatch) -> None:
+    """The run itself counts each sample, and reports the bad ones."""

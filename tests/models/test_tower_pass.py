@@ -1,0 +1,35 @@
+"""Calls that share one pass through the tower, against calls that each make their own."""
+
+import pytest
+import torch
+
+from lit_mm.families.registry import family_of
+from lit_mm.models.tower_pass import one_tower_pass
+from lit_mm.training.sample_losses import SampleLosses
+from tests.families.zoo import all_models, built
+from tests.training.test_sample_losses import batch_for
+
+MODELS = all_models()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_every_architecture_runs_its_tower_once_for_the_same_losses_and_gradients(name):
+    processor, config = MODELS[name]()
+    model, batch, parts = built(config), batch_for(processor, config), family_of(processor, config).weight_parts
+    weights, calls = list(model.parameters()), []
+    for place, layer in model.named_modules():
+        if parts.of(place) == "vision" and isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(lambda *_: calls.append(1))
+
+    def gradients(loss):
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights, materialize_grads=True)])
+
+    alone = SampleLosses(model)(model, batch)[0]
+    calls_of_one_pass = len(calls)
+    with one_tower_pass(model, parts):
+        first, second = (SampleLosses(model)(model, batch)[0] for _ in range(2))
+    assert len(calls) == 2 * calls_of_one_pass > 0
+    assert torch.equal(first, alone) and torch.equal(second, alone)
+    expected = gradients(3 * alone.sum())
+    assert (gradients(first.sum() + 2 * second.sum()) - expected).norm() < 1e-5 * expected.norm()

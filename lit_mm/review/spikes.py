@@ -64,8 +64,9 @@ def rises(losses: Mapping[int, float]) -> dict[int, Rise]:
 def _medians_before(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """For each place, and for that after the last. The first has nothing before it, and gets 0."""
     first = [0.0, *(np.median(values[:count]) for count in range(1, min(len(values) + 1, _LEVEL_STEPS)))]
-    later = np.median(sliding_window_view(values, _LEVEL_STEPS), axis=1) if len(values) >= _LEVEL_STEPS else []
-    return np.array([*first, *later])
+    if len(values) < _LEVEL_STEPS:
+        return np.array(first)
+    return np.concatenate([first, np.median(sliding_window_view(values, _LEVEL_STEPS), axis=1)])
 
 
 def _noise_around(values: NDArray[np.float64], at: int) -> float:

@@ -49,6 +49,8 @@ def _line(outcome: Outcome) -> dict[str, object]:
         line |= _places(prediction)
     if target.answers:
         line["answers"] = [answer.text for answer in target.answers]
+    if target.rejected:
+        line["rejected"] = target.rejected
     if outcome.tokens:
         line["loss"] = plain_number(outcome.loss / outcome.tokens)
     if outcome.scores:

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.training import step_log
 from lit_mm.training.agreement import from_each_rank
 from lit_mm.training.step_log import Logged, LoggedPlace, LoggedScores, LoggedStep
@@ -45,7 +46,7 @@ class LogSteps(Callback):
         self._write(trainer, [self._place(trainer)])
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        number = trainer.train_dataloader.progress.batches - 1
+        number = _loader(trainer).progress.batches - 1
         self._unwritten.append(_OnDevice(self._step + 1, number, batch.keys, *pl_module.batch_losses))
         if trainer.global_step == self._step:
             return
@@ -67,7 +68,7 @@ class LogSteps(Callback):
 
     def _place(self, trainer: Trainer) -> LoggedPlace:
         self._step_of_place = self._step
-        return LoggedPlace(self._step, trainer.train_dataloader.state_dict())
+        return LoggedPlace(self._step, _loader(trainer).state_dict())
 
     def _finished_steps(self) -> list[Logged]:
         """Of all ranks, which must call this together."""
@@ -85,6 +86,10 @@ class LogSteps(Callback):
             step_log.begin(self._folder, trainer.global_step, self._earlier_folder)
             self._begun = True
         step_log.append(self._folder, records, durable=durable)
+
+
+def _loader(trainer: Trainer) -> TrainLoader:
+    return cast(TrainLoader, trainer.train_dataloader)
 
 
 def _on_host(batches: list[_OnDevice]) -> list[LoggedStep]:

@@ -8,7 +8,8 @@ import pytest
 
 from lit_mm import Pipeline
 from lit_mm.review.spikes import rises, spikes, spiking_steps
-from tests.support import batches, captions, jsonl, keys_of, module, train, write_json
+from tests.review.test_page import Page
+from tests.support import batches, captions, command, jsonl, keys_of, module, train, wait_for, write_json
 
 STEPS, PLANTED = 48, 40
 OPTIONS = {"batch_size": 4, "max_tiles": 1, "group_by_length": False}
@@ -75,6 +76,15 @@ def test_a_planted_batch_of_garbage_is_the_only_spike_and_its_cards_show_the_gar
     for sample in spike.samples:
         (answer,) = (text for text, has_loss in sample.card.spans if has_loss)
         assert run.garbage[sample.key] in answer and sample.card.supervised == sample.tokens and sample.card.figures
+
+
+def test_the_page_marks_the_planted_batch_and_names_and_shows_its_samples(run, browser):
+    assert f"spikes at the steps {PLANTED}." in command("review", run.folder)
+    page = Page(browser, run.folder / "review.html")
+    wait_for(lambda: page.texts("circle.spike"), 20)
+    page.click("circle.spike")
+    shown = dict(zip(page.texts("#spike h3"), page.texts("#spike mark"), strict=True))
+    assert shown.keys() == run.garbage.keys() and all(text in shown[key] for key, text in run.garbage.items())
 
 
 @pytest.mark.slow

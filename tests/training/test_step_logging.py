@@ -1,5 +1,6 @@
 """One packed run with accumulation and a bad image, held against what a callback saw of its batches."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +11,12 @@ import torch
 from lightning import Callback
 from torch.nn.functional import cross_entropy
 
+from lit_mm import Pipeline
 from lit_mm.review.curves import curves
 from lit_mm.review.replay import replay
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedPlace, LoggedScores, LoggedStep
-from tests.support import captions, jsonl, on_ranks, train
+from tests.support import captions, chat, jsonl, on_ranks, picture, train, write_json
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +61,8 @@ def logged(folder, kind=LoggedStep):
 def options(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     entries = [f"+data.train.{name}.path={captions(folder, size, name)['path']}" for name, size in (("c", 9), ("d", 5))]
-    val = f"+data.val.c.path={captions(folder, 2, 'val')['path']}", "+data.val.c.metrics=[]"
+    chats = write_json(folder / "chats.json", [chat(f"Say {n}", "box", id=n) for n in range(3)])
+    val = f"+data.val.c.path={chats}", "+data.val.c.max_new_tokens=2"
     (image := folder / "c/c3.png").write_bytes(image.read_bytes()[:-200])  # Only decoding shows this.
     data = "data.packing=true", "data.max_length=128", "data.max_tiles=1", "data.steps_per_epoch=5"
     trainer = "trainer.max_steps=10", "trainer.accumulate_grad_batches=2", "trainer.log_every_n_steps=3"
@@ -129,4 +132,29 @@ def test_a_killed_run_that_resumes_on_two_ranks_logs_each_step_once_as_one_rank_
     (*_, place), (*_, last) = logged(tmp_path, LoggedPlace), logged(tmp_path)
     cards = [card for row in replay(whole.pipeline, place, last, range(4)).values() for card in row]
     assert place.step == 5 and [card.spans for card in cards] == [card.spans for card in whole.cards[10]]
-    assert [line["key"] for line in jsonl(tmp_path / "predictions/val/c.jsonl")] == ["c/0", "c/1"]
+    ours, theirs = (jsonl(folder / "predictions/val/c.jsonl") for folder in (tmp_path, whole.folder))
+    assert ours == [line | {"loss": pytest.approx(line["loss"], rel=1e-3)} for line in theirs]
+    assert [line["prediction"] is not None for line in ours] == [True] * 3
+
+
+def test_a_preference_pair_is_logged_with_its_dpo_loss_and_replayed_with_both_answers(tmp_path):
+    pairs = [
+        {"id": n, "image": picture(tmp_path / f"{n}.png", seed=n).name, "prompt": "What?"}
+        | {"chosen": f"red {n}", "rejected": f"blue {n}"}
+        for n in range(6)
+    ]
+    path = write_json(tmp_path / "pairs.jsonl", pairs)
+    entry = {"path": str(path), "task": "preference", "holdout": 2, "max_new_tokens": 2}
+    typed = (f"+data.train.p.{key}={value}" for key, value in entry.items())
+    results = train(run := tmp_path / "run", "data=custom", *typed, "data.batch_size=2", "model.width=32")
+    (place,), (first, second) = logged(run, LoggedPlace), logged(run)
+    # Before the first step the model is its own reference.
+    assert first.terms == [1, 1] and first.losses == pytest.approx([math.log(2)] * 2, rel=1e-4)
+    rows = replay(Pipeline(train={"p": entry}, processor="tiny", batch_size=2), place, second, range(2))
+    for key, (card,) in zip(second.keys, rows.values(), strict=True):
+        chosen, rejected = (text for text, has_loss in card.spans if has_loss)
+        assert f"red {key[2:]}" in chosen and f"blue {key[2:]}" in rejected
+    lines = jsonl(run / "predictions/val/p.jsonl")
+    assert all(line["prediction"] is not None and line["rejected"] == f"blue {line['key'][2:]}" for line in lines)
+    margins = [line["scores"]["reward_margin"] for line in lines]
+    assert sum(margins) / 2 == pytest.approx(results["val/p/reward_margin"], rel=1e-4)

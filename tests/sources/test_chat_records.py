@@ -354,7 +354,7 @@ def test_a_pair_that_calls_its_prompt_a_question_is_a_chat_whose_rejected_answer
     (sample,) = index_of([{"image": "a.png", "question": "Red?", "chosen": "Yes.", "rejected": "No."}])
     assert (sample.turns[-1].text, sample.rejected[0].text) == ("Yes.", "No.")
     source = Source(str(tmp_path / "chat.jsonl"))
-    with pytest.warns(UserWarning, match="no task trains on them"):
+    with pytest.warns(UserWarning, match="not trained on. For that, set `task: preference`"):
         vouch_for(source, open_source(source)[2])
 
 

@@ -197,7 +197,7 @@ def test_ranks_share_the_evaluation_and_a_rank_with_only_text_runs_the_tower_on_
     assert keys_of(found) == ["a/0", "a/1", "a/2", "a/3"] and [batch.weight for batch in found] == [1, 0, 1, 0]
     assert found[1].chosen.loss_terms() == found[1].rejected.loss_terms() == 1 and not found[1].targets
     assert (found[0].targets[0].answers[0].text, found[0].targets[0].rejected) == ("red", "blue")
-    batch = next(iter(pipeline.train_loader(Process(0, 2))))
+    batch = next(iter(pipeline.train_loader(process=Process(0, 2))))
     image_tokens = [int((side.image_pos_index >= 0).sum()) for side in (batch.chosen, batch.rejected)]
     assert image_tokens[0] == image_tokens[1] > 0 and len(batch.rejected.images) == 1
 
@@ -234,4 +234,4 @@ def test_check_names_bad_pairs_and_preview_shows_both_answers(tmp_path, capsys):
     assert '"same answers"' in (tmp_path / "faults.json").read_text()
     command("preview", *overrides, f"out={tmp_path / 'page.html'}")
     page = (tmp_path / "page.html").read_text()
-    assert page.count("preference: chosen") == page.count("preference: rejected") > 0
+    assert all(page.count(f"preference: {side}") >= 48 for side in ("chosen", "rejected")) and "blue box" in page

@@ -53,10 +53,11 @@ def index_of(tmp_path):
 
 @pytest.mark.parametrize("file", ["pairs.jsonl", "pairs.parquet"])
 @pytest.mark.parametrize("layout", PAIRS)
-def test_each_layout_gives_the_same_pair_and_uses_every_field(index_of, layout, file):
+def test_each_layout_gives_the_same_pair(index_of, layout, file):
     index = index_of([{**PAIRS[layout], "images": ["a.png"]}], file)
     assert [pair_of(sample) for sample in index] == [RED]
-    assert not index.summary.unused_fields and not list(remarks(index.summary))
+    assert list(index.summary.unused_fields) == ["prompt"] * (layout == "repeated")  # There `messages` has it too.
+    assert not list(remarks(index.summary))
 
 
 @pytest.mark.parametrize("file", ["pairs.jsonl", "pairs.parquet", "keyed.json", "pairs.csv"])

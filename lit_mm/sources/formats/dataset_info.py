@@ -42,7 +42,7 @@ class DatasetInfo:
         if not storage.exists(path) or source.ignores_file(path):
             return cls(path, {})
         _, datasets = next(read_values(path), ("", None))
-        ranked = {}
+        ranked: dict[str, Mapping[str, Any]] = {}
         for about in datasets.values() if isinstance(datasets, dict) else ():
             if isinstance(about, dict) and about.get("ranking") and isinstance(about.get("file_name"), str):
                 place = storage.normalise(f"{source.folder}/{about['file_name']}")

@@ -41,7 +41,9 @@ def _read_keys(path: str) -> list[str]:
     """From the page's JSON object, a JSON list, or text with a key on each line."""
     if not storage.exists(path) or storage.is_folder(path):
         raise ConfigError(f"{path} is not a file. Give a file of keys, or the keys as a list: [KEY].")
-    if not first_line(path).lstrip().startswith(("{", "[")):
+    if not (start := first_line(path).lstrip()):
+        raise ConfigError(f"{path} is empty. Save it again, or write [] in it to exclude nothing.")
+    if not start.startswith(("{", "[")):
         return [line for _, line in read_lines(path)]
     keys: list[str] = []
     for place, value in read_values(path):
@@ -53,7 +55,7 @@ def _read_keys(path: str) -> list[str]:
 def _saved_keys(saved: dict[str, object]) -> list[object]:
     if not isinstance(keys := saved.get("keys"), list):
         raise ConfigError('it has no list of `keys`. Give a file that the review page saved, or one like ["KEY"].')
-    if saved.get("version", VERSION) != VERSION:
+    if str(saved.get("version", VERSION)) != str(VERSION):
         raise ConfigError(f"it has the format version {saved['version']!r}, not {VERSION}. Upgrade lit_mm.")
     return keys
 
@@ -65,7 +67,7 @@ def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:
         np.array([stable_hash(key.removeprefix(prefix)) for key in keys], np.uint64) for prefix in ("", f"{name}/")
     )
     hashes = np.where(np.isin(whole, known), whole, bare)
-    if unknown := [repr(keys[at]) for at in np.flatnonzero(~np.isin(hashes, known))]:
+    if unknown := [repr(keys[at]) for at in np.flatnonzero(~np.isin(hashes, known)).tolist()]:
         listed = ", ".join(unknown[:_NAMED_KEYS])
         more = f" and {len(unknown) - _NAMED_KEYS:,} more" if unknown[_NAMED_KEYS:] else ""
         example = f"Its keys look like {index.key(0)!r}. " if len(index) else ""

@@ -121,3 +121,10 @@ def test_another_entry_that_still_trains_on_the_samples_gets_a_warning(photos):
     both = Pipeline(train={"a": {**photos, "exclude": [1, 2]}, "b": photos}, processor="tiny", num_workers=0)
     with pytest.warns(LitMMWarning, match="train.b still trains on 2 samples that train.a excludes"):
         both.train_loader()
+
+
+def test_an_empty_file_is_refused_and_an_empty_list_is_not(photos, tmp_path):
+    (file := tmp_path / "wrong.json").write_text("\n")
+    with pytest.raises(ConfigError, match="is empty"):
+        pipeline({**photos, "exclude": file})
+    assert len(keys(pipeline({**photos, "exclude": write_json(file, [])}))) == 20

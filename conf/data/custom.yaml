@@ -1,2 +1,2 @@
-# No entries. Add yours: +data.train.NAME.path=PATH +data.train.NAME.task=TASK
+# No entries. A dataset's path on the command line chooses this file, and adds its own.
 train: {}

@@ -1,2 +1,2 @@
-# Keeps far less state than AdamW. Add arguments of torch.optim.Adafactor with +optimizer.NAME=VALUE.
+# Keeps far less state than AdamW. Add arguments of torch.optim.Adafactor with optimizer.NAME=VALUE.
 name: adafactor

@@ -1,4 +1,4 @@
-# Any other argument of Lightning's Trainer can be added with +trainer.NAME=VALUE.
+# Any other argument of Lightning's Trainer can be given as trainer.NAME=VALUE.
 accelerator: auto
 strategy: auto
 devices: 1

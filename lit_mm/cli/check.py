@@ -6,11 +6,6 @@ from pathlib import Path
 from lit_mm.cli.settings import add_config_dir, compose
 
 
-def _is_override(word: str) -> bool:
-    """Hydra's `~data.test.NAME`, which removes a key, has no `=`."""
-    return "=" in word or (word.startswith("~") and "." in word and "/" not in word)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="lit-mm check", description=__doc__)
     parser.add_argument("overrides", nargs="*", help="the overrides of a training run, or the path of one dataset")
@@ -20,11 +15,9 @@ def main() -> None:
     )
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()
-    paths = [item for item in arguments.overrides if not _is_override(item)]
-    overrides = [item for item in arguments.overrides if _is_override(item)]
-    settings = compose([*["data=custom"] * bool(paths), *overrides], arguments.config_dir)
-    from lit_mm.inspection.check import add_datasets, check
+    settings = compose(arguments.overrides, arguments.config_dir)
+    from lit_mm.inspection.check import check, expect_no_answers_of_bare_images
 
-    add_datasets(settings, paths)
+    expect_no_answers_of_bare_images(settings, arguments.overrides)
     if check(settings, arguments.json, near_copies=not arguments.no_near_copies):
         raise SystemExit(1)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -22,12 +21,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lit_mm.cache.holds import hold
 from lit_mm.cli import plain_messages
+from lit_mm.cli.short_form import Start, written_out
 from lit_mm.cli.typed import typed_in
+from lit_mm.cli.words import Word, WordReader
 from lit_mm.demo import demo_folder
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.models.options import TuningOptions
 from lit_mm.pipeline.options import Options
 from lit_mm.training.settings import Settings
+
+_OPEN_SECTIONS = ("data", "model", "trainer", "optimizer", "schedule", "logger", "callbacks")
+"""A new key needs no `+` here, because the class that takes the section refuses a wrong one."""
 
 
 def conf_folder() -> Path:
@@ -40,7 +44,12 @@ def store_defaults() -> None:
     """Give conf/config.yaml the defaults that the code has, so that each is written once."""
     data = asdict(Options())
     del data["run_dir"]  # The run's own.
-    ConfigStore.instance().store("defaults_from_code", {"data": data, "model": asdict(TuningOptions())})
+    defaults = OmegaConf.create(
+        {name: {} for name in _OPEN_SECTIONS} | {"data": data, "model": asdict(TuningOptions())}
+    )
+    for name in _OPEN_SECTIONS:
+        OmegaConf.set_struct(defaults[name], False)
+    ConfigStore.instance().store("defaults_from_code", defaults)
 
 
 def add_config_dir(parser: argparse.ArgumentParser) -> None:
@@ -49,19 +58,41 @@ def add_config_dir(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def users_folder(config_dir: str | None, overrides: Sequence[str]) -> Path | None:
-    """The folder to search after ours, if there is one. The files that `overrides` choose must be in just one."""
+def users_folder(config_dir: str | None) -> Path | None:
+    """The folder to search after ours, if there is one."""
     folder = Path(config_dir or "conf").expanduser().absolute()
     if config_dir is not None and not folder.is_dir():
         raise ConfigError(f"--config-dir: {folder} is not a folder.")
-    own = folder if folder.is_dir() and not folder.samefile(conf_folder()) else None
+    return folder if folder.is_dir() and not folder.samefile(conf_folder()) else None
+
+
+def overrides_of(words: Sequence[str], own: Path | None, multirun: bool = False) -> list[str]:
+    """Hydra's overrides for a command line. The files that they choose must be in just one folder, ours or `own`."""
+    searches_on = any(word.lstrip("+").startswith("hydra.searchpath=") for word in words)
+    reader = WordReader(None if searches_on else list(filter(None, (conf_folder(), own))), multirun)
+    overrides = written_out(words, reader, lambda read: _start(read, own))
     hidden = _hidden_files(own) if own else []
     for group, name in _chosen_files(overrides):
         _check_chosen(group, name, own, hidden)
     for file in hidden:
         fix = "Move its settings to experiment/NAME.yaml." if file.parent == own else "Rename it to use it."
         warn(f"{file} is not read, as lit_mm has a file of that name. {fix}")
-    return own
+    return overrides
+
+
+def _start(words: Sequence[Word], own: Path | None) -> Start:
+    """Of a sweep over experiments, the first one decides."""
+    overrides = [str(word) for word in words if word.key in (("experiment",), ("hydra", "searchpath"))]
+    if chosen := next(_chosen_files(overrides), None):
+        _check_chosen(*chosen, own, [])
+        overrides = (
+            [f"experiment={chosen[1]}"]
+            if any(word.sweeps for word in words if word.key == ("experiment",))
+            else overrides
+        )
+    with _composed(overrides, own) as config:
+        is_demo = config.hydra.runtime.choices.get("data") in ("demo", "demo_fewshot")
+        return Start(config.mode, list(config.data.train) if is_demo else ())
 
 
 def _hidden_files(folder: Path) -> list[Path]:
@@ -100,13 +131,18 @@ def _check_chosen(group: str, name: str, own: Path | None, hidden: Sequence[Path
     raise unknown(group, name, {file.stem for folder in folders for file in folder.glob("*.yaml")})
 
 
-def compose(overrides: Sequence[str], config_dir: str | None = None) -> Settings:
-    """The settings that `lit-mm train` would have with these overrides."""
+@contextmanager
+def _composed(overrides: Sequence[str], own: Path | None) -> Iterator[DictConfig]:
     store_defaults()
-    own = users_folder(config_dir, overrides)
     search = [f"hydra.searchpath={json.dumps([f'file://{own.as_posix()}'], ensure_ascii=False)}"] if own else []
     with _as_config_errors(), hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        config = hydra.compose("config", [*overrides, *search], return_hydra_config=True)
+        yield hydra.compose("config", [*overrides, *search], return_hydra_config=True)
+
+
+def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
+    """The settings that `lit-mm train` would have with these paths and overrides."""
+    own = users_folder(config_dir)
+    with _composed(overrides_of(words, own), own) as config:
         state = config.hydra
         with open_dict(config):
             del config["hydra"]
@@ -141,21 +177,20 @@ def plain_hydra_errors() -> Iterator[None]:
         hydra_main.run_and_report = standard
 
 
-def write_to_run_dir(config_path: str) -> None:
-    """Add to the command line the `hydra` section that a run's config.yaml lacks, and that makes `run_dir` count."""
-    words = sys.argv[1:]
-    named = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    named.add_argument("--config-name", "-cn", default="config")
-    file = Path(config_path) / f"{named.parse_known_args(words)[0].config_name.removesuffix('.yaml')}.yaml"
+def overrides_for_file(words: Sequence[str], file: Path, multirun: bool) -> list[str]:
+    """For another primary config than ours. A run's config.yaml lacks the `hydra` section that reads `run_dir`."""
     with _as_config_errors():
         config = yaml.safe_load(file.read_text(encoding="utf-8")) if file.is_file() else None
-    overrides = {word.lstrip("+").partition("=")[0]: at for at, word in enumerate(sys.argv) if "=" in word}
     is_record = isinstance(config, dict) and "run_dir" in config and "hydra" not in config
-    if is_record or "run_dir" in overrides:
+    start = Start(config.get("mode", "fit")) if isinstance(config, dict) else Start()
+    overrides = written_out(words, WordReader([file.parent] if is_record else None, multirun), lambda _: start)
+    if is_record:
+        overrides = [f"++{item}" if item.partition(".")[0] in _OPEN_SECTIONS else item for item in overrides]
+    keys = {item.lstrip("+").partition("=")[0] for item in overrides}
+    if is_record or "run_dir" in keys:
         section = {"hydra.run.dir": "${run_dir}", "hydra.sweep.dir": "${run_dir}", "hydra.output_subdir": "null"}
-        # Hydra takes its overrides only in one unbroken row.
-        place = next((at for key, at in overrides.items() if at and not key.startswith("-")), len(sys.argv))
-        sys.argv[place:place] = [f"{key}={value}" for key, value in section.items() if key not in overrides]
+        overrides += [f"{key}={value}" for key, value in section.items() if key not in keys]
+    return overrides
 
 
 def _demo_file(name: str) -> str:

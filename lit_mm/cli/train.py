@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
@@ -14,11 +15,12 @@ from lit_mm.cache import write_text
 from lit_mm.cli import heavy_imports, plain_messages, take_option
 from lit_mm.cli.settings import (
     conf_folder,
+    overrides_for_file,
+    overrides_of,
     plain_hydra_errors,
     resolved,
     store_defaults,
     users_folder,
-    write_to_run_dir,
 )
 from lit_mm.errors import LitMMError
 from lit_mm.sources.storage.remote import refuse_passwords
@@ -66,23 +68,29 @@ def _run_job(config: DictConfig) -> None:
             )
 
 
-def _config_folders() -> list[str]:
-    """Hydra's flags for them. `--config-path` replaces our folder, as when a run's config.yaml is used again."""
+def _hydra_arguments() -> list[str]:
+    """The command line with its short forms written out, and its overrides in the unbroken row that Hydra needs."""
     config_dir, config_path = take_option("--config-dir", "-cd"), take_option("--config-path", "-cp")
+    flags = vars(get_args_parser().parse_intermixed_args())
+    words = flags.pop("overrides")
     if config_path is None:
-        own = users_folder(config_dir, [word for word in sys.argv[1:] if "=" in word and not word.startswith("-")])
-        return ["--config-dir", str(own)] if own else []
-    # Hydra would take a relative path from this file's folder.
-    path = config_path if "://" in config_path else str(Path(config_path).expanduser().absolute())
-    write_to_run_dir(path)
-    return ["--config-path", path, *(["--config-dir", config_dir] if config_dir else [])]
+        own = users_folder(config_dir)
+        overrides = overrides_of(words, own, flags["multirun"])
+        flags["config_dir"] = own
+    else:  # It replaces our folder, as when a run's config.yaml is used again.
+        # Hydra would take a relative path from this file's folder.
+        path = config_path if "://" in config_path else str(Path(config_path).expanduser().absolute())
+        file = Path(path) / f"{(flags['config_name'] or 'config').removesuffix('.yaml')}.yaml"
+        overrides = overrides_for_file(words, file, flags["multirun"])
+        flags |= {"config_dir": config_dir, "config_path": path}
+    given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
+    return [*overrides, *(flag if value is True else f"{flag}={value}" for flag, value in given.items())]
 
 
 def main() -> None:
     with plain_messages():
         refuse_passwords(" ".join(sys.argv))  # Before Hydra saves a sweep's overrides.
-        folders = _config_folders()
-    sys.argv[1:1] = folders
+        sys.argv[1:] = _hydra_arguments()
     store_defaults()
     with plain_hydra_errors():
         hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(_run_job)()

@@ -17,7 +17,7 @@ def main() -> None:
     name = arguments.model
     if name.startswith(("model=", "model.", "data=", "data.", "experiment=")) and "=" in name:
         raise ConfigError(f"name the model before the overrides, as in: lit-mm verify OWNER/NAME {name}")
-    chosen = ["model=tiny"] if name == "tiny" else ["model=hf", f"++model.name={json.dumps(name, ensure_ascii=False)}"]
+    chosen = ["model=tiny"] if name == "tiny" else ["model=hf", f"model.name={json.dumps(name, ensure_ascii=False)}"]
     settings = compose(["data=custom", *chosen, *arguments.overrides], arguments.config_dir)
     from lit_mm.verification.command import verify_settings
 

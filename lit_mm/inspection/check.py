@@ -69,12 +69,13 @@ def _show_copies(copies: NearCopies) -> list[dict[str, str]]:
     return pairs
 
 
-def add_datasets(settings: Settings, paths: Sequence[str]) -> None:
-    """Make an entry of each path."""
-    for number, path in enumerate(paths):
-        source = Source(hub.locate(path).path)
-        stage = "predict" if detect(source) == "imagefolder" else "train"  # Bare images need no answers.
-        settings["data"][stage][f"data{number or ''}"] = {"path": path}
+def expect_no_answers_of_bare_images(settings: Settings, paths: Sequence[str]) -> None:
+    """A folder of images that is given as one of `paths`, with no other key, is checked as a predict entry."""
+    data = settings["data"]
+    for name, entry in list((data["train"] or {}).items()):
+        is_path_alone = any(entry == {"path": path} for path in paths)
+        if is_path_alone and detect(Source(hub.locate(entry["path"]).path)) == "imagefolder":
+            data["predict"][name] = data["train"].pop(name)
 
 
 def check(settings: Settings, json_file: Path | None = None, near_copies: bool = True) -> list[Finding]:

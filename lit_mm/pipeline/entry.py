@@ -132,6 +132,11 @@ def _task_keys(task: Spec | None) -> set[str]:
     return {name for factory in factories for name in inspect.signature(factory).parameters} - {"stage", "references"}
 
 
+def entry_keys(with_task_options: bool) -> set[str]:
+    """What an entry may hold, whichever of our tasks it has."""
+    return {*_KEYS, *(_task_keys(None) if with_task_options else ())}
+
+
 def parse_entry(values: object, stage: str, phase: str | None = None) -> Entry:
     """The entry as it is in the few-shot `phase`."""
     if isinstance(values, Entry):

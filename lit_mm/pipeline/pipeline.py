@@ -192,7 +192,7 @@ class Pipeline(TakesArguments):
             accumulation = self._loader.topology.accumulation if self._loader else place
         check_count("accumulation", accumulation)
         if self._stream is None:
-            raise ConfigError("there is no train entry. Add one, as in +data.train.NAME.path=PATH.")
+            raise ConfigError("there is no train entry. Add one, as in data.train=PATH.")
         process = process or Process.current()
         self.show_overview(process, accumulation)
         self.write_manifest(process)

@@ -77,7 +77,7 @@ def find_base(model: Mapping[str, Any], earlier: Mapping[str, Any] | None = None
 
 
 def at_stored_base(
-    model: Mapping[str, Any], checkpoint: Mapping[str, Any], option: str = "++model.{}="
+    model: Mapping[str, Any], checkpoint: Mapping[str, Any], option: str = "model.{}="
 ) -> dict[str, Any]:
     """The `model` settings that build the checkpoint's base. `option` is how the user names another folder for it."""
     model = with_absolute_names(model)

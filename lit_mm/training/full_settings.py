@@ -16,9 +16,8 @@ from lit_mm.text.templates import BUILT_IN, template_source
 from lit_mm.training.checkpoints import read_checkpoint
 from lit_mm.training.inheritance import Inheritance, all_typed
 from lit_mm.training.precision import with_types
-from lit_mm.training.settings import Keywords, Settings, leaves
+from lit_mm.training.settings import STAGE_OF_MODE, Keywords, Settings, leaves
 
-_STAGE_OF_MODE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 _SAMPLE_KEYS = (
     "path",
     "format",
@@ -37,21 +36,21 @@ _SAMPLE_KEYS = (
 
 def full_settings(settings: Settings) -> Settings:
     """What the run will use."""
-    check_choice("mode", settings["mode"], _STAGE_OF_MODE)
+    check_choice("mode", settings["mode"], STAGE_OF_MODE)
     refuse_passwords(json.dumps(settings, default=str))
     settings, inheritance = _inherited(settings)
     data = settings["data"]
     fewshot = data["fewshot"] or {}
     zero_shots = fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest")
     if settings["mode"] != "fit":
-        _keep_what_is_read(data, _STAGE_OF_MODE[settings["mode"]], inheritance)
+        _keep_what_is_read(data, STAGE_OF_MODE[settings["mode"]], inheritance)
     elif zero_shots:
         settings["mode"], data["predict"] = "test", {}
     if inheritance:
         _check_classes(data, inheritance)
-    mode, stage = settings["mode"], _STAGE_OF_MODE[settings["mode"]]
+    mode, stage = settings["mode"], STAGE_OF_MODE[settings["mode"]]
     if not _entries(data, stage) and not (stage == "val" and _held_out(data)):
-        raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with +data.{stage}.NAME.path=PATH.")
+        raise ConfigError(f"mode={mode} needs a {stage} entry. Add one with data.{stage}=PATH.")
     return with_types(settings, inheritance.checkpoint["lit_mm"]["model"] if inheritance else None)
 
 
@@ -155,7 +154,7 @@ def _check_classes(data: Keywords, inheritance: Inheritance) -> None:
         for name in foreign_classes(argument, value):
             if name not in named:
                 key, held = next(leaf for leaf in leaves(value, ("data", argument)) if name in str(leaf[1]))
-                fix = f"pass ++{'.'.join(key)}={name}" if held == name else f"give ++{'.'.join(key)} again"
+                fix = f"pass {'.'.join(key)}={name}" if held == name else f"give {'.'.join(key)} again"
                 raise ConfigError(
                     f"the checkpoint names the class {name!r}, which would be imported. If you trust it, {fix}."
                 )

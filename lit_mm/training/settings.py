@@ -9,6 +9,7 @@ Keywords = dict[str, Any]
 """The arguments of a class, which checks them itself."""
 Key = tuple[str, ...]
 """The path to a setting, such as `("data", "batch_size")`."""
+STAGE_OF_MODE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
 class Typed(TypedDict):

@@ -132,8 +132,8 @@ def test_a_released_checkpoint_alone_resumes_and_tests_as_it_did_with_its_settin
 @pytest.mark.parametrize(
     ("key", "value", "fix"),
     [
-        (("data", "train", "vqa", "task"), f"{__name__}.MyCaption", f"++data.train.vqa.task={__name__}.MyCaption"),
-        (("data", "codec"), "nowhere.Codec", "++data.codec=nowhere.Codec"),
+        (("data", "train", "vqa", "task"), f"{__name__}.MyCaption", f"data.train.vqa.task={__name__}.MyCaption"),
+        (("data", "codec"), "nowhere.Codec", "data.codec=nowhere.Codec"),
         (("optimizer",), {"_target_": "torch.optim.RMSprop"}, "optimizer._target_=torch.optim.RMSprop"),
         (("schedule",), {"name": "nowhere.Schedule"}, "schedule._target_=nowhere.Schedule"),
         (("model", "kind"), "nowhere.Recipe", "model.kind=nowhere.Recipe"),
@@ -207,7 +207,7 @@ def test_settings_that_need_a_val_entry_are_named_without_one(tmp_path):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("model.lrr=1", "+model.lrr=1"),
+        ("sed=1", "+sed=1"),
         ("+seed=1", "already at 'seed'"),
         ("seed=(", "cannot read `seed=(`"),
         ("seed=1,2", "--multirun"),

@@ -17,6 +17,8 @@ from lit_mm.sources.headers import sized
 from lit_mm.vision.decoding import decode
 
 _GOOD_QUALITY, _LEAST_QUALITY = 70, 15
+_FINE_QUALITY = 95
+"""For tiny images, which the page magnifies together with their flaws."""
 _LEAST_SIDE = 224
 
 
@@ -84,9 +86,10 @@ def _from_file(image: ImageRef) -> _Upright:
 
 def _encoded(image: Image.Image, most_bytes: int) -> bytes:
     """Quality gives way before size, as small print survives coarse compression better than shrinking."""
-    if len(encoded := _webp(image, _GOOD_QUALITY)) <= most_bytes:
+    best = _FINE_QUALITY if max(image.size) <= _LEAST_SIDE else _GOOD_QUALITY
+    if len(encoded := _webp(image, best)) <= most_bytes:
         return encoded
-    quality = max(_LEAST_QUALITY, round(_GOOD_QUALITY * (most_bytes / len(encoded)) ** 2))
+    quality = max(_LEAST_QUALITY, round(best * (most_bytes / len(encoded)) ** 2))
     encoded, side = _webp(image, quality), max(image.size)
     while len(encoded) > most_bytes and side > _LEAST_SIDE:
         side = max(_LEAST_SIDE, int(0.95 * side * math.sqrt(most_bytes / len(encoded))))

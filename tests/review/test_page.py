@@ -29,7 +29,7 @@ from lit_mm.review.records import (
     Token,
 )
 from lit_mm.samples import ImageRef
-from tests.support import picture, wait_for
+from tests.support import batches, keys_of, module, picture, wait_for, write_json
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\">{{ 7*7 }}&amp;"
 ODD, ODD_AS_SHOWN = f"{MARKUP}\u202e\ud800\0é😀", f"{MARKUP}⟨U+202E⟩⟨U+D800⟩⟨U+0000⟩é😀"
@@ -153,6 +153,12 @@ def test_the_saved_list_holds_the_choice_and_what_was_excluded_before(show, tmp_
     assert page.texts("#lists code") == ["++data.train.pets.exclude=pets-exclude.json"]
     saved = page.saved_list(tmp_path, "pets-exclude.json")
     assert saved == {"version": 1, "entry": "pets", "keys": ["old", "0", "held/out", "2", "30"]}
+    ids = (*saved["keys"], "1", "3")
+    records = [{"id": key, "image": f"{n}.png", "caption": "A pet."} for n, key in enumerate(ids)]
+    for record in records:
+        picture(tmp_path / record["image"])
+    mended = {"path": str(write_json(tmp_path / "pets.jsonl", records)), "exclude": str(tmp_path / "pets-exclude.json")}
+    assert set(keys_of(batches(module(train={"pets": mended}), 8))) == {"pets/1", "pets/3"}
 
 
 def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path):

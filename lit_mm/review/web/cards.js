@@ -77,9 +77,11 @@ function sides(...columns) {
   return element;
 }
 
+// The answer to the card's own prompt comes first.
 function scoredAnswers(answers, prompt) {
   const withPrompts = answers.some((answer) => answer.prompt !== prompt);
-  return answers.map((answer) => html("div", {}, withPrompts && html("small", {}, answer.prompt), tokenElements(answer)));
+  const askedFirst = answers.toSorted((one, other) => (other.prompt === prompt) - (one.prompt === prompt));
+  return askedFirst.map((answer) => html("div", {}, withPrompts && html("small", {}, answer.prompt), tokenElements(answer)));
 }
 
 // `which` is 0 for the truth and 1 for the prediction.

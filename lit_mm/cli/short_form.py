@@ -16,7 +16,7 @@ from lit_mm.training.settings import STAGE_OF_MODE, Key
 
 _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")
-_FOR_TRAINING = ("holdout", "weight", "repeat", "group_by", "augment")
+_FOR_TRAINING = ("holdout", "weight", "repeat", "group_by", "augment", "exclude")
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ A, B, CELLS = {"path": "a.csv"}, {"path": "b.csv"}, {"path": "cells"}
         ("a.csv mode=test", {"test.a": A}),
         ("a.csv mode=test data.test=b.csv", {"train.a": A, "test.b": B}),
         ("a.csv mode=validate data.holdout=0.1", {"train.a": {**A, "holdout": 0.1}}),
+        ("a.csv data.val=b.csv data.exclude=[7]", {"train.a": {**A, "exclude": [7]}, "val.b": B}),
         ("cells mode=predict data.limit=3 data.batch_size=2", {"predict.cells": {**CELLS, "limit": 3}}),
         (
             "a.csv b.csv data.val=cells data.train.b.limit=3 data.train.limit=2 data.limit=1 data.repeat=2",

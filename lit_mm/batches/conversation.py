@@ -218,7 +218,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             with suppress(BadSample):
                 planned = (plan or self.plan)(visit)
                 texts = [self.encoder.head(answer.text) for answer in self._target(planned).answers]
-                lengths += [len(self.chat_format.vocabulary.encode(text)[0]) for text in texts]
+                lengths += map(self.chat_format.vocabulary.count, texts)
                 if planned.plan.turns[-1].reasoning or planned.plan.turns[-1].calls:
                     lengths.append(len(self._answer_ids(planned)))
         return max(lengths)

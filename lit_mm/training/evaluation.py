@@ -45,10 +45,14 @@ class Evaluation:
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             yield Outcome((number, at), Target(bad.key), error=bad.cause)
 
-    def predictions(self, model: Any, name: str, batch: Batch, sharded: bool = False) -> list[Prediction]:
+    def predictions(
+        self, model: Any, name: str, batch: Batch, sharded: bool = False, most_tokens: int | None = None
+    ) -> list[Prediction]:
         if sharded:  # `generate` is not the forward pass that FSDP gathers the root's weights for.
             model.unshard()
         inputs, options = batch.generation_inputs(model.dtype), self.pipeline.generation_options(name, self.stage)
+        if most_tokens:
+            options["max_new_tokens"] = min(options["max_new_tokens"], most_tokens)
         ids, log_probs = generated_with_log_probs(model, **inputs, **options, synced_gpus=sharded)
         predictions = self.pipeline.decode(batch, ids)
         if log_probs is None:

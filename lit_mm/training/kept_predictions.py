@@ -1,5 +1,6 @@
 """Write the predictions of each evaluation, and show the first of each validation to the loggers."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,13 @@ from lit_mm.results import Prediction
 from lit_mm.training.agreement import from_each_rank
 from lit_mm.training.evaluation import Evaluation
 from lit_mm.training.logged_pictures import log_pictures
+from lit_mm.training.prediction_files import only_warning
 from lit_mm.training.scoring import Outcome
 
 _ANSWERED = 8
 """Of a val entry whose task has no metric, so many samples get a prediction all the same."""
+_ANSWER_TOKENS = 128
+"""Those predictions end here unless the entry sets a limit, as every validation waits for them."""
 
 
 class KeepPredictions(Callback):
@@ -35,7 +39,8 @@ class KeepPredictions(Callback):
     ) -> None:
         pipeline = pl_module.data.pipeline
         evaluation, name = Evaluation(pipeline, "val"), pipeline.names("val")[dataloader_idx]
-        says_its_metrics = pipeline.entry(name, "val").dataset.config.metrics is not None
+        dataset = pipeline.entry(name, "val").dataset
+        says_its_metrics = dataset.config.metrics is not None
         size = pipeline.options.eval_batch_size or pipeline.options.batch_size
         # The same on all ranks, as those of a sharded model must generate together.
         if batch_idx * trainer.world_size * size >= _ANSWERED or says_its_metrics or trainer.sanity_checking:
@@ -43,10 +48,10 @@ class KeepPredictions(Callback):
         if evaluation.generates(name):
             return
         asked = batch if isinstance(batch, Batch) else batch.chosen
-        model = pl_module.model
+        model, sharded = pl_module.model, isinstance(pl_module.model, FSDPModule)
+        most_tokens = None if dataset.config.max_new_tokens else _ANSWER_TOKENS
         with trainer.precision_plugin.val_step_context(), pl_module.features.used_for(asked, training=False):
-            predictions = evaluation.predictions(model, name, asked, sharded=isinstance(model, FSDPModule))
-        dataset = pipeline.entry(name, "val").dataset
+            predictions = evaluation.predictions(model, name, asked, sharded, most_tokens)
         first = {dataset.key(number) for number in range(min(_ANSWERED, len(dataset)))}
         answered = zip(asked.targets, predictions, strict=True)
         self._unscored |= {target.key: prediction for target, prediction in answered if target.key in first}
@@ -60,7 +65,8 @@ class KeepPredictions(Callback):
             return
         pipeline = pl_module.data.pipeline
         outcomes = {name: _answered(found, unscored) for name, found in pl_module.outcomes.items()}
-        Evaluation(pipeline, "val").write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
+        with only_warning() if trainer.state.fn == "fit" else nullcontext():
+            Evaluation(pipeline, "val").write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
         for name, found in outcomes.items():
             log_pictures(trainer.loggers, pipeline.entry(name, "val").dataset, found, self._step(trainer))
 

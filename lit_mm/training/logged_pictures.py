@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from lit_mm.errors import BadSample
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.results import Prediction
-from lit_mm.samples import ImageRef, Object, corners
+from lit_mm.samples import ImageRef, Object, Sample, corners
 from lit_mm.training.scoring import Outcome
 from lit_mm.vision import rendering
 from lit_mm.vision.geometry import View
@@ -32,7 +33,7 @@ def log_pictures(loggers: Sequence[Logger], dataset: Dataset, outcomes: Sequence
         if (outcome := by_key.get(dataset.key(number))) is None:
             continue
         try:
-            picture = side_by_side(next(iter(dataset[number].images), None), outcome)
+            picture = picture_of(dataset[number], outcome)
         except BadSample:  # An image that the task did not show, and so nothing has read.
             picture = side_by_side(None, outcome)
         tag, words = f"val/{dataset.name}/sample_{number}", "\n".join(_texts(outcome))
@@ -42,6 +43,13 @@ def log_pictures(loggers: Sequence[Logger], dataset: Dataset, outcomes: Sequence
                 logger.experiment.add_text(tag, textwrap.indent(words, "    "), step)  # Else it is read as Markdown.
             elif isinstance(logger, WandbLogger):
                 logger.log_image(tag, [picture], step, caption=[words])
+
+
+def picture_of(sample: Sample, outcome: Outcome) -> Image.Image:
+    """Of several images the first is shown, without predicted places: those are in the frame of the last."""
+    if outcome.prediction and len(sample.images) + len(sample.videos) > 1:
+        outcome = replace(outcome, prediction=Prediction(outcome.prediction.text))
+    return side_by_side(next(iter(sample.images), None), outcome)
 
 
 def _texts(outcome: Outcome) -> tuple[str, str, str]:

@@ -3,10 +3,12 @@
 import json
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from lit_mm.cache import replacing, write_text
+from lit_mm.errors import StorageError, warn
 from lit_mm.results import Prediction
 from lit_mm.training.scoring import Outcome
 
@@ -19,15 +21,25 @@ def _path(run_folder: Path, stage: str, name: str) -> Path:
 def write_predictions(run_folder: Path, stage: str, name: str, outcomes: Sequence[Outcome], step: int | None) -> None:
     of_weights = {} if step is None else {"step": step}
     lines = (json.dumps(_line(outcome) | of_weights, ensure_ascii=False) + "\n" for outcome in outcomes)
-    write_text(_path(run_folder, stage, name), "".join(lines))
+    # A file name that is not UTF-8 holds lone surrogates. Their escapes are JSON's own.
+    write_text(_path(run_folder, stage, name), "".join(lines).encode("utf-8", "backslashreplace").decode())
 
 
 def keep_as_best(run_folder: Path, names: Iterable[str]) -> None:
     """Copy the latest validation's files to where later ones leave them alone."""
     for name in names:
         latest = _path(run_folder, "val", name)
-        with replacing(latest.parent.with_name("val_best") / latest.name) as draft:
+        with only_warning(), replacing(latest.parent.with_name("val_best") / latest.name) as draft:
             shutil.copyfile(latest, draft)
+
+
+@contextmanager
+def only_warning() -> Iterator[None]:
+    """Predictions that cannot be written are no reason to end a training."""
+    try:
+        yield
+    except StorageError as error:
+        warn(f"{error} Training goes on without these predictions.")
 
 
 def plain_number(value: float) -> float | None:

@@ -1,6 +1,9 @@
 import io
+import os
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -10,10 +13,12 @@ from hypothesis import strategies as st
 from lightning import Callback
 from PIL import Image
 
+from lit_mm.errors import LitMMWarning
 from lit_mm.results import Prediction, Target
-from lit_mm.samples import ImageRef, Object
+from lit_mm.samples import ImageRef, Object, Sample
 from lit_mm.sources.headers import sized
-from lit_mm.training.logged_pictures import MARGIN, PREDICTED, SIDE, TRUE, side_by_side
+from lit_mm.training.logged_pictures import MARGIN, PREDICTED, SIDE, TRUE, picture_of, side_by_side
+from lit_mm.training.prediction_files import write_predictions
 from lit_mm.training.scoring import Outcome
 from tests.support import captions, chat, jsonl, picture, train, write_json
 
@@ -119,3 +124,47 @@ def test_whatever_a_model_writes_can_be_drawn(tmp_path_factory, text, number):
     image = sized(ImageRef(str(picture(tmp_path_factory.getbasetemp() / "drawn_on.png"))))
     said = Prediction(text, (Object(text, (0, 0, number, number)),), ((number, 1),))
     assert side_by_side(image, Outcome((0, 0), Target("a/1", text), 1, 1, said)).width == 2 * SIDE + 3 * MARGIN
+
+
+def test_a_box_that_was_predicted_on_the_last_image_is_not_drawn_on_the_first(tmp_path):
+    first, last = (sized(ImageRef(str(picture(tmp_path / f"{n}.png", seed=n)))) for n in range(2))
+
+    def drawn(images, *objects):
+        outcome = Outcome((0, 0), Target("a/1"), 1, 1, Prediction("it", objects))
+        return picture_of(Sample("1", images=images), outcome).tobytes()
+
+    box = Object("", (5, 5, 20, 20))
+    assert drawn((first,), box) != drawn((first,)) == drawn((first, last), box)
+
+
+def test_a_file_name_that_is_not_utf8_is_written_and_reads_back(tmp_path):
+    name = os.fsdecode("café.png".encode("latin-1"))
+    write_predictions(tmp_path, "val", "a", [Outcome((0, 0), Target("a/猫", image=name))], step=1)
+    assert [(line["key"], line["image"]) for line in jsonl(tmp_path / "predictions/val/a.jsonl")] == [("a/猫", name)]
+
+
+class BlockPredictions(Callback):
+    """Puts a file where the folder is to be, and notes how many tokens each validation asks for."""
+
+    lengths: ClassVar = []
+
+    def on_train_start(self, trainer, module):
+        (Path(trainer.default_root_dir) / "predictions").touch()
+        generate = module.model.generate
+
+        def noted(**options):
+            self.lengths.append(options["max_new_tokens"])
+            return generate(**options | {"max_new_tokens": 1})
+
+        module.model.generate = noted
+
+
+@pytest.mark.slow
+def test_predictions_that_no_score_needs_are_short_and_cannot_end_a_training(tmp_path):
+    talk = write_json(tmp_path / "talk.json", [chat(f"Say {n}", "red box " * 200, id=n) for n in range(4)])
+    halved = write_json(tmp_path / "halved.json", [chat("Say", text) for text in ("red", "half an emoji: \ud83d")])
+    block = f"callbacks.block._target_={__name__}.BlockPredictions"
+    small = "trainer.max_steps=1", "model.width=32", "data.batch_size=2"
+    with pytest.warns(LitMMWarning, match="cannot write .*talk.jsonl.* Training goes on"):
+        results = train(tmp_path / "run", talk, "data.holdout=2", f"data.val={halved}", block, *small)
+    assert results["val/talk/samples"] == 2 and max(BlockPredictions.lengths) == 128

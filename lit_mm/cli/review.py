@@ -37,11 +37,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_writable(path: Path, flag: str) -> None:
-    """Before the work, which may take an hour."""
+def _check_writable(path: Path, flag: str, start: bytes) -> None:
+    """Before the work, which may take an hour. A file that has another `start` is no earlier review, and is kept."""
     folder = next(parent for parent in (*path.absolute().parents, path.absolute()) if parent.exists())
     if path.is_dir() or not folder.is_dir() or not is_writable(folder):
         raise ConfigError(f"cannot write the file {path}. Give another with {flag}.")
+    if path.is_file():
+        with open(path, "rb") as file:
+            if file.read(len(start)) not in (start, b""):
+                raise ConfigError(f"{flag} would overwrite {path}, which is no review. Give another file.")
 
 
 def main() -> None:
@@ -54,9 +58,9 @@ def main() -> None:
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
     page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))
-    _check_writable(page, "--out")
+    _check_writable(page, "--out", b"<!doctype html>")
     if arguments.json:
-        _check_writable(arguments.json, "--json")
+        _check_writable(arguments.json, "--json", b'{"version": 1, "run": ')
     show(f"Reviewing {run.checkpoint}, of step {run.step:,}")
     review = review_run(run, arguments.entry, arguments.generate)
     if arguments.json:

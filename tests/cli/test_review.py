@@ -162,3 +162,10 @@ def test_runs_of_the_first_release_are_reviewed(case, entry, tmp_path):
             line["key"]: line["prediction"] for line in cases.recorded(case, "score")["predictions"]["questions"]
         }
         assert {sample["key"]: sample["prediction"] for sample in found["samples"]} == released
+
+
+@pytest.mark.parametrize("flag", ["--json", "--out"])
+def test_a_dataset_is_not_overwritten_by_a_review(run, flag, capsys):
+    before = (dataset := run.parent / "data/chats.json").read_bytes()
+    assert "which is no review" in refusal(capsys, "review", run, flag, dataset)
+    assert dataset.read_bytes() == before

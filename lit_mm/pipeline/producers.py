@@ -20,6 +20,7 @@ from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.usable import usable_part
 from lit_mm.tasks import TASKS
+from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import load_prompts
 from lit_mm.tasks.traits import Traits, traits_of, warn_of_near_misses
 from lit_mm.vision.augmentation import Augmentation
@@ -74,9 +75,12 @@ def open_entries(
 
 def as_val_entry(dataset: Dataset, phase: Phase, options: Options, chat_format: Callable[[], ChatFormat]) -> OpenEntry:
     """The samples of an open train entry, asked about as they would be in validation."""
-    references, dataset = components.Lazy(lambda: phase.references), replace(dataset, stage="val", seed=0)
-    task = _build_task(dataset, load_prompts(options.prompts), references)
-    return _open_entry(dataset, _setup(dataset, task, options, references), chat_format)
+    references, as_val = components.Lazy(lambda: phase.references), replace(dataset, stage="val", seed=0)
+    prompts = load_prompts(options.prompts)
+    task = _build_task(as_val, prompts, references)
+    if isinstance(task, Episodes):  # A query that is a shot needs training's guard against giving its category away.
+        task = _build_task(dataset, prompts, references)
+    return _open_entry(as_val, _setup(as_val, task, options, references), chat_format)
 
 
 def _build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: components.Lazy) -> object:

@@ -17,6 +17,7 @@ from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Skipped
+from lit_mm.review.caveats import caveats
 from lit_mm.review.conversations import Conversations
 from lit_mm.review.judge import Judge, Place
 from lit_mm.review.pairs import Pairs
@@ -61,7 +62,8 @@ def review_entry(
         exclude_setting=exclude_setting(dataset),
         skipped=tuple(skipped),
     )
-    return reviewed, list(_notes(reviewed, len(samples), len(judge.shortened)))
+    notes = _notes(reviewed, len(samples), len(judge.shortened))
+    return reviewed, [*caveats(reviewed, entry.producer.setup.task), *notes]
 
 
 def excluded_keys(dataset: Dataset) -> tuple[str, ...]:

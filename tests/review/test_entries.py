@@ -7,8 +7,11 @@ import torch
 from PIL import Image
 
 from lit_mm import Pipeline
+from lit_mm.conversation import Picture
 from lit_mm.demo.model import tiny_model
+from lit_mm.review.caveats import caveats
 from lit_mm.review.entries import review_entry
+from lit_mm.review.records import ReviewedEntry, ReviewedSample, ShownBox
 from tests.support import coco, picture, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
@@ -78,3 +81,35 @@ def test_a_diverged_model_ranks_all_as_worst(tmp_path):
     torch.nn.init.constant_(broken.get_output_embeddings().weight, math.nan)
     (sample,) = reviewed(broken, coco(tmp_path, {0: OBJECTS}))[0].samples
     assert sample.badness == math.inf and math.isnan(sample.loss)
+
+
+def test_the_number_of_crops_does_not_give_away_the_category_of_a_query_that_is_a_shot(tmp_path):
+    entry = coco(tmp_path, {n: [(("cat", "dog")[n % 2], [2, 2, 40, 40])] for n in range(8)})
+    entry["task"] = {"name": "fewshot_classification", "n_references": "k"}
+    fewshot = {"phase": "novel", "novel": ["cat", "dog"], "k_shot": 3}
+    pipeline = Pipeline(train={"a": entry}, processor="tiny", max_tiles=1, fewshot=fewshot)
+    shots = pipeline.validating_on("a").entry("a", "val")
+    assert len(shots.dataset) == 6
+    for number in range(6):
+        parts = shots.producer.plan(shots.dataset.visit(number)).conversation.turns[0].parts
+        *references, query = (part for part in parts if isinstance(part, Picture))
+        assert sorted(picture.crop.category for picture in references) == ["cat", "cat", "dog", "dog"]
+        assert query.image not in [picture.image for picture in references]
+
+
+@pytest.mark.parametrize(("task", "is_blind"), [("reg", True), ("fewshot_classification", True), ("rec", False)])
+def test_a_task_whose_question_has_the_box_says_that_it_misses_misplaced_boxes(model, tmp_path, task, is_blind):
+    _, notes = reviewed(model, {**coco(tmp_path, {0: OBJECTS[:2], 1: OBJECTS[:2]}), "task": task})
+    assert any("misses most misplaced boxes" in note for note in notes) == is_blind
+
+
+def test_a_note_says_when_rare_categories_fill_the_top_of_the_ranking():
+    def notes(rare):
+        """Of 1,000 boxes, the most suspect first."""
+        boxes = tuple(ShownBox("rare" if n in rare else "common", (0, 0, 1, 1), suspicion=-n) for n in range(1000))
+        samples = (ReviewedSample("a/0", 0, true_boxes=boxes[::-1]),)
+        return list(caveats(ReviewedEntry("train", "a", "detection", samples, "suspicion"), task=None))
+
+    (note,) = notes(range(10, 130))
+    assert "90 of the 100 most suspect boxes" in note and "only 12% of all boxes (rare)" in note
+    assert notes(range(0, 1000, 8)) == notes(range(20)) == notes(range(500)) == []

@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -109,6 +110,9 @@ def _output_of(words):
             return command("train", *_shortened(words[2:]))
     if words[0] == "lit-mm":
         return command(*words[1:])
+    if words[:3] == ["python", "-m", "zipfile"]:
+        zipfile.main(words[3:])
+        return ""
     if words[0] in FILE_COMMANDS:
         return subprocess.run(words, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert words[0] == "python" and words[1].endswith(".py"), "the test cannot run this: see tests/manual/shell.py"

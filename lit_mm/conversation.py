@@ -17,9 +17,11 @@ class Clip:
     """A video, and which of its frames to take. With neither `frames` nor `fps`, the default holds."""
 
     video: Video
+    """The video."""
     frames: int | None = None
     """How many; with `fps`, how many at most."""
     fps: float | None = None
+    """Take this many frames a second."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class Picture:
     """An image in a turn. A bare `ImageRef` stands for a picture with the defaults."""
 
     image: ImageRef
+    """The image."""
     hidden: tuple[Box, ...] = ()
     """Regions painted black before any geometry."""
     keep: tuple[Box, ...] = ()
@@ -50,7 +53,9 @@ class Boxes:
     """Boxes in the latest picture that the text depends on: a view that loses one is drawn again."""
 
     objects: tuple[Object, ...]
+    """The objects whose boxes are written."""
     oriented: bool = False
+    """Write four corners for each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,7 @@ class Points:
     """Points in the latest picture. As with `Boxes`, all must stay in view."""
 
     points: tuple[tuple[float, float], ...]
+    """Each as (x, y), in pixels of the original image."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +71,11 @@ class Listing:
     """Those of `objects` that are in view in the latest picture, by category and in reading order."""
 
     objects: tuple[Object, ...]
+    """The objects that may be listed."""
     oriented: bool = False
+    """Write four corners for each."""
     labelled: bool = True
+    """Write each category's name with its boxes."""
     incomplete: frozenset[str] = frozenset()
     """Categories of which the picture holds more than is listed. The end of their list carries no loss."""
 
@@ -76,9 +85,12 @@ Part = str | Picture | Boxes | Points | Listing
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One message of a conversation. `user` and `assistant` make the usual ones."""
+
     role: str
     """`system`, `user`, `assistant`, or `tool` for a tool's reply."""
     parts: tuple[Part, ...]
+    """Its content, in order: text, and any of `Picture`, `Boxes`, `Points` and `Listing`."""
     loss: bool = True
     """False for an assistant turn that is shown but not trained on."""
     reasoning: str = ""
@@ -97,14 +109,17 @@ def picture_of(sample: Sample) -> Picture:
 
 
 def user(*parts: Part | ImageRef) -> Turn:
+    """A user's turn of text, images and boxes, as in `user(sample.image, "What is this?")`."""
     return _turn("user", parts)
 
 
 def assistant(*parts: Part) -> Turn:
+    """The model's turn, which carries the loss."""
     return _turn("assistant", parts)
 
 
 def system(text: str) -> Turn:
+    """The turn that may open a conversation, with instructions for the model."""
     return _turn("system", [text])
 
 
@@ -120,6 +135,7 @@ class Conversation:
     """
 
     turns: tuple[Turn, ...]
+    """The turns, in order."""
     references: tuple[Answer, ...]
     """Every right answer to the last question. Default: the last turn's text."""
     objects: tuple[Object, ...]

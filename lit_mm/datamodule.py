@@ -63,6 +63,7 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         _ = self._the_pipeline
 
     def setup(self, stage: str | None = None) -> None:
+        """Open the datasets and load the processor. Lightning calls this; in your own code, call it before a loader."""
         trainer, process = self.trainer, self._process()
         training = stage in (None, "fit", "validate")
         accumulation = None if not training else trainer.accumulate_grad_batches if trainer else 1
@@ -79,6 +80,7 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
             self._built.close()
 
     def train_dataloader(self) -> TrainLoader:
+        """This rank's training batches: a mix of all train entries."""
         self._refuse_changed_hyperparameters()
         trainer = self._running_trainer()
         loader = self._the_pipeline.train_loader(trainer.accumulate_grad_batches if trainer else None, self._process())
@@ -86,18 +88,23 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         return loader
 
     def val_dataloader(self) -> list[EvalLoader]:
+        """A loader for each val entry, in the order of `names("val")`."""
         return list(self._the_pipeline.eval_loaders("val", self._process()).values())
 
     def test_dataloader(self) -> list[EvalLoader]:
+        """A loader for each test entry, in the order of `names("test")`."""
         return list(self._the_pipeline.eval_loaders("test", self._process()).values())
 
     def predict_dataloader(self) -> list[EvalLoader]:
+        """A loader for each predict entry, in the order of `names("predict")`."""
         return list(self._the_pipeline.eval_loaders("predict", self._process()).values())
 
     def state_dict(self) -> dict[str, Any]:
+        """The place in the training data and the few-shot shots. Lightning saves it in each checkpoint."""
         return self._the_pipeline.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved state. Lightning calls this when it resumes."""
         check_state(state_dict)
         if (trainer := self._running_trainer()) is None:
             if self._built is None:

@@ -10,19 +10,24 @@ Matrix = tuple[tuple[float, ...], ...]
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The truth for one evaluated sample, which a metric compares with a `Prediction`."""
+
     key: str
     """`entry/sample key`."""
     prompt: str = ""
     """The last question, without template or image tokens."""
     answers: tuple[Answer, ...] = ()
+    """Every right answer."""
     image: str | None = None
+    """Where the image is."""
     objects: tuple[Object, ...] = ()
-    """In pixels of the original image."""
+    """The true objects, in pixels of the original image."""
     categories: tuple[str, ...] = ()
     """The categories that the question is about."""
     to_original: Matrix | None = None
     """From pixels of the model's input to pixels of the original image."""
     input_size: Size | None = None
+    """The size of the model's input, in pixels."""
     oriented: bool = False
     """Whether the answer gives oriented boxes."""
     template: str | None = None
@@ -37,10 +42,14 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
+    """What the model answered, with the boxes and points that were read from it."""
+
     text: str
+    """The generated answer."""
     objects: tuple[Object, ...] = ()
     """The boxes in the text, in its order, in pixels of the original image."""
     points: tuple[tuple[float, float], ...] = ()
+    """The points in the text, likewise."""
     finished: bool = True
     """False when generation stopped at `max_new_tokens` before the model ended its turn."""
     parsed: bool = True
@@ -54,7 +63,9 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True)
 class Skipped:
-    """A bad sample."""
+    """A bad sample that was left out."""
 
     key: str
+    """`entry/sample key`."""
     cause: str
+    """What is wrong with it."""

@@ -16,12 +16,16 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True, slots=True)
 class ImageRef:
+    """Where an image is. A reader gets one from `Source.image`."""
+
     path: str
     """A local path or an fsspec URL."""
     name: str = ""
     """The name that the annotations use, which stays the same when the dataset moves."""
     width: int | None = None
+    """In pixels, where it is known."""
     height: int | None = None
+    """In pixels, where it is known."""
     span: tuple[int, int] | None = None
     """Offset and length of the image's bytes, when `path` holds many images."""
     frame: tuple[int, tuple[float, ...]] | None = None
@@ -41,21 +45,28 @@ class ImageRef:
 
 @dataclass(frozen=True, slots=True)
 class Video:
+    """A video, or a part of one."""
+
     file: ImageRef
     """A video file, or a folder of frames."""
     start: float | None = None
+    """Where the part starts, in seconds."""
     end: float | None = None
-    """In seconds."""
+    """Where it ends, in seconds."""
     fps: float | None = None
-    """Of a folder of frames."""
+    """The frames per second of a folder of frames."""
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """The assistant's call of a tool."""
+
     name: str
+    """The tool's name."""
     arguments: str = "{}"
-    """JSON text."""
+    """A JSON object, as text."""
     id: str = ""
+    """What the tool's reply names as its `call_id`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +76,7 @@ class Message:
     role: str
     """`system`, `user`, `assistant`, or `tool` for a tool's reply."""
     text: str
+    """The turn's words."""
     boxes: tuple[tuple[int, ...], ...] = ()
     """For each `<boxes>` marker, indexes into the sample's objects."""
     points: tuple[tuple[int, ...], ...] = ()
@@ -83,24 +95,34 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """One right answer to a question."""
+
     text: str
+    """The answer's words."""
     weight: float = 1.0
+    """Training draws an answer in proportion to this."""
     votes: int = 0
     """How many people gave this answer, where the dataset lists each person's."""
 
 
 @dataclass(frozen=True, slots=True)
 class Object:
+    """A thing in an image."""
+
     category: str
+    """The name of its class."""
     box: Box | None = None
     """None stands for the whole image until its size has been read."""
     quad: Polygon | None = None
     """The four corners of an oriented box, in the dataset's order."""
     polygons: tuple[Polygon, ...] = ()
+    """The outlines of its mask."""
     rle: Mapping[str, Any] | None = None
     """A mask in COCO's run-length form."""
     crowd: bool = False
+    """True for a box around many instances. It is left out of answers, and ignored in scores."""
     difficult: bool = False
+    """True where the dataset marks it so. It too is left out of answers, and ignored in scores."""
     phrases: tuple[str, ...] = ()
     """Expressions that refer to this object alone."""
 
@@ -120,25 +142,42 @@ class Word:
     """A word or a line of text in an image."""
 
     text: str
+    """What is written."""
     box: Box | None = None
+    """Where it is."""
     confidence: float | None = None
-    """From 0 to 1."""
+    """How sure the transcription is, from 0 to 1."""
     line: int = 0
+    """The number of its line."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """One record of a dataset, whatever its format. A reader fills the fields that it has, and a task reads them.
+
+    `sample.image` is the first of `images`.
+    """
+
     key: str = ""
     """The dataset's own id. Left empty, the index makes one from the image's name and the content."""
     images: tuple[ImageRef, ...] = ()
+    """Its images, in the order in which its text refers to them."""
     videos: tuple[Video, ...] = ()
+    """Its videos, likewise."""
     captions: tuple[str, ...] = ()
+    """Descriptions of the image."""
     turns: tuple[Message, ...] = ()
+    """The turns of a chat."""
     question: str | None = None
+    """A question about the image."""
     answers: tuple[Answer, ...] = ()
+    """The right answers to `question`."""
     objects: tuple[Object, ...] = ()
+    """The things in the first image."""
     points: tuple[tuple[float, float], ...] = ()
+    """Places in the first image, as (x, y)."""
     words: tuple[Word, ...] = ()
+    """The text in the image."""
     document: str | None = None
     """The JSON text of the fields to extract from the image."""
     parallels: tuple[ImageRef, ...] = ()
@@ -154,7 +193,7 @@ class Sample:
     options: tuple[str, ...] = ()
     """The choices of a multiple-choice question, without their letters."""
     correct: tuple[int, ...] = ()
-    """Indexes into `options`."""
+    """The right ones of `options`, by index."""
     hint: str = ""
     """Text that comes with the question."""
     rejected: tuple[Message, ...] = ()

@@ -55,26 +55,32 @@ class Batch(AnyBatch):
     """Rows of tokens with their tiles: `model(**batch.model_inputs()).loss`."""
 
     input_ids: Tensor
-    """int64 (rows, length), as are the next four."""
+    """The tokens: int64 (rows, length), as are `labels`, `attention_mask`, `position_ids` and `image_pos_index`."""
     labels: Tensor
     """Aligned with `input_ids`; -100 where there is no loss."""
     attention_mask: Tensor
+    """1 on the samples' tokens, and 0 on padding."""
     position_ids: Tensor
-    """They restart at each sample of a packed row."""
+    """Each token's position. They restart at each sample of a packed row."""
     image_pos_index: Tensor
     """-1 on text, and 0 to n-1 over the row's n image and video tokens."""
     num_tiles: Tensor
-    """Per image or clip."""
+    """How many tiles each image or clip has."""
     num_image_chunks: Tensor
-    """Tiles per row."""
+    """How many tiles each row has."""
     keys: list[list[str]]
-    """A list per row with an item per sample, as are the next four."""
+    """Each sample's key, as `entry/key`. It has a list per row with an item per sample, as have `tasks`,
+    `media_type`, `prompt_len` and `lengths`."""
     tasks: list[list[str]]
+    """The name of each sample's task."""
     media_type: list[list[str]]
+    """`image`, `video` or `text`."""
     prompt_len: list[list[int]]
+    """How many of a sample's tokens come before its last answer."""
     lengths: list[list[int]]
+    """How many tokens each sample has."""
     targets: Sequence[Target] = ()
-    """One per sample, in evaluation."""
+    """In evaluation, the truth for each sample, which metrics take."""
     packed: bool = False
     tilings: Sequence[Tiling] = ()
     processed: Mapping[str, Tensor] = MappingProxyType({})

@@ -60,24 +60,28 @@ class LayoutBatch(AnyBatch):
     """Scenes with their objects. n is a sample's number of objects, and N `max_objects` or else the largest n."""
 
     image: Tensor
-    """float32 (B, 3, H, W)."""
+    """float32 (B, 3, H, W), in [-1, 1] by default."""
     caption: list[str]
+    """Each sample's caption."""
     categories: list[list[str]]
+    """The categories of each sample's objects. Objects come largest first."""
     dataid: list[str]
+    """Each sample's key."""
     bbox: list[Tensor]
-    """(n, 4) each, in fractions of the output."""
+    """The boxes: (n, 4) for each sample, in fractions of the output."""
     obbox: list[Tensor]
-    """(n, 8) each. A corner that is out of view lies outside 0 to 1."""
+    """The oriented boxes: (n, 8) for each sample. A corner that is out of view lies outside 0 to 1."""
     instances: list[Tensor] | Tensor
     """A reference crop per object: (n, 3, S, S) each, or with `max_objects` one (B, N, 3, S, S)."""
     valid: Tensor
-    """bool (B, N)."""
+    """bool (B, N): which places hold an object."""
     references: list[list[str | None]]
     """The key of the sample that each crop is from. None, with a crop of zeros, where the category has none."""
     masks: Tensor | None
-    """bool (B, N, H, W)."""
+    """bool (B, N, H, W): from the segmentation, else the oriented box, else the box."""
     parallels: list[list[Tensor]] | None
-    """(3, H, W) each, normalised as `image` is."""
+    """Each sample's further images through the same geometry: (3, H, W) each, read as 8-bit RGB and normalised as
+    `image` is."""
 
     def __init__(self, rows: Sequence[Sequence[Scene]], skipped: Sequence[Skipped] = ()) -> None:
         scenes = [scene for row in rows for scene in row]

@@ -91,14 +91,16 @@ class AnyBatch:
     truncated: Sequence[str] = ()
     """The keys of the samples that were shortened to fit."""
     weight: int = 1
-    """0 for a filler, which keeps ranks in step in evaluation. It has no keys or targets; ignore its loss."""
+    """1, or 0 for a filler, which keeps ranks in step in evaluation. A filler has no keys or targets: log its loss
+    with `batch_size=0`."""
 
     def loss_terms(self) -> int:
         """How many terms the mean loss of this batch is over. By default one per sample."""
         return sum(map(len, self.keys))
 
     def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
-        """By default a copy to a CUDA device does not block. Lightning asks for that only of bare tensors."""
+        """The batch on that device. By default a copy to a CUDA device does not block, which Lightning asks only of
+        bare tensors."""
         if non_blocking is None:
             non_blocking = torch.device(device).type == "cuda"
         return self._with_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))

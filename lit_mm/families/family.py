@@ -70,7 +70,9 @@ class InputLayout:
     """How tiles are stored in a batch, and how rows become a model's inputs. It travels with every batch."""
 
     mean: tuple[float, ...]
+    """What is subtracted from each channel of pixels that go from 0 to 1."""
     std: tuple[float, ...]
+    """What each channel is then divided by."""
 
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
         """(tiles, 3, H, W), with channels last in memory so that filling it is a plain copy of rows."""
@@ -152,7 +154,7 @@ def joined(parts: Sequence[Pixels]) -> torch.Tensor:
 
 
 class Family:
-    """A subclass sets `layout`, and gives `tiling` and `image_text`."""
+    """How one kind of model takes images. A subclass sets `layout`, and gives `tiling` and `image_text`."""
 
     name: ClassVar[str] = ""
     """What the option `family` and checkpoints call it."""
@@ -171,9 +173,11 @@ class Family:
     template: str | None
     """The model's own chat template."""
     image_token: str
+    """The token whose places the image's features fill."""
     marker: str | None = None
     """What the template writes for an image, where that is not the image token."""
     layout: InputLayout
+    """How tiles are stored and normalised."""
     reserved: tuple[str, ...] = ()
     """Tokens of `image_text` that the tokenizer may not flag as special."""
     codec: Spec = "plain"
@@ -212,7 +216,10 @@ class Family:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
-        """`max_tiles` caps the grid; a thumbnail comes on top. None stands for the model's own limit."""
+        """How an image of this size is cut into tiles.
+
+        `max_tiles` caps the grid; a thumbnail comes on top. None stands for the model's own limit.
+        """
         raise NotImplementedError
 
     def frame_tiling(self, size: Size) -> Tiling:
@@ -234,6 +241,7 @@ class Family:
         return tiling, [np.full((height, width, 3), 255, np.uint8)] * tiling.count
 
     def image_text(self, tiling: Tiling) -> ImageText:
+        """The tokens that stand for an image with this tiling."""
         raise NotImplementedError
 
     def media_text(self, tiling: Tiling) -> ImageText:

@@ -26,12 +26,15 @@ class ModelSpec(Family):
     image_size: int = 224
     """The side of a tile, in pixels."""
     mean: Sequence[float] = (0.5, 0.5, 0.5)
+    """What is subtracted from each channel of pixels that go from 0 to 1."""
     std: Sequence[float] = (0.5, 0.5, 0.5)
+    """What each channel is then divided by."""
     image_token: str = "<image>"
-    """Added to the tokenizer if it is not there."""
+    """The token that stands for an image. It is added to the tokenizer if it is not there."""
     tokens_per_tile: int | None = None
-    """None writes one marker per image, for a model that expands it itself."""
+    """How many image tokens a tile gets. None writes one marker per image, for a model that expands it itself."""
     max_tiles: int = 1
+    """The most tiles in an image's grid."""
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""
     fit: str = "pad"

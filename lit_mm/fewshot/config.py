@@ -34,31 +34,36 @@ class FewShot:
     novel: Sequence[str] | None = None
     """The categories that are learnt from a few shots."""
     base: Sequence[str] | None = None
-    """Naming one side makes the other the rest."""
+    """The categories that are learnt from all their data. If you name only `novel` or only `base`, the other is the
+    rest."""
     preset: str | None = None
-    """A published split, such as `voc1` or `coco`, in place of `novel`."""
+    """A published split, in place of `novel`: `voc1` to `voc3`, `coco` (60 base and 20 novel categories), `dior`
+    (airplane, baseball field, tennis court, train station, windmill), or `dior1` to `dior4`."""
     phase: Literal["base", "novel"] = "base"
-    """`base` trains on all data of the base categories, and `novel` on the shots."""
+    """`base` trains and validates on all data of the base categories only. `novel` trains on the shots."""
     k_shot: int = 5
-    """Shots per category."""
+    """How many shots, that is training examples, each category gets."""
     seed: int = 42
-    """Apart from the run's seed."""
+    """Chooses the shots, whatever the run's seed is. They depend on it, the category and the keys alone, and those
+    of a smaller k are among those of a larger."""
     unit: Literal["image", "instance"] = "image"
-    """`image` takes k images that hold the category; `instance` takes k objects."""
+    """`image` takes k images that hold the category; `instance` takes exactly k objects."""
     balanced: bool = False
-    """Also take k shots of each base category."""
+    """Also take k shots of each base category. `experiment=fewshot_novel` turns this on."""
     novel_in_base: Literal["drop_annotation", "drop_image", "black_out"] = "drop_annotation"
-    """What becomes of novel objects in the images of the base phase."""
+    """What becomes of a novel object in an image of the base phase: its annotation is dropped, the image is dropped,
+    or the object is painted black. An image with novel objects alone is always dropped."""
     extra_objects: Literal["no_loss", "black_out"] = "no_loss"
-    """For objects that are in a shot's image and are no shots: `no_loss` on the end of the list, or `black_out`."""
+    """For objects that are in a shot's image and are no shots. With `no_loss`, the end of the answer's list carries
+    no loss. `black_out` hides those of the trained categories."""
     max_inference_size: int | None = None
     """Evaluate on at most this many images per category."""
     manifest: str | os.PathLike[str] | None = None
-    """Take the shots from this file, or from this folder of TFA split files."""
+    """Take the shots from this file of `{category: [key or file name]}`, or from this folder of TFA split files."""
     min_reference_size: int = 8
     """In pixels. A box with a shorter side is no reference, unless its category has no other."""
     near_copy_seconds: int = 30
-    """How long the audit may look for near copies of val and test images. 0 turns that off."""
+    """How many seconds the audit may look for near copies of val and test images. 0 turns that off."""
 
     def __post_init__(self) -> None:
         check_choice("phase", self.phase, ("base", "novel"))

@@ -53,9 +53,10 @@ class ExactMatch(MeanScore):
 
 
 class VqaAccuracy(MeanScore):
-    """min(people who gave the prediction / 3, 1), averaged over leaving out each person in turn.
+    """The VQA challenge's rule: min(people who gave the prediction / 3, 1), averaged over leaving out each person.
 
-    As in the challenge's script at commit a013f00 of GT-Vision-Lab/VQA, nothing is normalised where all people agree.
+    As in the challenge's script at commit a013f00 of GT-Vision-Lab/VQA, nothing is normalised where all people
+    agree.
     """
 
     higher_is_better = True

@@ -25,6 +25,11 @@ class IouAccuracy(MeanScore):
     higher_is_better = True
 
     def __init__(self, threshold: float = 0.5, **options: Any) -> None:
+        """The share of answers whose box is right.
+
+        Args:
+            threshold: The least intersection over union of a right box, in pixels of the original image.
+        """
         super().__init__(**options)
         self.threshold = threshold
 
@@ -59,9 +64,11 @@ class MeanAveragePrecision(Collected):
     def __init__(
         self, novel: Collection[str] = (), max_boxes: int | None = 100, confidences: bool = True, **options: Any
     ) -> None:
-        """`max_boxes` is COCO's cap on an answer's boxes of one category. None lifts it.
+        """`novel` names the categories to score apart.
 
-        Without `confidences`, every box scores 1.
+        Args:
+            max_boxes: COCO's cap on an answer's boxes of one category. None lifts it.
+            confidences: Rank the boxes by their confidences. False gives every box the score 1.
         """
         super().__init__(**options)
         if max_boxes is not None:

@@ -29,6 +29,8 @@ class _OfCaptions(Collected):
 
 
 class Bleu4(_OfCaptions):
+    """BLEU over runs of up to four words, for the whole entry."""
+
     def summarise(self, records: list[Any]) -> dict[str, float]:
         # Of two references equally near in length, COCO's code takes the shorter and torchmetrics the first.
         references = [[" ".join(words) for words in sorted(truths, key=len)] for _, truths in records]
@@ -57,7 +59,7 @@ def _grams(words: list[str], n: int) -> Counter[tuple[str, ...]]:
 
 
 class CiderD(_OfCaptions):
-    """Weights come from the entry's own references, so scores of sets of different size do not compare."""
+    """CIDEr-D. Its weights come from the entry's own references, so scores of sets of different size do not compare."""
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         return {"cider": statistics.fmean(own["cider"] for own in self.of_each(records)) if records else 0.0}

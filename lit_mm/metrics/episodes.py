@@ -44,7 +44,7 @@ class EpisodeAccuracy(Metric):
             self.squares += accuracies.square().sum()
 
     def compute(self) -> dict[str, Tensor]:
-        """With one episode, the interval is NaN."""
+        """`accuracy` and `accuracy_ci95`. With one episode, the interval is NaN."""
         mean = self.total / self.count
         variance = (self.squares - self.total * mean).clamp(min=0) / (self.count - 1)
         return {"accuracy": mean, "accuracy_ci95": _NORMAL_95 * (variance / self.count).sqrt()}

@@ -22,6 +22,7 @@ class MeanScore(Metric):
             self.add_state(name, torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
     def score(self, prediction: Prediction, target: Target) -> float:
+        """The score of one sample."""
         raise NotImplementedError
 
     def weight(self, target: Target) -> float:

@@ -13,25 +13,31 @@ DTYPES = ("float32", "bfloat16", "float16")
 @dataclass(frozen=True)
 class TuningOptions:
     lr: float = 2e-5
-    """The language model's rate, and the default for the other parts."""
+    """The learning rate of the language model, and the default for the other parts."""
     vision_lr: float | None = None
+    """The learning rate of the vision tower. Default: `lr`."""
     projector_lr: float | None = None
+    """The learning rate of the projector. Default: `lr`."""
     freeze: Sequence[str] = ()
-    """Any of `vision`, `projector` and `language`."""
+    """The parts that do not train: any of `vision`, `projector` and `language`."""
     weight_decay: float = 0.0
-    """Biases and norms get none."""
+    """The optimizer's weight decay. Biases and norms get none."""
     warmup: float = 0.05
-    """A share of the run if below 1, else a number of steps."""
+    """How long the rates rise at the start: a share of the run if below 1, else a number of steps."""
     final_lr_ratio: float = 0.0
     """Where the schedule ends, as a share of each rate."""
     gradient_checkpointing: bool = False
+    """Save memory by computing each layer again in the backward pass, which takes time."""
     lora_rank: int = 0
-    """Above 0, the language model trains through adapters of this rank on all its linear layers."""
+    """Above 0, the language model trains through LoRA adapters of this rank on all its linear layers. The other
+    parts train unless they are frozen."""
     lora_alpha: int | None = None
-    """Default: twice the rank."""
+    """An adapter's output is scaled by this over the rank. Default: twice the rank."""
     lora_dropout: float = 0.0
+    """The dropout on the adapters' input."""
     dtype: str | None = None
-    """The type that frozen weights are held in. A run's default: bfloat16 on GPUs that have it, else float32."""
+    """The type that frozen weights are held in: `float32`, `bfloat16` or `float16`. A run's default: bfloat16 on
+    GPUs that have it, else float32."""
     quantize: str | None = None
     """`nf4` holds the layers that have adapters in 4 bits (QLoRA)."""
     feature_cache_gb: float = 0
@@ -39,9 +45,11 @@ class TuningOptions:
     dpo_beta: float = 0.1
     """For preference pairs. The higher it is, the closer the model stays to its reference."""
     dpo_sft_weight: float = 0.0
-    """Adds this many times the chosen answer's loss per token to each pair's loss."""
+    """Adds this many times the chosen answer's mean loss per token to each pair's loss. It holds up the chosen
+    answers, whose log-probabilities may otherwise fall too."""
     dpo_reference: str = "auto"
-    """`adapters_off`, or `stored` log-probabilities. `auto` takes the first where only adapters train."""
+    """Where the reference's log-probabilities come from: the model with its `adapters_off`, or values that are
+    `stored` first. `auto` takes the first where only adapters train."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "vision_lr", "projector_lr"):

@@ -34,15 +34,22 @@ class Recipe(Protocol):
 
 @dataclass
 class Tiny:
-    """A small LLaVA with random weights."""
+    """A small LLaVA with random weights, and a tokenizer that needs no download."""
 
     image_size: int = IMAGE_SIZE
+    """The side of a tile, in pixels."""
     patch_size: int = PATCH_SIZE
+    """The side, in pixels, of the square that becomes one token."""
     width: int = 64
+    """The hidden size of the vision tower and of the language model."""
     vision_layers: int = 1
+    """The depth of the vision tower."""
     language_layers: int = 2
+    """The depth of the language model."""
     fit: str = "pad"
+    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     thumbnail: bool = True
+    """Add the whole image as a last tile when there are several."""
 
     @cached_property
     def processor(self) -> ModelSpec:
@@ -78,9 +85,10 @@ class Tiny:
 
 @dataclass
 class Pretrained:
-    """A vision-language checkpoint, by hub name or folder."""
+    """A vision-language checkpoint that `AutoModelForImageTextToText` loads, as under `model=hf` or `model=smolvlm`."""
 
     name: str
+    """The model's name on the Hub, or its folder."""
     attention: str | None = None
     """The language model's `attn_implementation`, such as `flash_attention_2`."""
     tile_size: int | None = None
@@ -115,13 +123,19 @@ class Composed:
     """A vision transformer and a causal language model, joined by a new two-layer projector as in LLaVA."""
 
     vision: str
+    """The vision model's name on the Hub, or its folder."""
     language: str
+    """The language model's name on the Hub, or its folder."""
     image_size: int | None = None
-    """Default: the size that the vision model's processor gives."""
+    """The side of a tile, in pixels. Default: the size that the vision model's processor gives."""
     feature_layer: int = -2
+    """The vision model's layer whose output goes to the projector. -1 is the last."""
     fit: str = "pad"
+    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     thumbnail: bool = True
+    """Add the whole image as a last tile when there are several."""
     attention: str | None = None
+    """The language model's `attn_implementation`, such as `flash_attention_2`."""
 
     @cached_property
     def _vision_config(self) -> Any:

@@ -122,17 +122,19 @@ class TakesArguments:
             processor: A model's name or folder, its processor, or a `ModelSpec`. Default: the tiny model's.
             model_config: The model's config, for a `processor` that is an object and so does not tell the model.
             fewshot: The phase of a few-shot study: a `FewShot`, or a dict with its keys.
-            batch_size: Rows per device.
+            batch_size: Rows per device. A row is one sample, or several under `packing`.
             eval_batch_size: Rows per device outside training. Default: `batch_size`.
-            num_workers: The processes that make each loader's batches. They change no batch.
+            num_workers: The processes that make each loader's batches, on each rank. They change no batch.
                 Default: one for each CPU that this rank has to spare, up to 8.
-            max_length: Tokens per row, image tokens included.
+            max_length: The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its
+                question is never cut.
             packing: Put several training samples in each row.
             seed: Decides order, prompts and augmentation in training. Evaluation does not use it.
             family: The name or dotted path of the family that prepares the images. Default: the model's own.
-            template: A built-in chat template's name, or a Jinja file. Default: the model's own.
-            codec: How boxes and points are written. None takes the form that the model was trained on.
-            prompts: A YAML or JSON file of prompt lists by task.
+            template: The chat template: `plain`, `vicuna_v1.1`, `llama2`, `llama3`, `mistral`, `chatml`, or a Jinja
+                file. Default: the model's own.
+            codec: How boxes and points are written. None (`null`) takes the form that the model was trained on.
+            prompts: A YAML or JSON file of prompt lists by task. Default: the built-in lists.
             max_tiles: The most tiles in an image's grid; a thumbnail comes on top. Default: the model's own limit.
             max_row_tiles: With packing, the most tiles in a row.
             video: A video goes in as `frames`, which are images, or in the model's `native` form.
@@ -141,7 +143,8 @@ class TakesArguments:
             pad_to: Rows are padded to a multiple of this, or to `max_length`.
             group_by_length: Without packing, give each step rows of like length.
             temperature: The entries' shares are raised to the power 1/temperature, so a higher one evens them out.
-            steps_per_epoch: Default: enough optimizer steps to draw as many samples as the train entries hold.
+            steps_per_epoch: The optimizer steps of an epoch. Default: enough to draw as many samples as the train
+                entries hold.
             on_error: `skip` bad samples, or `raise` at the first.
             error_budget: Training stops when more than this share of an entry, rounded up, is bad.
             allow_changed_data: Resume though the datasets or the mix differ from the checkpoint's.

@@ -32,53 +32,59 @@ class Entry:
     `datasets.Dataset`, or a `DatasetDict` with `split`."""
     _: KW_ONLY
     format: Spec | None = None
-    """Default: detected, when the files leave no doubt."""
+    """The format's name. Default: detected, when the files leave no doubt. In a folder of several formats, the task
+    decides."""
     images: str | os.PathLike[str] | None = None
-    """The folder of the images. Default: the format's usual places."""
+    """The folder of the images. Default: beside the annotations or one level up, also in `images/` and in a folder
+    named for the split, such as `val2017/`."""
     split: str | None = None
-    """Default: all splits, read as one."""
+    """The part to read, such as `train`. It chooses files or folders by name, VOC's and YOLO's lists, or records by
+    their `split` field. Default: all splits, read as one."""
     config: str | None = None
     """Which of a Hub dataset's configs to read. Default: its only one."""
     task: Spec | None = None
-    """A name, or a mapping of `name` and options. Default: the format's natural task."""
+    """What to ask of each sample: a name, or `{name: ocr, style: document}`. Default: the format's natural task."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """Field names in JSON, CSV and Parquet records, by role."""
+    """Which field of a JSON, CSV or Parquet record fills which role, as in `{image: file, caption: alt}`."""
     ignore: str | Sequence[str] | None = None
     """Fields and files to pass over in silence, by name or glob pattern."""
     box_format: BoxFormatSpec | None = None
     """How the records write boxes, where the format leaves that open: `xywh`, `cxcywh fractions`."""
     weight: float | None = None
-    """The entry's relative share of the mix; on all train entries or none."""
+    """The entry's relative share of the training samples. Give it to all train entries, or to none."""
     repeat: float | None = None
-    """Without weights: multiplies the entry's natural size."""
+    """Without weights, an entry's share follows its size, and this multiplies that size."""
     holdout: float | None = None
-    """A share or a count that moves to a val entry of the same name."""
+    """A share of the images (below 1), or a count of samples, that moves to a val entry of the same name."""
     group_by: str | None = None
-    """The field whose values `holdout` keeps together. Default: the image."""
+    """The field whose values `holdout` keeps together. Default: the image's file name, so entries over the same
+    images hold out the same share."""
     augment: Spec | None = None
-    """True for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
+    """`true` for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
     limit: int | None = None
-    """Use a seeded subset of this many samples."""
+    """Use a fixed subset of this many samples, taken after `holdout`. Neither depends on the run's seed."""
     exclude: Exclude | None = None
-    """Samples to leave out: a list of keys, or a file of them such as `lit-mm review`'s page saves."""
+    """Samples to leave out: a list of keys, or a file of them such as `lit-mm review`'s page saves. It comes after
+    `holdout` and `limit`, so no other sample moves. An unknown key is an error."""
     metrics: Sequence[Spec] | None = None
-    """Default: the task's own."""
+    """The scores of a val or test entry. Default: the task's own."""
     report_by: str | None = None
     """Also give the scores for each value of this field."""
     max_new_tokens: int | None = None
-    """Default: a little more than the entry's longest answer."""
+    """The most tokens that a generated answer may have. Default: a quarter more than the entry's longest answer, and
+    at least 256 for a predict entry."""
     generation: Mapping[str, object] = field(default_factory=dict)
     """How answers are decoded, as in `{"num_beams": 3}`. Default: greedily, whatever the model's own config says."""
     template: str | None = None
-    """Overrides the DataModule's."""
+    """The chat template of this entry, in place of the DataModule's."""
     max_tiles: int | None = None
-    """Overrides the DataModule's."""
+    """The most tiles for an image of this entry, in place of the DataModule's."""
     prompt: str | None = None
     """The one prompt to use, or the question for images that come without one."""
     phases: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """Keys that differ in a few-shot phase, as in `{"novel": {"path": "shots.json"}}`."""
     task_options: Mapping[str, object] = field(default_factory=dict)
-    """Options of the task, for an entry that leaves `task` to its default."""
+    """Only for `Entry` in Python: options of the task. In a config or a dict they stand beside the other keys."""
 
     def __post_init__(self) -> None:
         for name in ("weight", "repeat", "holdout"):

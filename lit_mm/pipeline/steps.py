@@ -11,15 +11,21 @@ from lit_mm.batches.producer import AnyBatch
 
 @dataclass(frozen=True)
 class Step:
-    """`for batch, weight in step: (model(**batch.model_inputs()).loss * weight).backward()`"""
+    """One optimizer step, as `Pipeline.steps` yields it. It iterates over pairs of a batch and its weight.
+
+    for batch, weight in step:
+        (model(**batch.model_inputs()).loss * weight).backward()
+    """
 
     number: int
-    """From 1, over the whole run."""
+    """The step's number, from 1, over the whole run."""
     ends_epoch: bool
+    """True for the last step of an epoch."""
     batches: Sequence[Batch]
-    """Those of this rank, on the CPU."""
+    """This rank's `accumulation` batches, on the CPU."""
     weights: Sequence[float]
-    """What to multiply each batch's mean loss by. Do not also divide by the accumulation."""
+    """What to multiply each batch's mean loss by, so that every supervised token of the step weighs alike, over all
+    batches and ranks. Do not also divide by the accumulation."""
 
     def __iter__(self) -> Iterator[tuple[Batch, float]]:
         return zip(self.batches, self.weights, strict=True)

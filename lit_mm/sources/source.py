@@ -346,4 +346,5 @@ class Reader:
         return source.of_split(self.recognise(source) if source.is_folder else source.files)
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        """Yield the samples of `files`, the annotation files that the entry's `path` covers."""
         raise NotImplementedError

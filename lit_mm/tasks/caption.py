@@ -20,7 +20,7 @@ def captions_of(sample: Sample, split_lines: bool) -> list[str]:
 
 @dataclass
 class Caption:
-    """One caption and one prompt are drawn per visit; all captions are references in evaluation."""
+    """Describe the image. Each visit draws one caption and one prompt; in evaluation every caption counts as right."""
 
     prompts: Sequence[str] = default_prompts()["caption"]
     split_lines: bool = False

@@ -19,12 +19,17 @@ _MARKER = re.compile(r"\n?(<image>|<video>)\n?|(<boxes>|<points>)")
 
 @dataclass
 class Chat:
-    """Each `<image>` or `<video>` takes the next one; `<boxes>` and `<points>` take the turn's next index list."""
+    """Train on the record's own turns, with their tools and reasoning.
+
+    Each `<image>` or `<video>` takes the next one of the record. `<boxes>` and `<points>` take the turn's next index
+    list.
+    """
 
     supervise: str = "all"
-    """`all` answers, or only the `last`."""
+    """Which answers carry a loss: `all`, or only the `last`."""
     frames: int | None = None
-    """Taken evenly from each video. Default: 8, or under `video="native"` what the model's processor takes."""
+    """How many frames are taken, evenly, from each video. Default: 8, or under `video="native"` what the model's
+    processor takes."""
     stage: str = "train"
     fps: float | None = None
     """Take this many frames a second instead, and at most `frames`."""

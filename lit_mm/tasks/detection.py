@@ -32,19 +32,23 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 
 @dataclass
 class Detection:
-    """Asks for all objects or for named categories. Evaluation always asks for all."""
+    """List objects with their boxes. Training asks for all objects or for named categories; evaluation for all.
+
+    Crowd and difficult objects are left out of the answer, and ignored in scoring.
+    """
 
     prompts: Sequence[str] = default_prompts()["detection"]
     """Those with `{categories}` name categories; the others ask for everything."""
     categories: Sequence[str] = ()
-    """Default: all of the dataset's."""
+    """The categories to find. Default: all of the dataset's."""
     named: float = 0.5
     """The share of training questions that name categories."""
     absent: float = 0.2
-    """The share of those that name one that is not in the image."""
+    """The share of those questions that name a category that is not in the image."""
     max_named: int = 3
+    """The most categories that one question names."""
     oriented: bool = False
-    """Answer with four corners."""
+    """Answer with the four corners of an oriented box."""
     stage: str = "train"
 
     needs: ClassVar = ("objects",)

@@ -17,6 +17,7 @@ from lit_mm.samples import Sample
 class Episodes:
     references: ReferenceTable = field(repr=False)
     categories: Sequence[str] = ()
+    """The categories to ask about. Default: all of the dataset's."""
     n_references: int | Literal["k"] = 1
     """The most crops per category in a prompt, one tile each. `k` stands for the few-shot phase's `k_shot`."""
     anonymous: bool = False

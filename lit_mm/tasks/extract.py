@@ -15,6 +15,8 @@ from lit_mm.tasks.prompts import as_prompts, default_prompts
 
 @dataclass
 class Extract(Reading):
+    """Answer with the fields of a document, such as a receipt's date and total, as JSON."""
+
     prompts: Sequence[str] = default_prompts()["extract"]
 
     needs: ClassVar = ("document",)

@@ -20,7 +20,8 @@ class FewshotClassification(Episodes):
 
     prompts: Sequence[str] = default_prompts()["fewshot_classification"]
     n_way: int = 5
-    """Or as many categories as there are. A novel query gets novel rivals first, and a base query base ones."""
+    """How many categories a prompt shows, if there are that many. A novel query gets novel rivals first, and a base
+    query base ones."""
 
     metrics: ClassVar = ("accuracy",)
     prompt_list: ClassVar = "fewshot_classification"

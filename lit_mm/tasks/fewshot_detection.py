@@ -23,6 +23,7 @@ class FewshotDetection(Episodes):
     absent: float = 0.2
     """The share of questions about a category that is not in the image."""
     oriented: bool = False
+    """Answer with the four corners of an oriented box."""
 
     metrics: ClassVar = ("map",)
     augmentation: ClassVar = "objects"

@@ -15,22 +15,25 @@ from lit_mm.seeding import pick
 
 @dataclass
 class Layout:
-    """It makes no conversation. Its entries give a `LayoutBatch`, and need no processor."""
+    """Images with their boxes, for a layout-to-image model. Its entries give a `LayoutBatch`, and need no processor."""
 
     references: ReferenceTable = field(repr=False)
     size: int = 512
-    """The side of the output image."""
+    """The side of the output image, in pixels."""
     fit: str = "stretch"
-    """`stretch`, `pad` or `crop`."""
+    """How an image becomes a square: `stretch`, `pad` or `crop`."""
     instance_size: int = 224
     """The side of each reference crop."""
     max_objects: int | None = None
-    """Keep the largest so many, and pad `instances` to one tensor."""
+    """Keep this many objects, the largest, and pad `instances` to one tensor."""
     masks: bool = False
+    """Also give a mask for each object."""
     parallels: bool = False
+    """Also give the sample's further images, such as a depth map, through the same geometry."""
     mean: float | Sequence[float] = 0.5
+    """Subtracted from pixels that go from 0 to 1: one number, or one for each channel."""
     std: float | Sequence[float] = 0.5
-    """Of pixels from 0 to 1. The defaults give images in [-1, 1]."""
+    """What the pixels are then divided by. The defaults give images in [-1, 1]."""
 
     needs: ClassVar = ("objects",)
     augmentation: ClassVar = "objects"

@@ -21,7 +21,7 @@ class Reading:
     """What the tasks that read a page share: it is never mirrored, and no word of the answer leaves the view."""
 
     style: str | None = None
-    """`document`, `paragraph` or `identity`. Naming one turns its augmentation on."""
+    """The augmentation preset: `document`, `paragraph` or `identity`. Naming one turns it on."""
 
     framing: ClassVar = "identity"
     may_flip: ClassVar = False
@@ -49,10 +49,14 @@ def text_region(sample: Sample, words: Sequence[Word]) -> Box:
 
 @dataclass
 class Ocr(Reading):
+    """Read all the text in the image."""
+
     prompts: Sequence[str] = default_prompts()["ocr"]
     min_confidence: float = 0.9
-    """Words under it are painted black and left out of the answer."""
+    """Words under this confidence are painted black and left out of the answer, as is any word that the paint
+    covers."""
     keep_lines: bool = False
+    """Join the lines of the answer by newlines, and not by spaces."""
 
     needs: ClassVar = ("words", "captions")
     metrics: ClassVar = ("cer", "wer")

@@ -16,7 +16,10 @@ from lit_mm.tasks.prompts import as_prompts, default_prompts
 
 @dataclass
 class Preference(Chat):
-    """The prompt is a chat up to its last user turn. A pair of captions gets its image and a drawn prompt."""
+    """Learn to prefer a chosen answer to a rejected one. Its entries give a `PairBatch`, and train by DPO.
+
+    The prompt is a chat up to its last user turn. A pair of captions gets its image and a drawn prompt.
+    """
 
     supervise: str = field(default="all", init=False)
     prompts: Sequence[str] = default_prompts()["caption"]

@@ -14,7 +14,10 @@ from lit_mm.tasks.caption import Caption, captions_of
 
 @dataclass
 class Pretrain(Caption):
-    """Image, newline, caption, end token. A LLaVA record gives its answer, and its question is thrown away."""
+    """Learn captions without a prompt: the image, a newline, the caption and the end token.
+
+    It also takes chats of one turn: the answer is the caption, and the question is thrown away.
+    """
 
     chat_format: bool = False
     """Put a drawn prompt and the chat template around it."""

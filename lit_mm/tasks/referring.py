@@ -34,6 +34,7 @@ def _draw(sample: Sample, rng: Generator) -> tuple[Object, tuple[str, ...]]:
 class _Referring:
     prompts: Sequence[str]
     oriented: bool = False
+    """Write a box as the four corners of an oriented box."""
 
     needs: ClassVar = ("objects",)
     augmentation: ClassVar = "objects"
@@ -49,6 +50,11 @@ class _Referring:
 
 @dataclass
 class Rec(_Referring):
+    """Referring expression comprehension: given a phrase, answer with its object's box.
+
+    Without phrases, a category that has one instance in the image serves, and images that have none are left out.
+    """
+
     prompts: Sequence[str] = default_prompts()["rec"]
 
     metrics: ClassVar = ("iou_accuracy",)
@@ -67,6 +73,8 @@ class Rec(_Referring):
 
 @dataclass
 class Reg(_Referring):
+    """Referring expression generation: given a box, answer with its object's phrase. It finds phrases as `rec` does."""
+
     prompts: Sequence[str] = default_prompts()["reg"]
 
     metrics: ClassVar = ("exact_match",)

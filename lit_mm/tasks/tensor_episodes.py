@@ -10,13 +10,13 @@ from lit_mm.vision.geometry import FITS
 
 @dataclass
 class TensorEpisodes:
-    """It makes no conversation. Its entries give an `EpisodeBatch`, and need no processor.
+    """N-way, k-shot episodes as tensors. Its entries give an `EpisodeBatch`, and need no processor.
 
     A file of fixed episodes sets `n_way`, `k_shot`, `n_query` and `episodes` itself.
     """
 
     categories: Sequence[str] = ()
-    """Those that may be ways."""
+    """The categories that an episode may take as its classes, or ways. Default: all."""
     n_way: int | None = None
     """Classes in an episode. Default: 5."""
     k_shot: int | None = None
@@ -24,27 +24,32 @@ class TensorEpisodes:
     n_query: int | None = None
     """Query images of each class. Default: 5."""
     episodes: int | None = None
-    """In an epoch, or in an evaluation. Default: 600."""
+    """How many episodes an epoch or an evaluation has. Default: 600."""
     within: str | Mapping[str, Sequence[str]] | None = None
-    """Draw an episode from one group: `folder`, `supercategory`, a field's name, or lists of categories by name."""
+    """Take all ways of an episode from one group. `folder` groups `Greek/alpha` under `Greek`; `supercategory` is
+    COCO's; another name is a field of the records; `{pets: [cat, dog]}` lists the groups. A group is drawn in
+    proportion to its classes."""
     turned: bool = False
     """A category turned by 90, 180 and 270 degrees is three more classes."""
     mirrored: bool = False
-    """The mirror image of a class is one more."""
+    """The mirror image of a class is one more class: with `turned`, a category gives eight. The step `flip` then
+    does nothing."""
     crop: bool = True
-    """An object with a box is cut out. False takes whole images, of those that have one category."""
+    """Cut out each box, with a tenth of its side around it. False takes whole images, of those that have one
+    category."""
     min_side: int = 8
-    """In pixels. A box with a shorter side is not cut out."""
+    """A box with a shorter side, in pixels, is not used. Nor are crowds and difficult objects."""
     size: int = 84
-    """The side of the output images."""
+    """The side of the output images, in pixels."""
     fit: str = "stretch"
-    """`stretch`, `pad` or `crop`."""
+    """How an image becomes a square: `stretch`, `pad` or `crop`."""
     fill: int = 0
     """The grey level of padding, from 0 to 255."""
     grey: bool = False
     """One channel in place of three."""
     cache_mb: int = 512
-    """The most memory for images that have been decoded and resized, in MiB."""
+    """Memory for the entry's decoded and resized images on each rank, in MiB. Images beyond it are decoded at each
+    use. Forked workers share it; spawned ones each have their own."""
 
     needs: ClassVar = ("objects",)
     metrics: ClassVar = ("lit_mm.metrics.episodes.EpisodeAccuracy",)

@@ -19,10 +19,10 @@ _MARKER = "<image>"
 
 @dataclass
 class Vqa:
-    """One answer is drawn per visit, in proportion to its weight; evaluation gets them all.
+    """Answer a question. Each visit draws one answer, in proportion to its weight; evaluation gets them all.
 
-    A question with options lists them by letter, and its answer is the right letter, or all of them: "A, C".
-    An answer that puts options in an order keeps it: "C, A, B".
+    A question with options lists them by letter, and its answer is the right letter, or all of them: "A, C". An
+    answer that puts options in an order keeps it: "C, A, B".
     """
 
     instruction: str = ""

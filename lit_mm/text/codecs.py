@@ -66,6 +66,7 @@ class Plain(Codec):
     """Shikra's and LLaVA's form: `cat [0.120,0.300,0.560,0.910;0.100,...]`, a line per category."""
 
     decimals: int = 3
+    """The digits of each number after the decimal point."""
 
     def __post_init__(self) -> None:
         check_count("decimals", self.decimals)
@@ -127,7 +128,7 @@ class Thousandths(Codec):
     """Whole numbers from 0 to 1000, wrapped as `qwen` (Qwen-VL), `qwen2` (Qwen2-VL) or `internvl` does."""
 
     style: str | None = None
-    """Default: the one whose tokens the tokenizer has, else `qwen`."""
+    """`qwen`, `qwen2` or `internvl`. Default: the one whose tokens the tokenizer has, else `qwen`."""
     known_tokens: Collection[str] = ()
 
     def __post_init__(self) -> None:
@@ -224,9 +225,9 @@ class Bins(Codec):
     """One token per number: `paligemma` (`<loc0123>`, y first, label last) or `florence` (`<loc_123>`, label first)."""
 
     style: str | None = None
-    """Default: the one whose tokens the tokenizer has, else `paligemma`."""
+    """`paligemma` or `florence`. Default: the one whose tokens the tokenizer has, else `paligemma`."""
     bins: int | None = None
-    """Default: the style's own, 1024 or 1000."""
+    """How many values a number can take. Default: the style's own, 1024 or 1000."""
     known_tokens: Collection[str] = ()
 
     def __post_init__(self) -> None:

@@ -39,7 +39,9 @@ class ImageText(NamedTuple):
     """What stands for one image or clip: a text with image or video tokens, and how often each is repeated."""
 
     text: str
+    """The text that goes into the prompt."""
     repeats: tuple[int, ...]
+    """For each image or video token in `text`, how many times it is written."""
     video: bool = False
 
 

@@ -27,7 +27,12 @@ from lit_mm.vision.geometry import View
 
 
 class ChatSession:
-    """Prompts go through the encoder that training used, so they cannot drift from it."""
+    """Ask a checkpoint about images. Prompts go through the encoder that training used, so they cannot drift from
+    it.
+
+    session = ChatSession("runs/mine/checkpoints/last.ckpt")
+    print(session.ask("What is this?", "photo.jpg").text)
+    """
 
     def __init__(
         self,
@@ -38,9 +43,13 @@ class ChatSession:
         trust: bool = False,
         base: str | Sequence[str] = (),
     ) -> None:
-        """`task` names the training task whose framing of the image to use; `ocr` and `extract` have their own.
+        """Load the checkpoint.
 
-        `base` names where the checkpoint's base is now, if it has moved: one model, or a composed model's two.
+        Args:
+            task: The training task whose framing of the image to use; `ocr` and `extract` have their own.
+            device: Where the model runs, such as `cpu`.
+            trust: Import the classes outside lit_mm that the checkpoint names.
+            base: Where the checkpoint's base is now, if it has moved: one model, or a composed model's two.
         """
         check_choice("task", task, TASKS)
         restored = restore(checkpoint, trust, [base] if isinstance(base, str) else base)
@@ -53,6 +62,7 @@ class ChatSession:
         self._image: ImageRef | None = None
 
     def reset(self) -> None:
+        """Forget the turns so far, and start a new conversation."""
         self._turns, self._image = [], None
 
     def ask(

@@ -25,22 +25,36 @@ class Typed(TypedDict):
 
 class CheckpointSettings(TypedDict):
     monitor: str
+    """The score that chooses `best.ckpt`, as `val/NAME/METRIC`. `val/loss` is the mean over the val entries."""
     every_n_steps: int | None
+    """How often `last.ckpt` is saved. It is also saved after each epoch, and on a signal."""
     all_weights: NotRequired[bool]
+    """Also keep the weights that the base model supplies."""
 
 
 class Settings(TypedDict):
     """The keys that are not required are missing from the config.yaml of a run of release 0.1.0."""
 
     mode: Literal["fit", "validate", "test", "predict"]
+    """What the run does: train and then test, score the val entries, score the test entries, or write answers for
+    the predict entries."""
     ckpt: str | None
+    """Under `fit`, the checkpoint to resume from. In the other modes, the weights to use; without it they use the
+    model as it is built."""
     init_from: str | None
+    """A checkpoint whose weights start a new run, with any adapters merged in."""
     seed: int
+    """Seeds the model and, unless `data.seed` is set, the data."""
     run_dir: str
+    """The run's folder, for its checkpoints, scores and logs."""
     threads: int | None
+    """torch's CPU threads in each process. Default: they are left as they are."""
     default_epochs: int
+    """The run's length when neither `trainer.max_steps` nor `trainer.max_epochs` is set."""
     validate_first: bool
+    """Also validate before the first step, and report those scores as `before/NAME/METRIC`."""
     early_stopping: int | None
+    """Stop after this many validations without a better value of `checkpoint.monitor`."""
     checkpoint: CheckpointSettings
     data: Keywords
     """Of `MultimodalDataModule`."""

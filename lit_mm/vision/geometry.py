@@ -69,9 +69,12 @@ def keeps_axes(matrix: Matrix) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """Where an image lies in the model's input. A geometric step takes one and returns another, and moves no pixel."""
+
     matrix: Matrix
     """From pixels of the original upright image to pixels of the output."""
     size: Size
+    """The output's width and height."""
     window: Polygon
     """The convex part of the output that shows the image. The rest is padding, also where a crop was padded."""
     canvas: Size
@@ -172,11 +175,15 @@ class Tiling:
     """How a canvas is cut into tiles."""
 
     tile: Size
+    """The width and height of one tile, in pixels."""
     columns: int = 1
+    """Tiles from left to right."""
     rows: int = 1
+    """Tiles from top to bottom."""
     thumbnail: bool = False
     """Whether the whole canvas follows as a last tile."""
     fit: str = "stretch"
+    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     zoom: float = 1.0
     """With `crop`: how far beyond the canvas the image's short side reaches."""
     worth: int = 1

@@ -42,12 +42,14 @@ def _grown(view: View, matrix: Matrix) -> View:
 
 @dataclass(frozen=True)
 class Resize:
-    """Give one of `size`, `factor`, `long_edge` and `fill`."""
+    """Scale the image. Give one of `size`, `factor`, `long_edge` and `fill`."""
 
     size: Range | None = None
     """Width and height, or one number for both."""
     factor: Range | None = None
+    """What both sides are multiplied by."""
     long_edge: Range | None = None
+    """The length of the longer side, in pixels."""
     fill: Range | None = None
     """The share of the model's canvas that the image spans, keeping its shape."""
     cap: int | str | None = None
@@ -73,13 +75,14 @@ class Resize:
 
 @dataclass(frozen=True)
 class Crop:
-    """A window at a random place."""
+    """Keep a window at a random place."""
 
     scale: Range = (0.7, 1.0)
     """The share of each side that is kept."""
     size: Range | None = None
     """A width and height in pixels, in place of `scale`."""
     centre: bool = False
+    """Put the window in the middle."""
 
     def __post_init__(self) -> None:
         check_share("scale", max(_ends("scale", self.scale)))
@@ -94,10 +97,12 @@ class Crop:
 
 @dataclass(frozen=True)
 class Flip:
-    """Does nothing where the text speaks of sides, or is to be read from the image."""
+    """Mirror the image. It does nothing where the text speaks of sides, or is to be read from the image."""
 
     p: float = 0.5
+    """The chance that the step is taken."""
     vertical: bool = False
+    """Swap top and bottom, and not left and right."""
 
     def __post_init__(self) -> None:
         check_share("p", self.p)
@@ -111,9 +116,12 @@ class Flip:
 
 @dataclass(frozen=True)
 class Rotate:
+    """Turn the image about its centre."""
+
     degrees: Range = 10.0
     """Counter-clockwise, drawn from ± this, or from a range."""
     p: float = 1.0
+    """The chance that the step is taken."""
     expand: bool = True
     """Grow the output so that no corner is lost."""
 
@@ -137,12 +145,13 @@ class Affine:
     """Small changes about the centre, each drawn from ± its value. The output keeps its size."""
 
     degrees: float = 15.0
+    """The rotation."""
     scale: float = 0.15
-    """A share of each side, drawn for each."""
+    """The change in size, as a share of each side. It is drawn for each."""
     shear: float = 0.15
     """The sideways move per pixel of height."""
     shift: float = 0.07
-    """A share of each side."""
+    """The move, as a share of each side."""
 
     def __post_init__(self) -> None:
         if self.degrees != 0:
@@ -165,9 +174,12 @@ class Affine:
 
 @dataclass(frozen=True)
 class Perspective:
+    """Tilt the image, as if it were seen from the side."""
+
     distortion: float = 0.1
     """Each corner moves inwards by up to this share of half the side, as in torchvision."""
     p: float = 1.0
+    """The chance that the step is taken."""
 
     def __post_init__(self) -> None:
         check_share("p", self.p)
@@ -186,12 +198,12 @@ class Perspective:
 
 @dataclass(frozen=True)
 class Pad:
-    """What is larger than the target is shrunk to fit, so padding never cuts."""
+    """Add a border. What is larger than the target is shrunk to fit, so padding never cuts."""
 
     to: str | Range = "square"
-    """`square`, the model's `canvas`, the `same` shape, or a size."""
+    """The target: `square`, the model's `canvas`, the `same` shape, or a size."""
     place: str = "centre"
-    """`top_left`, `centre` or `random`."""
+    """Where the image lies: `top_left`, `centre` or `random`."""
     grow: Range = 1.0
     """Multiplies each side of the target."""
 

@@ -19,8 +19,8 @@ from tests.manual.pages import NOT_RUN, PAGES, blocks_of, broken_links, name_of
 from tests.support import batches, dump, module, picture
 
 RECORDS = ("json", "jsonl", "csv")
-READ_ELSEWHERE = ("reference/formats.md",)
-"""Made by reading each of its examples: see test_reference.py."""
+WRITTEN = [page for page in PAGES if page.parent.name != "reference"]
+"""The others are generated, by running what they show: see test_reference.py."""
 
 
 @pytest.fixture(scope="session")
@@ -102,9 +102,7 @@ def follow_page(text):
 
 
 @pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```" in page.read_text() and name_of(page) not in READ_ELSEWHERE], ids=name_of
-)
+@pytest.mark.parametrize("page", [page for page in WRITTEN if "```" in page.read_text()], ids=name_of)
 def test_the_pages_commands_and_code_run(page, home):
     follow_page(page.read_text(encoding="utf-8"))
 
@@ -137,6 +135,11 @@ def test_the_pages_links_lead_to_a_file_and_a_heading(page):
 def test_a_wrong_block_fails(text, home):
     with pytest.raises((AssertionError, ImportError, SystemExit)):
         follow_page(text)
+
+
+def test_the_sites_navigation_lists_every_page():
+    listed = re.findall(r"([\w/-]+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(name_of(page) for page in PAGES if page.is_relative_to(ROOT / "docs"))
 
 
 def test_a_link_to_no_file_or_no_heading_is_found(tmp_path):

@@ -36,8 +36,9 @@ class EpisodeBatch(AnyBatch):
     query: Tensor
     """float32 (B, Q, C, S, S). Drawn queries are shuffled."""
     query_labels: Tensor
-    """int64 (B, Q)."""
+    """int64 (B, Q): the number of each query image's way."""
     support_keys: list[list[str]]
+    """The sample that each support image is from, as `entry/key`."""
     query_keys: list[list[str]]
     """The sample that each image is from, as `entry/key`."""
     categories: list[list[str]]

@@ -50,6 +50,9 @@ class PairBatch(AnyBatch):
     padded to its own length. The tiles exist once, so the image inputs of the two sides are equal.
     """
 
+    rejected: RejectedBatch
+    """A `Batch` of the same prompts with the worse answers."""
+
     def __init__(self, rejected: RejectedBatch) -> None:
         self.rejected = rejected
         self.keys, self.weight = rejected.keys, rejected.weight
@@ -57,6 +60,7 @@ class PairBatch(AnyBatch):
 
     @property
     def chosen(self) -> Batch:
+        """The prompts with the better answers."""
         return self.rejected.chosen
 
     @property

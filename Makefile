@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train quick test test-gpu lint
+.PHONY: train quick test test-gpu lint docs reference
 
 train: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
@@ -22,6 +22,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.docs
+	$(BIN)/python -m manual.site_source
+	$(BIN)/zensical build --clean --strict
+	@echo "Open site/index.html. For its search, serve it: $(BIN)/python -m http.server -b 127.0.0.1 -d site"
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m manual
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -29,6 +37,10 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[docs]"
+	touch $@ $(VENV)/.core
+
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
-	touch $@ $(VENV)/.core
+	touch $@ $(VENV)/.core $(VENV)/.docs

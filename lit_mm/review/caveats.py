@@ -31,5 +31,5 @@ def caveats(entry: ReviewedEntry, task: object) -> Iterator[str]:
         yield (
             f"{entry.label}: {count} of the {_TOP} most suspect boxes are of categories that have only {share:.0%} of "
             f"all boxes ({names}). The model may doubt them just because they are rare. To compare like with like, "
-            "rank boxes on the page and choose one category."
+            "set Rank to single boxes on the page and choose a category."
         )

@@ -16,7 +16,7 @@ from tests.families.zoo.released import llava
 from tests.manual import shell
 from tests.manual.home import write_home, write_stand_ins
 from tests.manual.pages import NOT_RUN, PAGES, blocks_of, broken_links, name_of
-from tests.support import batches, dump, module, picture
+from tests.support import ROOT, batches, dump, module, picture
 
 RECORDS = ("json", "jsonl", "csv")
 WRITTEN = [page for page in PAGES if page.parent.name != "reference"]

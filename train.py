@@ -1,4 +1,4 @@
-"""Train, test or predict. Takes Hydra overrides: `python train.py model=smolvlm trainer=ddp`."""
+"""Train, test or predict. The same as `lit-mm train`: `python train.py data/captions.csv model=smolvlm`."""
 
 from lit_mm.cli.train import main
 

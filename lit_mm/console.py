@@ -1,26 +1,44 @@
 """Messages and tables for the terminal. Users' text is never read as markup."""
 
+import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+_WITHOUT_A_TERMINAL = os.terminal_size((100, 24))
 
-def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+
+def screen_size() -> os.terminal_size:
+    """For what has to fit on one screen."""
+    console = Console()
+    return os.terminal_size(console.size) if console.file.isatty() else _WITHOUT_A_TERMINAL
+
+
+def _print(content: str | Table, **options: Any) -> None:
+    """Through `sys.stdout`, which a running progress bar replaces, so that the text lands above the bar."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.file.isatty():
+        console.width = 200
+    with console.capture() as captured:
+        console.print(content, **options)
+    print(captured.get(), end="", file=sys.stdout, flush=True)
 
 
 def show(text: str) -> None:
-    _console().print(text, soft_wrap=True)
+    _print(text, soft_wrap=True)
 
 
 def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> None:
     """The first `text_columns` are aligned left, and the numbers after them right."""
-    table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
     for number, name in enumerate(header):
         table.add_column(name, justify="left" if number < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    _console().print(table)
+    show(f"\n{title}")
+    _print(table)
+    show("")

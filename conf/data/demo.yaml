@@ -1,5 +1,5 @@
 # @package _global_
-# Scenes that the package draws into its cache on first use.
+# Scenes that the package draws into its cache on first use. `ignore` lists the fields that no task reads.
 default_epochs: 4
 demo_novel: [cyan circle, orange square, purple triangle, yellow square]  # for the few-shot experiments
 data:
@@ -13,24 +13,28 @@ data:
   train:
     captions:
       path: ${demo:captions_train.json}
+      ignore: [annotations.id]
       weight: 1
     chat:
       path: ${demo:chat_train.json}
       weight: 2
     vqa:
       path: ${demo:vqa_train.json}
+      ignore: [kind]
       weight: 5
-    detection: {path: "${demo:instances_train.json}", weight: 0.01}
-    rec: {path: "${demo:instances_train.json}", task: rec, weight: 0.01}
-    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.01}
+    detection: {path: "${demo:instances_train.json}", weight: 0.01, ignore: [annotations.id, annotations.area]}
+    rec: {path: "${demo:instances_train.json}", task: rec, weight: 0.01, ignore: [annotations.id, annotations.area]}
+    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.01, ignore: [annotations.id, annotations.area]}
     ocr: {path: "${demo:signs/train}", task: ocr, weight: 0.02}
     extract: {path: "${demo:signs/train}", task: extract, weight: 0.01}
   val:
     vqa:
       path: ${demo:vqa_val.json}
+      ignore: [kind]
   test:
     captions:
       path: ${demo:captions_test.json}
+      ignore: [annotations.id]
       metrics: [exact_match]
       limit: 100
     vqa:

@@ -11,16 +11,20 @@ data:
   train:
     shapes:
       path: ${demo:instances_train.json}
+      ignore: [annotations.id, annotations.area]
       task: {name: fewshot_classification, n_way: 3, anonymous: true}
   val:
     shapes:
       path: ${demo:instances_val.json}
+      ignore: [annotations.id, annotations.area]
       task: ${data.train.shapes.task}
   test:
     shapes:
       path: ${demo:instances_test.json}
+      ignore: [annotations.id, annotations.area]
       task: ${data.train.shapes.task}
     shuffled:
       path: ${demo:instances_test.json}
+      ignore: [annotations.id, annotations.area]
       task: ${data.train.shapes.task}
       shuffle_references: true

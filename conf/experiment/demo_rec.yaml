@@ -12,11 +12,11 @@ data:
   group_by_length: false
   codec: {name: bins, bins: 16}
   train:
-    rec: {path: "${demo:instances_train.json}", task: rec, weight: 3}
-    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.5}
-    detection: {path: "${demo:instances_train.json}", weight: 0.5}
+    rec: {path: "${demo:instances_train.json}", task: rec, weight: 3, ignore: [annotations.id, annotations.area]}
+    reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.5, ignore: [annotations.id, annotations.area]}
+    detection: {path: "${demo:instances_train.json}", weight: 0.5, ignore: [annotations.id, annotations.area]}
   val:
-    rec: {path: "${demo:instances_val.json}", task: rec}
+    rec: {path: "${demo:instances_val.json}", task: rec, ignore: [annotations.id, annotations.area]}
   test:
-    rec: {path: "${demo:instances_test.json}", task: rec}
-    detection: {path: "${demo:instances_test.json}"}
+    rec: {path: "${demo:instances_test.json}", task: rec, ignore: [annotations.id, annotations.area]}
+    detection: {path: "${demo:instances_test.json}", ignore: [annotations.id, annotations.area]}

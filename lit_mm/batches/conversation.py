@@ -8,11 +8,13 @@ from lit_mm.batches.batch import Batch, Collator, Encoded, stand_in
 from lit_mm.batches.cards import Card
 from lit_mm.batches.clips import as_images, check_native
 from lit_mm.batches.encoder import Encoder, Plan
+from lit_mm.batches.first_batch import describe_batch
 from lit_mm.batches.isolation import require_isolation
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
-from lit_mm.batches.readable import conversation_cards, describe_batch
+from lit_mm.batches.readable import conversation_cards
 from lit_mm.batches.safeguards import safeguarded
 from lit_mm.batches.views import ViewChooser
+from lit_mm.console import screen_size
 from lit_mm.conversation import Boxes, Conversation, Listing, assistant
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat, without_reasoning
@@ -230,7 +232,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             self.encoder.render(planned.plan)
 
     def describe(self, batch: Batch) -> str:
-        return describe_batch(batch, self.chat_format)
+        return describe_batch(batch, self.chat_format, screen_size())
 
     def cards(self, batch: Batch) -> Iterator[Card]:
         return conversation_cards(batch, self.chat_format)

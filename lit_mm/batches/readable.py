@@ -12,46 +12,20 @@ from lit_mm.samples import Polygon, corners
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling
 
-_PRINTED_ROWS = 4
-
 
 def readable(chat_format: ChatFormat, ids: Sequence[int]) -> str:
-    """The decoded ids, with a run of one token shortened to `<image>..x64`, and -100 shown as `_`."""
+    """The decoded ids, with a run of one token shortened to `<image>..x64`."""
     text_of, text, plain = chat_format.family.text_of, "", []
     for token, run in groupby([*ids, None]):
         count = len(list(run))
-        if token is not None and token != IGNORE and count < 4:
+        if token is not None and count < 4:
             plain += [token] * count
             continue
         text += text_of(plain)
         plain = []
         if token is not None:
-            text += ("_" if token == IGNORE else text_of([token])) + (f"..x{count}" if count > 1 else "")
+            text += f"{text_of([token])}..x{count}"
     return text
-
-
-def describe_batch(batch: Batch, chat_format: ChatFormat) -> str:
-    count, length = batch.input_ids.shape
-    tiles = int(batch.num_tiles.sum())
-    lines = [f"First training batch: {count} rows of {length} tokens, {tiles} tiles. `_` carries no loss."]
-    rows = zip(batch.keys, batch.input_ids.tolist(), batch.labels.tolist(), strict=True)
-    for keys, ids, labels in islice(rows, _PRINTED_ROWS):
-        lines += [
-            " ".join(keys),
-            f"  inputs: {readable(chat_format, ids)!r}",
-            f"  labels: {readable(chat_format, labels)!r}",
-        ]
-    return "\n".join(lines)
-
-
-def describe_pairs(chosen: Batch, rejected: Batch, chat_format: ChatFormat) -> str:
-    pairs, tiles = sum(map(len, chosen.keys)), int(chosen.num_tiles.sum())
-    lines = [f"First training batch: {pairs} pairs, {tiles} tiles. `_` carries no loss."]
-    for row, keys in enumerate(chosen.keys[:_PRINTED_ROWS]):
-        shown = {"inputs": chosen.input_ids, "chosen": chosen.labels, "rejected": rejected.labels}
-        lines.append(" ".join(keys))
-        lines += [f"  {name}: {readable(chat_format, ids[row].tolist())!r}" for name, ids in shown.items()]
-    return "\n".join(lines)
 
 
 def conversation_cards(batch: Batch, chat_format: ChatFormat) -> Iterator[Card]:

@@ -13,12 +13,12 @@ from typing import Any
 from lit_mm.errors import ConfigError, LitMMError, LitMMWarning, unknown, warn
 
 COMMANDS = {
-    "train": "train, test or predict; takes Hydra overrides",
+    "train": "train, test or predict, on your datasets or on the demo",
     "dump": "print what a reader understood of a dataset, as JSON Lines",
     "check": "read every sample and list the faults",
     "verify": "check that a model is fed correctly, with or without its weights",
     "preview": "show the training batches as an HTML page",
-    "review": "show a run's worst samples and its likely wrong labels as an HTML page",
+    "review": "show a run's worst samples and likely wrong labels as an HTML page",
     "chat": "ask a checkpoint about an image",
     "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",
@@ -79,7 +79,7 @@ def heavy_imports() -> Iterator[None]:
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
         listed = "\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items())
-        print(f"usage: lit-mm COMMAND [--help]\n\n{listed}")
+        print(f"usage: lit-mm COMMAND [--help]\n\n{listed}\n\nStart with the demo: lit-mm train")
         return
     command = sys.argv.pop(1)
     sys.path.append(os.getcwd())  # So that a `_target_` can name the user's own module, as under `python train.py`.

@@ -1,14 +1,13 @@
 """`lit-mm cache`: show what lit_mm keeps in its cache, or prune it. What a running job uses is never removed."""
 
-import argparse
-
 from lit_mm.cache import cache_root
+from lit_mm.cli.help import parser_for
 from lit_mm.errors import ConfigError
 from lit_mm.inspection.cache_contents import prune_cache, show_cache
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm cache", description=__doc__)
+    parser = parser_for("cache", __doc__, "", "prune --older-than 30 --dry-run")
     parser.add_argument(
         "action", nargs="?", choices=("show", "prune"), default="show", help="prune removes what is outdated"
     )

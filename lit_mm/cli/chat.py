@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from lit_mm.cli.help import parser_for
 from lit_mm.console import show
 from lit_mm.errors import ConfigError, LitMMError
 from lit_mm.sources.records import as_numbers
@@ -32,13 +33,22 @@ def _options(text: str) -> object:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm chat", description=__doc__)
-    parser.add_argument("checkpoint")
-    parser.add_argument("--image")
+    parser = parser_for(
+        "chat",
+        __doc__,
+        "runs/mine/checkpoints/best.ckpt --image photo.jpg",
+        "runs/mine/checkpoints/best.ckpt --image photo.jpg --ask 'What is it?'",
+    )
+    parser.add_argument("checkpoint", help="a .ckpt file in a run's checkpoints/ folder")
+    parser.add_argument("--image", metavar="FILE", help="the image that the conversation is about; default: none")
     parser.add_argument("--ask", action="append", metavar="TEXT", help="a turn; default: read turns from the terminal")
-    parser.add_argument("--draw", default="answer.png", metavar="FILE", help="where an answer's boxes are drawn")
-    parser.add_argument("--task", default="chat", help="frame the image as this task did in training")
-    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument(
+        "--draw", default="answer.png", metavar="FILE", help="where an answer's boxes are drawn; default: %(default)s"
+    )
+    parser.add_argument("--task", default="chat", help="frame the image as this task did in training, such as ocr")
+    parser.add_argument(
+        "--max-new-tokens", type=int, default=256, metavar="COUNT", help="the longest answer; default: %(default)s"
+    )
     parser.add_argument(
         "--generation",
         type=_options,

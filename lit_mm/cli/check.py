@@ -1,14 +1,16 @@
 """`lit-mm check`: read every sample of a run's entries and list the faults. Exits with 1 if there are any."""
 
-import argparse
 from pathlib import Path
 
+from lit_mm.cli.help import TRAINING_WORDS, parser_for
 from lit_mm.cli.settings import add_config_dir, compose
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm check", description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="the overrides of a training run, or the path of one dataset")
+    parser = parser_for(
+        "check", __doc__, "data/captions.csv", "data/cells data.split=train data.val.split=val --json faults.json"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="WORD", help=TRAINING_WORDS)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every finding to this file")
     parser.add_argument(
         "--no-near-copies", action="store_true", help="do not look for altered copies of val and test images"

@@ -1,11 +1,11 @@
 """`lit-mm dump`: what a reader understood, one JSON line per sample."""
 
-import argparse
 import json
 import os
 import sys
 from typing import Any
 
+from lit_mm.cli.help import parser_for
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.samples import ImageRef, Message, Sample
 from lit_mm.sources import hub
@@ -68,13 +68,15 @@ def describe(sample: Sample) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm dump", description=__doc__)
+    parser = parser_for("dump", __doc__, "data/captions.csv | head -3", "data/cells --split val")
     parser.add_argument("path", help="an annotation file, a folder, a zip file, a glob, a URL or hf://datasets/ID")
-    parser.add_argument("--format", help="default: detected")
-    parser.add_argument("--images", metavar="DIR", help="default: the format's usual places")
-    parser.add_argument("--split")
-    parser.add_argument("--config", help="of a Hub dataset that has several")
-    parser.add_argument("--columns", nargs="+", default=[], metavar="ROLE=FIELD", help="such as image=file")
+    parser.add_argument("--format", help="the name of a format, such as coco; default: detected")
+    parser.add_argument("--images", metavar="DIR", help="the folder of the images; default: the format's usual places")
+    parser.add_argument("--split", help="such as train or val; default: all")
+    parser.add_argument("--config", help="which config of a Hub dataset to read")
+    parser.add_argument(
+        "--columns", nargs="+", default=[], metavar="ROLE=FIELD", help="which field has which role, such as image=file"
+    )
     parser.add_argument("--ignore", nargs="+", metavar="NAME", help="fields and files to pass over in silence")
     parser.add_argument("--box-format", help="how the records write boxes, such as xywh")
     arguments = parser.parse_args()

@@ -1,18 +1,27 @@
 """`lit-mm export`: a checkpoint as a folder that transformers loads by itself, or as an adapter for peft."""
 
-import argparse
 from pathlib import Path
 
+from lit_mm.cli.help import parser_for
 from lit_mm.console import show
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm export", description=__doc__)
-    parser.add_argument("checkpoint")
+    parser = parser_for(
+        "export",
+        __doc__,
+        "runs/mine/checkpoints/best.ckpt my-model",
+        "runs/mine/checkpoints/best.ckpt my-adapter --adapter",
+    )
+    parser.add_argument("checkpoint", help="a .ckpt file in a run's checkpoints/ folder")
     parser.add_argument("folder", type=Path, help="a new or empty folder")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--adapter", action="store_true", help="write only what trained, as a folder that peft loads")
-    form.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: that of the base's files")
+    form.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="the weights' type; default: that of the base's files",
+    )
     parser.add_argument(
         "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
     )

@@ -1,8 +1,8 @@
 """`lit-mm preview`: the real training batches as one HTML page. No model weights are loaded."""
 
-import argparse
 from pathlib import Path
 
+from lit_mm.cli.help import TRAINING_WORDS, parser_for
 from lit_mm.cli.settings import add_config_dir, compose
 from lit_mm.errors import check_count
 
@@ -13,11 +13,15 @@ def _whole_number(name: str, text: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm preview", description=__doc__)
+    parser = parser_for(
+        "preview", __doc__, "data/captions.csv model=smolvlm", "data/cells data.augment=true step=12 out=cells.html"
+    )
     parser.add_argument(
         "overrides",
         nargs="*",
-        help="those of a training run, and: step=N (the logs' step, from 0), steps=COUNT, out=preview.html",
+        metavar="WORD",
+        help=f"{TRAINING_WORDS}. Also step=N (the first step to show, counted from 0 as in the logs), "
+        "steps=COUNT (how many), and out=FILE (default: preview.html)",
     )
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()

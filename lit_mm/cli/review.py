@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from lit_mm.cache import is_writable
+from lit_mm.cli.help import parser_for
 from lit_mm.console import show
 from lit_mm.errors import ConfigError, check_count
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lit-mm review", description=__doc__)
+    parser = parser_for("review", __doc__, "runs/mine", "runs/mine --entry train.captions --json review.json")
     parser.add_argument("run", type=Path, help="a run's folder, or one of its checkpoints")
     parser.add_argument(
         "overrides", nargs="*", help="data settings that differ from the run's, as in data.train.NAME.path=PATH"
@@ -17,7 +18,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--entry",
         metavar="STAGE.NAME",
-        help="default: all val and test entries. A train entry is ranked by how likely its labels are wrong",
+        help="the entry to review; default: all val and test entries. "
+        "A train entry is ranked by how likely its labels are wrong",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the review as JSON")
     parser.add_argument(

@@ -1,7 +1,10 @@
 """`lit-mm train` and `python train.py`. Hydra only composes the config; `training.launch` does the work."""
 
 import contextlib
+import os
 import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import hydra
@@ -13,6 +16,7 @@ from omegaconf import DictConfig
 
 from lit_mm.cache import write_text
 from lit_mm.cli import heavy_imports, plain_messages, take_option
+from lit_mm.cli.help import train_parser
 from lit_mm.cli.settings import (
     conf_folder,
     overrides_for_file,
@@ -22,8 +26,25 @@ from lit_mm.cli.settings import (
     store_defaults,
     users_folder,
 )
+from lit_mm.cli.typed import as_written
+from lit_mm.console import show
 from lit_mm.errors import LitMMError
+from lit_mm.signals import Stopped
 from lit_mm.sources.storage.remote import refuse_passwords
+from lit_mm.training.pasteable import command_line, short_path
+from lit_mm.training.settings import Settings
+
+_REPLACED_BY_A_RESUME = ("ckpt", "init_from", "run_dir", "hydra.run.dir")
+
+
+@dataclass(frozen=True)
+class _Line:
+    words: list[str]
+    """The paths and overrides, as they were typed."""
+    config_flags: list[str]
+    """The flags that say where the config files are."""
+    for_hydra: list[str]
+    """All of it, with the short forms written out and the overrides in the unbroken row that Hydra needs."""
 
 
 def _folder(config: DictConfig, state: HydraConf) -> Path:
@@ -45,7 +66,30 @@ def _choices(state: HydraConf) -> dict[str, str]:
     return {group: name for group, name in chosen if isinstance(name, str) and not group.startswith("hydra/")}
 
 
-def _run_job(config: DictConfig) -> None:
+@contextlib.contextmanager
+def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[None]:
+    """The run's own `words` are repeated, as a checkpoint holds neither the devices nor any class of the user's."""
+    last = Path(settings["run_dir"]) / "checkpoints" / "last.ckpt"
+    earlier = last.is_file() and last.stat().st_mtime_ns
+    try:
+        yield
+    except Stopped:
+        was_saved = last.is_file() and last.stat().st_mtime_ns != earlier
+        if was_saved and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+            kept = [word for word in words if word.lstrip("+").partition("=")[0] not in _REPLACED_BY_A_RESUME]
+            resume = [f"ckpt={short_path(last)}", *["init_from=null"] * bool(settings["init_from"])]
+            show(f"To resume:\n  {command_line('train', *kept, *resume)}")
+        raise
+
+
+def _note_the_default_model(settings: Settings) -> None:
+    is_by_default = "model" not in settings["typed"]["groups"] and settings["model"]["kind"] == "tiny"
+    has_weights = settings["ckpt"] or settings["init_from"]
+    if is_by_default and not has_weights and settings["choices"].get("data") == "custom":
+        show("This is the tiny model, with random weights. For a pretrained one, add model=smolvlm.")
+
+
+def _run_job(config: DictConfig, line: _Line) -> None:
     state = HydraConfig.get()
     folder = _folder(config, state)
     with plain_messages():
@@ -56,7 +100,15 @@ def _run_job(config: DictConfig) -> None:
             settings = resolved(config)
             settings["run_dir"] = str(folder)
             settings["choices"] = _choices(state) or settings.get("choices", {})
-            launch(settings, rank_module="lit_mm.cli.rank")
+            _note_the_default_model(settings)
+            is_sweep = state.mode == RunMode.MULTIRUN
+            with _saying_how_to_resume(
+                settings, [*line.config_flags, *(as_written(state.overrides.task) if is_sweep else line.words)]
+            ):
+                launch(settings, rank_module="lit_mm.cli.rank")
+            if is_sweep:
+                sweep = short_path(str(folder).removesuffix(str(state.sweep.subdir)))
+                show(f"  # Compare the sweep's runs, once all have ended\n  {command_line('report', sweep)}")
         except Exception as error:
             if state.mode != RunMode.MULTIRUN:
                 raise
@@ -68,10 +120,11 @@ def _run_job(config: DictConfig) -> None:
             )
 
 
-def _hydra_arguments() -> list[str]:
-    """The command line with its short forms written out, and its overrides in the unbroken row that Hydra needs."""
+def _read_line() -> _Line:
     config_dir, config_path = take_option("--config-dir", "-cd"), take_option("--config-path", "-cp")
-    flags = vars(get_args_parser().parse_intermixed_args())
+    parser = get_args_parser()
+    parser.prog, parser.usage = "lit-mm train", train_parser().usage
+    flags = vars(parser.parse_intermixed_args())
     words = flags.pop("overrides")
     if config_path is None:
         own = users_folder(config_dir)
@@ -84,13 +137,27 @@ def _hydra_arguments() -> list[str]:
         overrides = overrides_for_file(words, file, flags["multirun"])
         flags |= {"config_dir": config_dir, "config_path": path}
     given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
-    return [*overrides, *(flag if value is True else f"{flag}={value}" for flag, value in given.items())]
+    written = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+    config_flags = (
+        [flag for flag in written if flag.startswith("--config-")]
+        if config_dir or config_path or flags["config_name"]
+        else []
+    )
+    return _Line(words, config_flags, [*overrides, *written])
 
 
 def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        train_parser().print_help()
+        return
     with plain_messages():
         refuse_passwords(" ".join(sys.argv))  # Before Hydra saves a sweep's overrides.
-        sys.argv[1:] = _hydra_arguments()
+        line = _read_line()
+    sys.argv[1:] = line.for_hydra
+
+    def run_job(config: DictConfig) -> None:
+        _run_job(config, line)
+
     store_defaults()
     with plain_hydra_errors():
-        hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(_run_job)()
+        hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(run_job)()

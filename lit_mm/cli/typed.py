@@ -28,7 +28,7 @@ class _File(NamedTuple):
     ours: bool
 
 
-def _as_written(overrides: list[str]) -> list[str]:
+def as_written(overrides: list[str]) -> list[str]:
     """Hydra keeps them in its config, which would resolve their interpolations."""
     return cast(list[str], OmegaConf.to_container(overrides))
 
@@ -39,7 +39,7 @@ def _files(state: HydraConf, conf: Path) -> Iterator[_File]:
     for source in state.runtime.config_sources:
         search.append(source.provider, f"{source.schema}://{source.path}")
     loader = ConfigLoaderImpl(search)
-    overrides = _as_written(state.overrides.hydra) + _as_written(state.overrides.task)
+    overrides = as_written(state.overrides.hydra) + as_written(state.overrides.task)
     for default in loader.compute_defaults_list(state.job.config_name, overrides, RunMode.RUN).defaults:
         name, package = default.config_path or "", tuple(filter(None, (default.package or "").split(".")))
         if name.startswith("hydra/") or (file := loader.repository.load_config(name)) is None:
@@ -60,7 +60,7 @@ def typed_in(config: Mapping[str, object], state: HydraConf, conf: Path) -> Type
     groups = {group for file in written for group in file.chooses}
     groups |= {key[0] for file in written if not file.group and not file.chooses for key in file.keys}
     on_the_line: list[Key] = []
-    for override in OverridesParser.create().parse_overrides(_as_written(state.overrides.task)):
+    for override in OverridesParser.create().parse_overrides(as_written(state.overrides.task)):
         name, value = override.key_or_group, None if override.is_delete() else override.value()
         is_group = name in state.runtime.choices or (conf / name).is_dir()
         if is_group and not isinstance(value, dict):

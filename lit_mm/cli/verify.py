@@ -1,16 +1,18 @@
 """`lit-mm verify`: check that a model is fed correctly. Exits with 1 unless all that the settings use holds."""
 
-import argparse
 import json
 
+from lit_mm.cli.help import parser_for
 from lit_mm.cli.settings import add_config_dir, compose
 from lit_mm.errors import ConfigError
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="lit-mm verify", description=__doc__)
+    parser = parser_for("verify", __doc__, "HuggingFaceTB/SmolVLM-256M-Instruct", "tiny data.packing=true --weights")
     parser.add_argument("model", metavar="MODEL", help="a hub name, a model's folder, or `tiny`")
-    parser.add_argument("overrides", nargs="*", help="the overrides of a training run, such as data.packing=true")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="WORD", help="the settings of a training run; its datasets are not read"
+    )
     parser.add_argument("--weights", action="store_true", help="use the real weights, not a shrunken random copy")
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()

@@ -50,9 +50,13 @@ class OpenEntry:
         least = _LEAST_NEW_TOKENS_IN_PREDICTION if self.dataset.stage == "predict" else 0
         return max(least, longest + longest // 4 + 8)
 
-    def new_metrics(self) -> MetricCollection:
+    @property
+    def metrics(self) -> Sequence[components.Spec]:
         chosen = self.dataset.config.metrics
-        return build_metrics(self.producer.setup.traits.metrics if chosen is None else chosen, self.dataset.novel)
+        return self.producer.setup.traits.metrics if chosen is None else chosen
+
+    def new_metrics(self) -> MetricCollection:
+        return build_metrics(self.metrics, self.dataset.novel)
 
 
 def open_entries(

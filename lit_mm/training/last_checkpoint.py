@@ -90,10 +90,7 @@ class SaveLast(Checkpoint):
             show(f"Saving {self.path}" + ("; a second Ctrl-C ends at once." if number == signal.SIGINT else ""))
         trainer.save_checkpoint(self.path, weights_only=False)
         if trainer.is_global_zero:
-            show(
-                f"Stopped by {signal.Signals(number).name} after step {self._step}. To go on, run the same command "
-                f"with run_dir={self.path.parent.parent}, or resume with ckpt={self.path}"
-            )
+            show(f"Stopped by {signal.Signals(number).name} after step {self._step}.")
         raise signals.Stopped(number)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 
 from lit_mm.batches.isolation import check_attention
 from lit_mm.cache import write_text
-from lit_mm.console import show, show_table
+from lit_mm.console import show
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, LitMMWarning, warn
 from lit_mm.models.recipes import Recipe, processor_of, recipe_of
@@ -28,6 +28,7 @@ from lit_mm.training.module_setup import build_module
 from lit_mm.training.monitor import Direction, direction_of
 from lit_mm.training.optimization import Optimization
 from lit_mm.training.settings import Keywords, Settings
+from lit_mm.training.summary import show_summary
 from lit_mm.training.trainer import build_trainer, check_options, process_count
 
 _NOISE = (
@@ -100,6 +101,11 @@ def _check_tokens(settings: Settings, earlier: Keywords, data: MultimodalDataMod
         )
 
 
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    """The notice on how added tokens start out tells the user to change an argument that is ours."""
+    return "mean_resizing" not in record.getMessage()
+
+
 def run(settings: Settings) -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
@@ -107,6 +113,7 @@ def run(settings: Settings) -> None:
         warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("transformers.modeling_utils").addFilter(_is_worth_reading)
     if settings["threads"]:
         torch.set_num_threads(settings["threads"])
     try:
@@ -148,7 +155,8 @@ def _run(settings: Settings) -> None:
             show(f"Testing {weights or settings['init_from'] or 'the model as it was built'}")
         trainer.test(module, data, ckpt_path=weights, verbose=False)
     if trainer.is_global_zero:
-        _report(module.results, settings)
+        _write_metrics(module.results, settings)
+        show_summary(module.results, data.pipeline, settings, weights)
 
 
 def _watched_direction(settings: Settings, data: MultimodalDataModule) -> Direction | None:
@@ -192,18 +200,10 @@ def _fit(trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataMod
     return found if trainer.strategy.reduce_boolean_decision(bool(found and Path(found).exists())) else None
 
 
-def _report(results: dict[str, float], settings: Settings) -> None:
+def _write_metrics(results: dict[str, float], settings: Settings) -> None:
     folder = Path(settings["run_dir"])
     path = folder / "metrics.json"
     tested_in_place = settings["mode"] != "fit" and path.is_file() and (folder / "checkpoints").is_dir()
     earlier = json.loads(path.read_text(encoding="utf-8")) if tested_in_place else {}
     finite = {key: value if math.isfinite(value) else None for key, value in results.items()}  # JSON has no NaN.
     write_text(path, json.dumps(earlier | finite, indent=1, ensure_ascii=False) + "\n")
-    rows = []
-    for key, value in results.items():
-        stage, name, metric = (*key.split("/", 2), "")[:3]
-        quiet = metric in ("bad_samples", "bad", "truncated", "reached_max_new_tokens", "unparsed") and not value
-        if metric and not quiet:
-            rows.append([f"{stage}.{name}", metric, f"{value:,}" if isinstance(value, int) else f"{value:.4f}"])
-    show_table("Results", ["entry", "metric", "value"], rows, text_columns=2)
-    show(f"The run is in {folder}")

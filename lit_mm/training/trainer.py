@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -18,6 +19,7 @@ from lit_mm.training.last_checkpoint import survival_callbacks
 from lit_mm.training.lessons import Lesson
 from lit_mm.training.monitor import Direction, RequireScore
 from lit_mm.training.precision import precision_of
+from lit_mm.training.progress_bar import PlainProgressBar
 from lit_mm.training.resumed import BestCheckpoint, EarlyStoppingWithOwnPatience, KeepRates
 from lit_mm.training.run_record import RunRecord
 from lit_mm.training.seeded_steps import SeededSteps
@@ -111,6 +113,8 @@ def build_trainer(
         # First, as the Trainer's `checkpoint_callback` is the first one, and its best checkpoint is the one to test.
         callbacks.insert(0, BestCheckpoint(last.parent, settings["ckpt"], **watched))
     callbacks += survival_callbacks(last, saving["every_n_steps"])
+    if options.get("enable_progress_bar", True) and not any(isinstance(item, ProgressBar) for item in callbacks):
+        callbacks.append(PlainProgressBar())
     loggers = list(_named(settings, "logger", Logger, save_dir=str(folder)))  # type: ignore[type-abstract]
     defaults = {"logger": loggers or False, "default_root_dir": folder, "plugins": [AtomicCheckpointIO()]}
     try:

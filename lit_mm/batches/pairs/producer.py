@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from lit_mm.batches.batch import Encoded
 from lit_mm.batches.cards import Card
 from lit_mm.batches.conversation import ConversationProducer, PlannedConversation
+from lit_mm.batches.first_batch import describe_pairs
 from lit_mm.batches.pairs.batch import PairBatch, RejectedBatch
 from lit_mm.batches.pairs.fitting import plan_pair
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
-from lit_mm.batches.readable import conversation_cards, describe_pairs
+from lit_mm.batches.readable import conversation_cards
+from lit_mm.console import screen_size
 from lit_mm.errors import ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Skipped
@@ -86,7 +88,7 @@ class PairProducer(Producer[PlannedPair, EncodedPair, PairBatch]):
         return self.sides.faults(planned.chosen)
 
     def describe(self, batch: PairBatch) -> str:
-        return describe_pairs(batch.chosen, batch.rejected, self.sides.chat_format)
+        return describe_pairs(batch.chosen, batch.rejected, self.sides.chat_format, screen_size())
 
     def cards(self, batch: PairBatch) -> Iterator[Card]:
         """A card for each side, the chosen one first."""

@@ -43,10 +43,14 @@ def take_option(*flags: str) -> str | None:
 @contextmanager
 def plain_messages() -> Iterator[None]:
     """Our warnings and errors as one line each. HYDRA_FULL_ERROR=1 brings the traceback back."""
-    standard = warnings.formatwarning
+    standard, shown = warnings.formatwarning, set[str]()
 
     def formatted(message: Any, category: type[Warning], *rest: Any, **options: Any) -> str:
-        return f"warning: {message}\n" if category is LitMMWarning else standard(message, category, *rest, **options)
+        if category is not LitMMWarning:
+            return standard(message, category, *rest, **options)
+        is_new = str(message) not in shown  # Python forgets what it has shown at each `catch_warnings`.
+        shown.add(str(message))
+        return f"warning: {message}\n" if is_new else ""
 
     warnings.formatwarning = formatted  # type: ignore[assignment]
     try:

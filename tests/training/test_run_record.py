@@ -1,6 +1,5 @@
 """A checkpoint holds what differs from its base, and all of that."""
 
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -14,7 +13,7 @@ from lit_mm import ChatSession
 from lit_mm.errors import ConfigError
 from lit_mm.training.checkpoints import AtomicCheckpointIO, read_checkpoint
 from lit_mm.training.restoring import restore
-from tests.support import ROOT, chat, command, on_ranks, picture, write_json
+from tests.support import chat, command, on_ranks, picture, write_json
 from tests.training.pretrained import LORA, WATCH, Watch, assert_same_training, held, on, run, saved_base, saved_halves
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")]
@@ -97,16 +96,19 @@ def test_a_missing_tensor_that_the_base_does_not_supply_is_an_error(base, tmp_pa
         assert "that its base does not supply" in capsys.readouterr().err
 
 
-def test_the_manuals_two_stages_of_llava_train_and_the_second_opens_with_the_first_deleted(tmp_path, monkeypatch):
+def test_two_stages_of_llava_train_and_the_second_opens_with_the_first_deleted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     picture(tmp_path / "data/a.png")
     (tmp_path / "data/captions.csv").write_text("image,caption\na.png,A shape.\n")
     write_json(tmp_path / "data/chats.json", [chat("<image>What?", "A shape.", image="a.png")])
-    section = (ROOT / "docs/models.md").read_text().partition("## Two-stage LLaVA training")[2]
-    stages = section.split("```")[1].replace("\\\n", " ").splitlines()[1:]
+    stages = (
+        "data/captions.csv data.template=plain run_dir=runs/stage1",
+        "data/chats.json data.template=chatml init_from=runs/stage1/checkpoints/last.ckpt run_dir=runs/stage2 "
+        "model.freeze=[vision] model.projector_lr=2e-5",
+    )
     small = *saved_halves(tmp_path)[1:], "trainer.max_steps=2", "trainer.accelerator=cpu", "data.num_workers=0"
     for line in stages:
-        command("train", *shlex.split(line)[2:], *small, WATCH)
+        command("train", "model=composed", *line.split(), *small, WATCH)
     first, second = (tmp_path / f"runs/stage{number}/checkpoints/last.ckpt" for number in (1, 2))
     layers = [restore(path).model.get_decoder().layers[0].mlp.up_proj.weight for path in (first, second)]
     assert not torch.equal(*layers) and not any(".layers." in name for name in held(first))

@@ -141,6 +141,15 @@ def test_rejected_images_must_be_the_chosen_ones_and_a_margin_is_named(index_of)
     assert pair_of(index_of(other, "other.jsonl", ignore=["rejected_images"])[0]) == RED
 
 
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"photo": "a.png"}, "'photo' seems to hold one"), ({"options": ["red", "blue"]}, "seems to list options")],
+)
+def test_an_image_or_options_that_the_prompt_would_lack_are_refused_as_in_a_chat(index_of, fields, cause):
+    with pytest.raises(DataError, match=cause):
+        index_of([{"prompt": "Which colour?", "chosen": "A", "rejected": "B", **fields}])
+
+
 def test_labelled_single_answers_are_refused_with_the_way_to_train_on_them(index_of):
     with pytest.raises(DataError, match=r"holds no rejected answers.*KTO.*`task: chat`"):
         index_of([{"prompt": "Red?", "completion": "Yes.", "label": True}])

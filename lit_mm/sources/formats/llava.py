@@ -126,17 +126,22 @@ def chat_samples(source: Source, file: str, record: Record) -> list[Sample]:
     if not desirable and not any(turn.role == "assistant" and turn.loss for turn in sample.turns):
         source.leave_out("records whose only answer is undesirable are left out")
         return []
+    doubt_unshown_parts(source, record, sample)
+    return [sample]
+
+
+def chat_sample(source: Source, file: str, record: Record) -> Sample:
+    return _sample(source, file, record, is_desirable(source, file, record))
+
+
+def doubt_unshown_parts(source: Source, record: Record, sample: Sample) -> None:
+    """Options or an image that the record seems to hold, and that its sample lacks."""
     doubt_unshown_options(source, record, sample.turns)
     if not sample.images and not sample.videos:
         try:
             check_no_unread_image(record)
         except DataError as error:
             doubt(source, "`image`", str(error))
-    return [sample]
-
-
-def chat_sample(source: Source, file: str, record: Record) -> Sample:
-    return _sample(source, file, record, is_desirable(source, file, record))
 
 
 def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sample:

@@ -11,7 +11,7 @@ from lit_mm.sources.formats.chats.layouts import CHOSEN, REJECTED, has_prompt
 from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.dataset_info import DatasetInfo
-from lit_mm.sources.formats.llava import chat_sample
+from lit_mm.sources.formats.llava import chat_sample, doubt_unshown_parts
 from lit_mm.sources.records import Record, as_list, as_texts
 from lit_mm.sources.source import Reader, Source
 
@@ -55,7 +55,9 @@ def is_pair(record: Record) -> bool:
 def pair_samples(source: Source, file: str, record: Record) -> list[Sample]:
     _refuse_a_second_prompt(record)
     if has_prompt(record) or record.look("image", "video") in (None, []):
-        return [chat_sample(source, file, record)]
+        sample = chat_sample(source, file, record)
+        doubt_unshown_parts(source, record, sample)
+        return [sample]
     return _described(source, file, record)
 
 

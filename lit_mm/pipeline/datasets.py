@@ -164,7 +164,8 @@ def open_datasets(configs: Mapping[str, Mapping[str, Entry]], *, strict: bool = 
                 dataset = replace(dataset, excluded=excluded_rows(config.exclude, name, dataset.index))
                 rows = dataset.rows
                 if config.holdout:
-                    rows, out = hold_out(group_hashes(dataset.index, config.group_by), config.holdout)
+                    pairs = "rejected" in needs_of(dataset.task)
+                    rows, out = hold_out(group_hashes(dataset.index, config.group_by, pairs), config.holdout)
                     held[name] = _without_excluded(replace(dataset, stage="val", rows=out))
                 rows = limited(dataset.index, rows, config.limit) if config.limit else rows
                 opened[stage][name] = _without_excluded(replace(dataset, rows=rows))

@@ -1,7 +1,6 @@
 """Make rows of a logged step again, as the run saw them."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
 
@@ -40,19 +39,8 @@ def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Colle
                     f"the data has changed since: in place of {', '.join(step.rows[row])} the stream now has "
                     f"{', '.join(batch.keys[0])}. An image may have been mended, damaged or removed."
                 )
-            made = list(producer.cards(batch))
-            each = len(made) // len(step.rows[row])
-            cards[row] = [_as_one(made[start : start + each]) for start in range(0, len(made), each)]
+            cards[row] = list(producer.cards(batch))
     return cards
-
-
-def _as_one(cards: list[Card]) -> Card:
-    """A sample may have several cards with the same pictures, as a preference pair has one for each answer."""
-    if len(cards) == 1:
-        return cards[0]
-    spans = [span for card in cards for span in ((f"[{card.task}]\n", False), *card.spans, ("\n", False))]
-    tokens, supervised = sum(card.tokens for card in cards), sum(card.supervised for card in cards)
-    return replace(cards[0], task=cards[0].task.partition(":")[0], spans=spans, tokens=tokens, supervised=supervised)
 
 
 def _positions(stream: TrainingStream, progress: Progress, batches: range) -> Iterator[list[int]]:

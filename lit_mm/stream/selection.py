@@ -1,11 +1,12 @@
 """Which of a source's samples an entry uses. Every choice goes by stable hashes, so order in the file is no matter."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, unknown
+from lit_mm.samples import Message, after_last_question
 from lit_mm.seeding import ranks, stable_hash
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.records import Record
@@ -13,11 +14,11 @@ from lit_mm.sources.records import Record
 Rows = NDArray[np.int64]
 
 
-def group_hashes(index: Index, group_by: str | None) -> NDArray[np.uint64]:
+def group_hashes(index: Index, group_by: str | None, pairs: bool = False) -> NDArray[np.uint64]:
     """Equal for samples that must stay on one side of a split.
 
     Images go by file name, so that two entries over the same images hold out the same ones; by their whole name
-    only where one file name serves several images.
+    only where one file name serves several images. Preference `pairs` without an image go by their prompt.
     """
     if group_by is not None:
         return np.array(
@@ -26,7 +27,14 @@ def group_hashes(index: Index, group_by: str | None) -> NDArray[np.uint64]:
     files = index.numbers("file_hash")
     if len(np.unique(files)) < len(np.unique(index.numbers("path_hash"))):
         files = index.numbers("name_hash")
-    return np.where(files == 0, index.numbers("key_hash"), files)
+    groups = np.where(files == 0, index.numbers("key_hash"), files)
+    for row in np.flatnonzero(files == 0).tolist() if pairs else ():
+        groups[row] = _prompt_hash(index[row].turns)
+    return groups
+
+
+def _prompt_hash(turns: Sequence[Message]) -> int:
+    return stable_hash(*(turn.text.strip() for turn in turns[: after_last_question(turns)]))
 
 
 def field_of(fields: Mapping[str, object], name: str, key: str) -> object:

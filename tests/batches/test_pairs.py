@@ -225,6 +225,17 @@ def test_holdout_keeps_the_pairs_of_an_image_together(data):
     assert len(train) + len(val) == 305 and len(set(val)) < len(val) and not set(train) & set(val)
 
 
+def test_holdout_keeps_the_pairs_of_a_prompt_without_an_image_together(tmp_path):
+    records = [{"prompt": f"What is {n % 10}?", "chosen": f"red {n}", "rejected": "blue"} for n in range(60)]
+    entry = {"path": str(write_json(tmp_path / "text.jsonl", records)), "task": "preference", "holdout": 15}
+    datasets = pipeline_of(train={"a": entry}).datasets
+    train, val = (
+        {of.index[row].turns[0].text for row in of.rows.tolist()}
+        for of in (datasets["train"]["a"], datasets["val"]["a"])
+    )
+    assert (len(train), len(val)) == (7, 3) and not train & val
+
+
 @pytest.mark.slow
 def test_check_names_bad_pairs_and_preview_shows_both_answers(tmp_path, capsys):
     entry = entry_of(tmp_path, [*varied(3), {"prompt": "?", "chosen": "red", "rejected": "red"}])
@@ -232,6 +243,18 @@ def test_check_names_bad_pairs_and_preview_shows_both_answers(tmp_path, capsys):
     with pytest.raises(SystemExit):
         command("check", *overrides, "--json", tmp_path / "faults.json")
     assert '"same answers"' in (tmp_path / "faults.json").read_text()
-    command("preview", *overrides, f"out={tmp_path / 'page.html'}")
+    printed = command("preview", *overrides, f"out={tmp_path / 'page.html'}")
     page = (tmp_path / "page.html").read_text()
-    assert all(page.count(f"preference: {side}") >= 48 for side in ("chosen", "rejected")) and "blue box" in page
+    assert "48 samples" in printed and "48 samples" in page
+    assert page.count("<article") == page.count("[chosen]\n<mark>red") == page.count("[rejected]\n<mark>blue") == 48
+
+
+def test_a_pairs_card_has_the_prompt_once_and_the_boxes_of_both_answers(tmp_path):
+    entry = coco(tmp_path, {1: [("a", [20, 16, 30, 30]), ("b", [56, 0, 64, 8])]})
+    pipeline = pipeline_of(val={"a": {**entry, "task": f"{__name__}.Located"}})
+    (batch,) = pipeline.eval_loaders("val")["a"]
+    (card,) = pipeline.entry("a", "val").producer.cards(batch)
+    (_, right), (label, wrong) = card.figures[0].shapes
+    assert label.startswith("rejected") and right[0] < wrong[0]
+    assert "".join(text for text, _ in card.spans).count("?") == 1
+    assert card.tokens + card.padding == batch.chosen.input_ids.numel() + batch.rejected.input_ids.numel()

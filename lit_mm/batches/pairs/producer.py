@@ -91,8 +91,21 @@ class PairProducer(Producer[PlannedPair, EncodedPair, PairBatch]):
         return describe_pairs(batch.chosen, batch.rejected, self.sides.chat_format, screen_size())
 
     def cards(self, batch: PairBatch) -> Iterator[Card]:
-        """A card for each side, the chosen one first."""
         sides = (conversation_cards(side, self.sides.chat_format) for side in (batch.chosen, batch.rejected))
-        for chosen, rejected in zip(*sides, strict=True):
-            yield replace(chosen, task=f"{chosen.task}: chosen")
-            yield replace(rejected, task=f"{rejected.task}: rejected")
+        return map(_pair_card, *sides)
+
+
+def _pair_card(chosen: Card, rejected: Card) -> Card:
+    """The prompt and its pictures once, and then each answer under its name. Tokens count on both sides."""
+    for ours, theirs in zip(chosen.figures, rejected.figures, strict=True):
+        only_theirs = [shape for shape in theirs.shapes if shape not in ours.shapes]
+        ours.shapes += [(f"rejected {label}", outline) for label, outline in only_theirs]
+    start = next(place for place, (_, has_loss) in enumerate(chosen.spans) if has_loss)
+    answers = ("[chosen]\n", False), *chosen.spans[start:], ("\n[rejected]\n", False), *rejected.spans[start:]
+    return replace(
+        chosen,
+        spans=[*chosen.spans[:start], ("\n", False), *answers],
+        tokens=chosen.tokens + rejected.tokens,
+        supervised=chosen.supervised + rejected.supervised,
+        padding=chosen.padding + rejected.padding,
+    )

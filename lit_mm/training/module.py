@@ -91,7 +91,7 @@ class VisionLanguageModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning calls this before it loads the weights: the last moment at which they may be those of the start."""
-        self.reference.load(checkpoint)
+        self.reference.load(checkpoint, self._trainer)
         if self._trainer is not None:
             self._prepare_reference()
 

@@ -11,9 +11,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.console import show
-from lit_mm.errors import ConfigError
+from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import WeightParts
 from lit_mm.models.four_bits import adapted_layers
+from lit_mm.models.holding import local_part
 from lit_mm.models.replaced_forward import forward_replaced
 from lit_mm.models.tower_pass import evaluating
 from lit_mm.models.tuning import Tuning
@@ -42,6 +43,8 @@ class Reference:
         self._stored = StoredLogProbs()
         self._prepared: set[str] = set()
         """The stages whose pairs this Trainer's call has stored."""
+        self._has_begun = False
+        """Whether DPO has trained the weights, or is about to."""
 
     def _trained_beside_adapters(self) -> list[str]:
         return [name for name, weight in self._model.named_parameters() if weight.requires_grad and "lora_" not in name]
@@ -80,11 +83,14 @@ class Reference:
 
     def prepare(self, trainer: Trainer) -> None:
         """Store what the Trainer's call will need. All ranks call it, before the weights train or are loaded."""
+        if "train" in _stages_with_pairs(trainer) and not self._has_begun:
+            self._keep_earlier_learning()
+            self._has_begun = True
         if self.kind != "stored":
             return
         coming = ComingPairs(trainer)
-        for stage in _STAGES[str(trainer.state.fn and trainer.state.fn.value)]:
-            if stage in self._prepared or not pair_entries(coming.pipeline, stage):
+        for stage in _stages_with_pairs(trainer):
+            if stage in self._prepared:
                 continue
             if stage != "train":
                 self._store(trainer, stage, coming.evaluation_batches(stage))
@@ -92,6 +98,18 @@ class Reference:
                 self._store(trainer, stage, coming.training_batches(steps))
                 self._stored.steps = steps
             self._prepared.add(stage)
+
+    def _keep_earlier_learning(self) -> None:
+        """An earlier `fit` may have trained the adapters. What they have learnt is then part of the reference."""
+        factors = [weight for name, weight in self._model.named_parameters() if "lora_B" in name]
+        if self.kind != "adapters_off" or not any(gathered([any(local_part(each).any() for each in factors)])):
+            return
+        if self._asked == "adapters_off":
+            raise ConfigError(
+                "the adapters have trained already, so the model without them is not the one that DPO starts from. "
+                "Set model.dpo_reference=stored."
+            )
+        self.kind = "stored"
 
     def _store(self, trainer: Trainer, stage: str, batches: Iterator[PairBatch]) -> None:
         device, began = trainer.strategy.root_device, False
@@ -124,9 +142,10 @@ class Reference:
     def save(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_KEY] = {"version": _VERSION, "kind": self.kind, **self._stored.state()}
 
-    def load(self, checkpoint: Mapping[str, Any]) -> None:
-        """A checkpoint of a run without pairs holds none. Its reference is the model as it is built."""
+    def load(self, checkpoint: Mapping[str, Any], trainer: Trainer | None) -> None:
         if (state := checkpoint.get(_KEY)) is None:
+            if trainer is not None:
+                self._meet_run_without_pairs(trainer)
             return
         if state["version"] != _VERSION:
             raise ConfigError(f"the checkpoint's reference has version {state['version']}. Upgrade lit_mm.")
@@ -136,7 +155,27 @@ class Reference:
                 "Remove this setting."
             )
         self.kind, self._stored = state["kind"], StoredLogProbs.from_state(state)
+        self._has_begun = True
         self.forget_stages()
+
+    def _meet_run_without_pairs(self, trainer: Trainer) -> None:
+        """Its checkpoint holds no reference, so that is the model as it is built, and not the checkpoint's weights."""
+        if "train" in _stages_with_pairs(trainer):
+            raise ConfigError(
+                "`ckpt` resumes a run that had no pairs, so DPO's reference would lack all that it has learnt. "
+                "Give the checkpoint as init_from."
+            )
+        if trainer.is_global_zero and _stages_with_pairs(trainer):
+            warn(
+                "the checkpoint's run had no pairs, so rewards and losses compare it with its base model. "
+                "The log_prob scores need no reference."
+            )
+
+
+def _stages_with_pairs(trainer: Trainer) -> list[str]:
+    pipeline = trainer.datamodule.pipeline  # type: ignore[attr-defined]
+    stages = _STAGES[str(trainer.state.fn and trainer.state.fn.value)]
+    return [stage for stage in stages if pair_entries(pipeline, stage)]
 
 
 @contextmanager

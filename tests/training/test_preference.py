@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning import Trainer
+from lightning import Callback, Trainer
 from PIL import Image
 
 from lit_mm.errors import ConfigError
@@ -17,7 +17,7 @@ from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.preference import PairLogProbs, dpo_losses
 from tests.families.zoo import built
 from tests.families.zoo.released import llava
-from tests.support import QUIET, batches, module
+from tests.support import QUIET, batches, module, picture
 from tests.training.pairs import pair_file, pair_records
 
 ONLY_ADAPTERS = {"lora_rank": 2, "freeze": ["vision", "projector"]}
@@ -107,7 +107,6 @@ def test_an_accumulated_step_has_the_loss_gradients_and_scores_of_trl(tmp_path, 
     assert ours.results["train/loss"] == pytest.approx(loss, rel=1e-5)
     assert set(ours.gradients) == set(gradients)
     flat, expected = (torch.cat([each[name].flatten() for name in gradients]) for each in (ours.gradients, gradients))
-    print("loss", abs(ours.results["train/loss"] / loss - 1), "gradient", (flat - expected).norm() / expected.norm())
     assert (flat - expected).norm() < 1e-4 * expected.norm()
     names = {"reward_margin": "rewards/margins", "reward_accuracy": "rewards/accuracies"}
     names |= {f"{side}_reward": f"rewards/{side}" for side in ("chosen", "rejected")}
@@ -176,6 +175,54 @@ def test_a_weight_that_is_thawed_later_stops_the_run(batch):
     ours.model.lm_head.requires_grad_(True)
     with pytest.raises(ConfigError, match=r"lm_head\.weight trains"):
         ours.pair_losses(batch)
+
+
+def test_adapters_that_trained_before_dpo_are_part_of_its_reference(tmp_path):
+    data = module(train={"p": {"path": str(pair_file(tmp_path, 2)), "task": "preference"}}, batch_size=2)
+
+    def first_step(kind):
+        ours = VisionLanguageModule(Tiny().build(), Tuning(**ONLY_ADAPTERS, dpo_reference=kind))
+        move_away(ours.model)
+        Trainer(**QUIET, max_steps=1).fit(ours, data)
+        return ours.results["train/loss"]
+
+    assert first_step("auto") == pytest.approx(math.log(2), abs=1e-5)
+    with pytest.raises(ConfigError, match=r"have trained already.*dpo_reference=stored"):
+        first_step("adapters_off")
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ({"version": 2, "kind": "stored"}, "Upgrade lit_mm"),
+        ({"version": 1, "kind": "adapters_off"}, "was adapters_off"),
+    ],
+)
+def test_a_checkpoint_with_a_newer_or_another_reference_is_refused(stored, cause):
+    ours = VisionLanguageModule(Tiny().build(), Tuning(dpo_reference="stored"))
+    with pytest.raises(ConfigError, match=cause):
+        ours.on_load_checkpoint({"lit_mm_reference": stored})
+
+
+def test_stored_values_need_a_run_with_an_end(tmp_path):
+    data = module(train={"p": {"path": str(pair_file(tmp_path, 2)), "task": "preference"}}, batch_size=2)
+    with pytest.raises(ConfigError, match="needs an end"):
+        Trainer(**QUIET, max_epochs=-1).fit(VisionLanguageModule(Tiny().build()), data)
+
+
+class Repaint(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_batch_end(self, *_):
+        picture(self.path, (48, 48), seed=99)
+
+
+def test_an_image_that_changes_in_mid_run_is_not_given_the_old_values(tmp_path):
+    data = module(train={"p": {"path": str(pair_file(tmp_path, 3)), "task": "preference"}}, batch_size=3)
+    trainer = Trainer(**QUIET, max_steps=2, callbacks=[Repaint(tmp_path / "pairs/2.png")])
+    with pytest.raises(ConfigError, match="p/2: no reference log-probabilities"):
+        trainer.fit(VisionLanguageModule(Tiny().build()), data)
 
 
 @pytest.mark.parametrize(

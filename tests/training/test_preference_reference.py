@@ -3,17 +3,15 @@
 import csv
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
-from lightning import Callback
 from transformers import AutoModelForImageTextToText
 
 from lit_mm import Pipeline, PipelineTrainer
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.training.preference import SCORES
-from tests.support import captions, command, jsonl, picture, train, write_json
+from tests.support import command, jsonl, train, write_json
 from tests.training.pairs import pair_file, pair_records
 from tests.training.pretrained import LORA, assert_same_training, on, saved_base
 from tests.training.test_sharded_strategy import on_two_ranks
@@ -56,13 +54,16 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def common(home):
-    """Each visit draws a prompt and a crop. Three test pairs leave the second of two ranks a filler."""
-    records = [{key: value for key, value in each.items() if key != "prompt"} for each in pair_records(home, 6)]
+    """Each visit draws a prompt and a crop, but for one pair that is only text. Three test pairs leave the second of
+    two ranks a filler.
+    """
+    records = [{key: value for key, value in each.items() if key != "prompt"} for each in pair_records(home, 5)]
+    records.append({"prompt": "What is there?", "chosen": "a red box", "rejected": "the blue circle"})
     files = {"train": write_json(home / "pairs/pairs.jsonl", records), "test": pair_file(home, 3, "held")}
     entries = [f"+data.{stage}.p={{path: '{path}', task: preference}}" for stage, path in files.items()]
     data = "data=custom", *entries, "+data.train.p.augment=true", "data.eval_batch_size=1", "data.max_tiles=1"
     return (
-        *on(saved_base(home / "base", dtype=torch.float32)),
+        *on(saved_base(home / "base", "llava", dtype=torch.float32)),
         *data,
         *STEADY,
         "data.batch_size=4",
@@ -99,7 +100,8 @@ def test_a_run_starts_at_its_reference_and_learns_the_preference(alone, kind):
 
 
 def test_each_drawn_view_of_a_pair_has_its_own_stored_values(alone):
-    assert stored(alone / "stored")["log_probs"].shape == (3 * 4 + 3, 2)
+    """Five pairs are seen twice, the text looks the same both times, and three pairs are for the test."""
+    assert stored(alone / "stored")["log_probs"].shape == (5 * 2 + 1 + 3, 2)
 
 
 def test_the_predictions_hold_each_pairs_scores_and_the_results_their_means(alone):
@@ -124,12 +126,15 @@ def test_two_ranks_that_accumulate_equal_one(on_two, strategy, kind):
     assert stored(one).get("checksum") == stored(two).get("checksum")
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_resume_is_exact_also_beyond_the_steps_that_were_planned(alone, common, tmp_path, kind):
-    train(tmp_path / "first", *common, *KINDS[kind], "trainer.max_steps=1")
+def test_a_resume_is_exact_also_beyond_the_steps_that_were_stored(alone, common, tmp_path):
+    train(tmp_path / "first", *common, *KINDS["stored"], "trainer.max_steps=1")
     train(tmp_path / "rest", f"ckpt={last(tmp_path / 'first')}", "trainer.max_steps=3")
-    assert_same_training(last(tmp_path / "rest"), last(alone / kind))
-    assert jsonl(tmp_path / "rest/predictions/p.jsonl") == jsonl(alone / kind / "predictions/p.jsonl")
+    assert_same_run(tmp_path / "rest", alone / "stored")
+
+
+def assert_same_run(first, second):
+    assert_same_training(last(first), last(second))
+    assert jsonl(first / "predictions/p.jsonl") == jsonl(second / "predictions/p.jsonl")
 
 
 def log_probs_of(folder, reference=False):
@@ -144,28 +149,13 @@ def test_the_weights_of_init_from_are_the_reference_also_after_a_resume(alone, c
     early = "+callbacks.early.every_n_train_steps=1", f"+callbacks.early.dirpath={tmp_path}", saving
     train(tmp_path / "whole", *common, *KINDS[kind], start, *early[::-1])
     train(tmp_path / "rest", f"ckpt='{tmp_path}/epoch=0-step=1.ckpt'")
-    assert_same_training(last(tmp_path / "rest"), last(tmp_path / "whole"))
+    assert_same_run(tmp_path / "rest", tmp_path / "whole")
     expected = log_probs_of(alone / "adapters_off")
     assert log_probs_of(tmp_path / "rest", reference=True) == pytest.approx(expected, abs=2e-3)
     assert log_probs_of(alone / "adapters_off", reference=True) != pytest.approx(expected, abs=1e-2)
     if kind == "stored":
         longer = f"ckpt={last(tmp_path / 'whole')}", "trainer.max_steps=4", f"run_dir={tmp_path / 'longer'}"
         assert "are not at hand" in refused(capsys, *longer)
-
-
-def test_an_image_that_changes_in_mid_run_is_not_given_the_old_values(home, common, tmp_path, capsys):
-    entry = f"data.train.p.path={pair_file(tmp_path, 4)}", "data.train.p.augment=false"
-    change = f"+callbacks.change={{_target_: {__name__}.Repaint, path: '{tmp_path / 'pairs/2.png'}'}}"
-    message = refused(capsys, *common, *entry, change, f"run_dir={tmp_path / 'run'}")
-    assert "p/2: no reference log-probabilities" in message
-
-
-class Repaint(Callback):
-    def __init__(self, path):
-        self.path = Path(path)
-
-    def on_train_batch_end(self, *_):
-        picture(self.path, (48, 48), seed=99)
 
 
 @pytest.mark.parametrize(
@@ -201,26 +191,16 @@ def test_an_export_holds_the_tuned_weights_and_the_prompts(alone, tmp_path):
     assert "'task': 'preference'" in (tmp_path / "out/README.md").read_text()
 
 
-def test_a_newer_or_another_reference_is_refused(alone, tmp_path, capsys):
-    test = "mode=test", f"run_dir={tmp_path / 'run'}"
-    other = f"ckpt={last(alone / 'adapters_off')}", "model.dpo_reference=stored"
-    assert "was adapters_off for the checkpoint" in refused(capsys, *test, *other)
-    checkpoint = torch.load(last(alone / "stored"))
-    checkpoint["lit_mm_reference"]["version"] = 2
-    torch.save(checkpoint, tmp_path / "newer.ckpt")
-    assert "Upgrade lit_mm" in refused(capsys, *test, f"ckpt={tmp_path / 'newer.ckpt'}")
-
-
-def test_stored_values_need_a_run_with_an_end(common, tmp_path, capsys):
-    endless = "trainer.max_steps=-1", "trainer.max_epochs=-1", f"run_dir={tmp_path}"
-    assert "needs an end" in refused(capsys, *common, *endless)
-
-
-def test_settings_of_dpo_without_pairs_are_named_as_unused(tmp_path):
-    entry = "data=custom", f"+data.train.c.path={captions(tmp_path, 2)['path']}", "data.batch_size=2"
+def test_a_run_without_pairs_names_dpos_settings_as_unused_and_cannot_go_on_as_dpo(tmp_path, capsys):
+    entry = "data=custom", f"+data.train.p.path={pair_file(tmp_path, 2)}", "data.batch_size=2"
     with pytest.warns(LitMMWarning, match=r"model\.dpo_beta can have no effect"):
         train(tmp_path / "run", *entry, "trainer.max_steps=1", "model.dpo_beta=0.5")
-    assert "lit_mm_reference" not in torch.load(last(tmp_path / "run"))
+    assert "lit_mm_reference" not in torch.load(checkpoint := last(tmp_path / "run"))
+    as_pairs = "+data.train.p.task=preference", "++data.allow_changed_data=true", "trainer.max_steps=2"
+    assert "as init_from" in refused(capsys, f"ckpt={checkpoint}", *as_pairs, f"run_dir={tmp_path / 'on'}")
+    test = f"+data.test.t={{path: '{tmp_path}/pairs/pairs.jsonl', task: preference}}"
+    with pytest.warns(LitMMWarning, match="compare it with its base model"):
+        assert train(tmp_path / "test", f"ckpt={checkpoint}", "mode=test", test)["test/t/chosen_reward"] > 0
 
 
 def test_transformers_trainer_sends_pairs_to_the_command(tmp_path):

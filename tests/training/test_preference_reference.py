@@ -100,8 +100,8 @@ def test_a_run_starts_at_its_reference_and_learns_the_preference(alone, kind):
 
 
 def test_each_drawn_view_of_a_pair_has_its_own_stored_values(alone):
-    """Five pairs are seen twice, the text looks the same both times, and three pairs are for the test."""
-    assert stored(alone / "stored")["log_probs"].shape == (5 * 2 + 1 + 3, 2)
+    """Three steps of four pairs, among which the text comes once, and three test pairs."""
+    assert stored(alone / "stored")["log_probs"].shape == (3 * 4 + 3, 2)
 
 
 def test_the_predictions_hold_each_pairs_scores_and_the_results_their_means(alone):

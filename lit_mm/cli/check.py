@@ -18,8 +18,8 @@ def main() -> None:
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()
     settings = compose(arguments.overrides, arguments.config_dir)
-    from lit_mm.inspection.check import check, expect_no_answers_of_bare_images
+    from lit_mm.inspection.check import check, place_paths_alone
 
-    expect_no_answers_of_bare_images(settings, arguments.overrides)
+    place_paths_alone(settings, arguments.overrides)
     if check(settings, arguments.json, near_copies=not arguments.no_near_copies):
         raise SystemExit(1)

@@ -69,13 +69,18 @@ def _show_copies(copies: NearCopies) -> list[dict[str, str]]:
     return pairs
 
 
-def expect_no_answers_of_bare_images(settings: Settings, paths: Sequence[str]) -> None:
-    """A folder of images that is given as one of `paths`, with no other key, is checked as a predict entry."""
+def place_paths_alone(settings: Settings, words: Sequence[str]) -> None:
+    """Paths that come without any key are the entries `data`, `data1`, ..., as readers of the JSON file expect."""
     data = settings["data"]
-    for name, entry in list((data["train"] or {}).items()):
-        is_path_alone = any(entry == {"path": path} for path in paths)
-        if is_path_alone and detect(Source(hub.locate(entry["path"]).path)) == "imagefolder":
-            data["predict"][name] = data["train"].pop(name)
+    entries = data["train"] if isinstance(data["train"], dict) else {}
+    paths = [entry["path"] for entry in entries.values() if any(entry == {"path": word} for word in words)]
+    if not paths or len(paths) < len(entries):
+        return
+    data["train"] = {}
+    for number, path in enumerate(paths):
+        source = Source(hub.locate(path).path)
+        stage = "predict" if detect(source) == "imagefolder" else "train"  # Bare images need no answers.
+        data[stage][f"data{number or ''}"] = {"path": path}
 
 
 def check(settings: Settings, json_file: Path | None = None, near_copies: bool = True) -> list[Finding]:

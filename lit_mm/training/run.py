@@ -114,6 +114,9 @@ def run(settings: Settings) -> None:
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("transformers.modeling_utils").addFilter(_is_worth_reading)
+    # peft imports bitsandbytes for any adapter, which then reports the 4-bit kernels that it lacks.
+    quantizes = settings["model"].get("quantize")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.NOTSET if quantizes else logging.ERROR)
     if settings["threads"]:
         torch.set_num_threads(settings["threads"])
     try:

@@ -36,7 +36,7 @@ def show_summary(results: Scores, pipeline: Pipeline, settings: Settings, checkp
         show_table(title, ["entry", "metric", "score", "loss", "samples"], rows, text_columns=2)
     if "train/loss" in results:
         samples = sum(_scores(results, entry).get("samples", 0) for entry in pipeline.entries["train"].values())
-        show(f"Trained on {samples:,} samples, to a training loss of {results['train/loss']:.3f}.")
+        show(f"Trained on {samples:,} sample{'s' * (samples != 1)}, to a training loss of {results['train/loss']:.3f}.")
     if not scored:
         show("Nothing was scored. data.holdout=0.1 keeps a tenth of a dataset for validation.")
     for entry in entries:

@@ -196,7 +196,7 @@ def test_every_kind_is_shown_and_can_be_pruned_and_nothing_else_is_touched(tmp_p
     with job(lambda: fill(tmp_path)):
         pass
     shown = command("cache")
-    assert {folder.name for folder in cache.iterdir()} == set(re.findall(r"^  (\w+)  ", shown, re.M)) - {"folder"}
+    assert {folder.name for folder in cache.iterdir()} == set(re.findall(r"^ (\w+)  ", shown, re.M)) - {"folder"}
     assert "Left alone" not in shown and "a newer commit" in shown
 
     names = ["notes.txt", "index/mine.arrow", f"index/{'1' * 32}.arrow", f"index/{'2' * 32}.npy", f"remote/{'3' * 32}"]

@@ -49,8 +49,8 @@ def _content(name: str, value: object) -> bytes:
 
 
 def _shown(files: dict[str, object], folder: str) -> Iterator[str]:
-    if images := [name for name, value in files.items() if value is None]:
-        yield f"Images in `{folder}`: {listed(images)}."
+    if images := [folder + name for name, value in files.items() if value is None]:
+        yield f"The {'images are' if images[1:] else 'image is'} {listed(images)}."
     for name, value in files.items():
         if isinstance(value, dict):
             yield from _shown(value, f"{folder}{name}/")

@@ -40,7 +40,7 @@ vqa:
       {"image": "a.jpg", "question": "What is on the mat?", "answer": "a cat"}
       {"image": "a.jpg", "question": "Which colour?", "choices": ["grey", "black"], "answer": "B"}
 preferences:
-  reads: "[A better and a worse answer](../preferences.md); detected only for the task `preference`"
+  reads: "[A better and a worse answer](../preferences.md), with a sample for each pair; detected only for the task `preference`"
   flags: [--format, preferences]
   files:
     a.jpg:
@@ -147,7 +147,7 @@ paddleocr:
     a.jpg:
     Label.txt: "a.jpg\t[{\"transcription\": \"OPEN\", \"points\": [[40, 20], [240, 20], [240, 60], [40, 60]]}]"
 episodes:
-  reads: A list of [fixed episodes](../episodes.md#fixed-episodes)
+  reads: A list of [fixed episodes](../episodes.md#fixed-episodes), with a sample for each image of each episode
   files:
     a.jpg:
     b.jpg:

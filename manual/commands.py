@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 from lit_mm.cli import COMMANDS, main
-from manual.docstrings import fenced, one_line, table
+from manual.docstrings import Undocumented, fenced, one_line, table
 
 
 def printed_by(*words: str) -> str:
@@ -34,13 +34,15 @@ def _arguments(parser: argparse.ArgumentParser) -> Iterator[list[str]]:
     for action in parser._actions:
         if "--help" in action.option_strings or action.help == argparse.SUPPRESS:
             continue
+        if not action.help:
+            raise Undocumented(f"{action.dest} of {parser.prog}")
         choices = action.choices and "{" + ",".join(action.choices) + "}"
         if action.option_strings:
             value = "" if action.nargs == 0 else f" {action.metavar or choices or action.dest.upper()}"
             name = ", ".join(f"`{flag}{value}`" for flag in action.option_strings)
         else:
             name = f"`{action.metavar or choices or action.dest}`"
-        meaning = (action.help or "") % vars(action)
+        meaning = action.help % vars(action)
         yield [name, meaning[:1].upper() + meaning[1:]]
 
 

@@ -26,7 +26,7 @@ checkpoint:
   every_n_steps: 1000  # last.ckpt is also saved after each epoch and on a signal
   all_weights: false  # true also keeps the weights that a named base supplies
 
-# The DataModule's arguments: see docs/datasets.md.
+# The DataModule's arguments: see docs/reference/options.md.
 data:
   train: {}
   val: {}

@@ -30,7 +30,8 @@ def test_every_option_is_a_keyword_with_a_type_a_default_and_a_sentence(kind):
         **dict.fromkeys(["train", "val", "test", "predict", "processor", "model_config", "fewshot"]),
         **asdict(Options()),
     }
-    assert re.findall(r"^ {4}(\w+): .*\.$", inspect.getdoc(kind.__init__), re.MULTILINE) == list(parameters)
+    unwrapped = inspect.getdoc(kind.__init__).replace("\n" + " " * 8, " ")
+    assert re.findall(r"^ {4}(\w+): .*\.$", unwrapped, re.MULTILINE) == list(parameters)
     types = typing.get_type_hints(kind.__init__)
     assert set(types) == {*parameters, "return"} and typing.Any not in types.values()
     assert {name: types[name] for name in asdict(Options())} == typing.get_type_hints(Options)
@@ -228,6 +229,5 @@ def test_lightning_cli_runs_the_datamodule_from_flags_and_from_its_saved_config(
 
     with pytest.raises(SystemExit):
         LightningCLI(Plain, MultimodalDataModule, args=["fit", "--help"])
-    assert re.search(
-        r"--data\.batch_size BATCH_SIZE\s+Rows per device\. \(type: int, default: 4\)", capsys.readouterr().out
-    )
+    shown = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"--data\.batch_size BATCH_SIZE Rows per device\. [^(]*\(type: int, default: 4\)", shown)

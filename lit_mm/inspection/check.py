@@ -1,5 +1,6 @@
 """Check every sample of a run's entries, and report the faults."""
 
+import itertools
 import json
 import os
 import sys
@@ -73,14 +74,13 @@ def place_paths_alone(settings: Settings, words: Sequence[str]) -> None:
     """Paths that come without any key are the entries `data`, `data1`, ..., as readers of the JSON file expect."""
     data = settings["data"]
     entries = data["train"] if isinstance(data["train"], dict) else {}
-    paths = [entry["path"] for entry in entries.values() if any(entry == {"path": word} for word in words)]
-    if not paths or len(paths) < len(entries):
-        return
-    data["train"] = {}
-    for number, path in enumerate(paths):
-        source = Source(hub.locate(path).path)
+    alone = [name for name, entry in entries.items() if any(entry == {"path": word} for word in words)]
+    moved = [entries.pop(name) for name in alone]
+    names = (f"data{number or ''}" for number in itertools.count())
+    for entry in moved:
+        source = Source(hub.locate(entry["path"]).path)
         stage = "predict" if detect(source) == "imagefolder" else "train"  # Bare images need no answers.
-        data[stage][f"data{number or ''}"] = {"path": path}
+        data[stage][next(name for name in names if name not in data[stage])] = entry
 
 
 def check(settings: Settings, json_file: Path | None = None, near_copies: bool = True) -> list[Finding]:

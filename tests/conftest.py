@@ -60,6 +60,12 @@ def pytest_unconfigure(config):
         shutil.rmtree(os.environ["LIT_MM_TEST_CACHE"], ignore_errors=True)
 
 
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """For a test that indexes many datasets. Each new index reads the notes of all the others in its cache."""
+    monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session")
 def data():
     from tests.support import DATA, unavailable

@@ -22,7 +22,7 @@ FORK = multiprocessing.get_context("fork")
 
 
 @pytest.mark.slow
-def test_mutated_files_give_samples_or_our_own_errors():
+def test_mutated_files_give_samples_or_our_own_errors(own_cache):
     outcomes = json.loads(python("-m", "tests.sources.fuzz", 4000).stdout)
     assert min(outcomes["read"], outcomes["refused"]) > 500
 
@@ -91,6 +91,33 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_no_half_index(tmp_path, m
         open_source(Source(path))
     assert torch.load(last) == {"step": 1} and not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.arrow")]
     assert len(open_source(Source(path))[2]) == 3000
+
+
+def test_a_worker_that_dies_during_a_save_is_not_taken_for_a_full_disk(tmp_path):
+    class Interrupting:
+        def __reduce__(self):  # torch raises this from its SIGCHLD handler, wherever the program is.
+            raise RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed.")
+
+    with pytest.raises(RuntimeError, match="killed by signal"):
+        AtomicCheckpointIO().save_checkpoint({"step": Interrupting()}, tmp_path / "last.ckpt")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".images", ".about", ".arrow", ".json"])
+def test_a_kill_just_before_any_file_of_a_set_up_gets_its_name_leaves_no_draft_after_the_next(
+    suffix, tmp_path, monkeypatch
+):
+    path, rename = write_json(tmp_path / "c.json", [chat("q", "a")]), os.replace
+    monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path / "cache"))
+
+    def killed():
+        os.replace = lambda draft, target: os._exit(9) if target.suffix == suffix else rename(draft, target)
+        open_source(Source(path))
+
+    (process := FORK.Process(target=killed)).start()
+    process.join()
+    assert process.exitcode == 9 and list(tmp_path.rglob("*.partial"))
+    assert len(open_source(Source(path))[2]) == 1 and not list(tmp_path.rglob("*.partial"))
 
 
 class Payload:

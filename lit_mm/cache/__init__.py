@@ -76,10 +76,12 @@ def replacing(target: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def remove_drafts(target: Path) -> None:
-    """Delete what killed writers of `target` left. The caller must be its only writer."""
-    for draft in target.parent.glob(f".{target.name}.*.partial"):
-        draft.unlink(missing_ok=True)
+def remove_drafts(*targets: Path) -> None:
+    """Delete what killed writers of these files of one folder left. A writer that still lives would then fail."""
+    folder, starts = targets[0].parent, tuple(f".{target.name}." for target in targets)
+    for name in os.listdir(folder) if folder.is_dir() else ():
+        if name.startswith(starts) and name.endswith(".partial"):
+            (folder / name).unlink(missing_ok=True)
 
 
 def write_text(target: Path, text: str) -> None:

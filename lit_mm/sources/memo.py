@@ -15,7 +15,7 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from lit_mm.cache import cache_folder, trim_cache, write_text
+from lit_mm.cache import cache_folder, remove_drafts, trim_cache, write_text
 from lit_mm.sources.storage.local import SEPARATOR, answers_within, names_in
 from lit_mm.sources.storage.witness import Witness
 
@@ -68,6 +68,7 @@ class Memo:
             "questions": [(folder, question, list(known)) for (folder, question), known in answers.items()],
         }
         with suppress(OSError):
+            remove_drafts(self.file)  # A rank that writes the same memo just now loses nothing by that.
             write_text(self.file, text := json.dumps(stored))
             trim_cache(self.file.parent, len(text), _MOST_BYTES)
 

@@ -9,7 +9,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_mm import components
 from lit_mm.cache import remove_drafts, replacing
-from lit_mm.errors import ConfigError, StorageError
+from lit_mm.errors import ConfigError
 from lit_mm.pipeline.pipeline import family_in
 
 VERSION = 2
@@ -45,16 +45,23 @@ def check_named_class(stored: components.Spec, ours: components.Registry, truste
         )
 
 
+def save_draft(content: Any, draft: Path) -> None:
+    """torch reports a failed write as a RuntimeError, and also a data worker that dies meanwhile."""
+    try:
+        torch.save(content, draft)
+    except RuntimeError as error:
+        if "DataLoader worker" in str(error):
+            raise
+        raise OSError("the disk may be full") from error
+
+
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes beside the target and renames. Lightning's own write goes through /tmp, which may be another disk."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         remove_drafts(Path(path))
         with replacing(Path(path)) as draft:
-            try:
-                torch.save(checkpoint, draft)
-            except RuntimeError as error:
-                raise StorageError(f"cannot write {path}; is the disk full? Any earlier copy is untouched.") from error
+            save_draft(checkpoint, draft)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

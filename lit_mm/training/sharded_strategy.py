@@ -18,6 +18,7 @@ from lit_mm.cache import remove_drafts, replacing
 from lit_mm.errors import ConfigError
 from lit_mm.models.holding import copy_into, local_part, own_rows
 from lit_mm.models.pages import release_pages
+from lit_mm.training.checkpoints import save_draft
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -120,11 +121,8 @@ def _write_outline(checkpoint: dict[str, Any], path: Path) -> None:
         return type(value)(map(outlined, value)) if type(value) in (list, tuple) else value
 
     outline = outlined(checkpoint)
-    try:
-        with torch.serialization.skip_data():
-            torch.save(outline, path)
-    except RuntimeError as error:
-        raise OSError("the disk may be full") from error
+    with torch.serialization.skip_data():
+        save_draft(outline, path)
     if hasattr(os, "posix_fallocate"):  # A full disk is an error here. In a write through a map it would be a crash.
         with open(path, "rb+") as file:
             os.posix_fallocate(file.fileno(), 0, path.stat().st_size)

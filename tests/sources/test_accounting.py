@@ -15,6 +15,7 @@ from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
 from tests.sources.examples import IMAGE, all_examples
 
+pytestmark = pytest.mark.usefixtures("own_cache")
 EXAMPLES = all_examples()
 NEW = "zz_unknown"
 NEW_VALUES = ["some text", 7, [1, 2], {"inner": True}, [{"inner": "x"}]]

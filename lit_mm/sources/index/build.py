@@ -28,7 +28,7 @@ from lit_mm.samples import ImageRef, Sample, chat_features
 from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.doubts import doubts_about
-from lit_mm.sources.index.notes import supersede
+from lit_mm.sources.index.notes import remove_superseded, write_note
 from lit_mm.sources.index.packed import PackedChats, PacksChats, name_hashes, storable
 from lit_mm.sources.index.serialise import as_released, content_tag, location, pack, tag_of_packed
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
@@ -67,9 +67,12 @@ def open_index(reader: Reader, source: Source, files: Sequence[str] | None = Non
         return index
     with lock_for(path):
         if not Index(path).is_current():
-            remove_drafts(path)
-            _build(reader, source, files, stamps, path)
-            supersede(path, reader, source, stamps)
+            blob = path.with_suffix(".images")
+            remove_drafts(path, blob, path.with_suffix(".about"))
+            with replacing(path) as draft:  # The index comes last, so a kill before that leads here again.
+                _build(reader, source, files, stamps, draft, blob)
+                note = write_note(path, reader, source, stamps)
+            remove_superseded(path, note)
     return Index(path)
 
 
@@ -108,11 +111,11 @@ class _ImageStore:
         return replace(image, path=str(self.file.name)) if image.path == str(self.path) else image
 
 
-def _build(reader: Reader, source: Source, files: Sequence[str], stamps: Mapping[str, str], path: Path) -> None:
+def _build(
+    reader: Reader, source: Source, files: Sequence[str], stamps: Mapping[str, str], draft: Path, blob: Path
+) -> None:
     """Two passes, as a key is final only once it is known whether another sample has the same one."""
-    blob = path.with_suffix(".images")
-    remove_drafts(blob)
-    with replacing(path) as draft, tempfile.TemporaryFile(dir=path.parent) as spool:
+    with tempfile.TemporaryFile(dir=draft.parent) as spool:
         rows = _Rows(source, stamps)
         with replacing(blob) as blob_draft, open(blob_draft, "wb") as images:
             store = _ImageStore(blob, images)

@@ -62,8 +62,7 @@ def read_stamps(index: Path) -> dict[str, str]:
     return json.loads(index.with_suffix(".about").read_text(encoding="utf-8").partition("\n")[2])
 
 
-def supersede(index: Path, reader: Reader, source: Source, stamps: Mapping[str, str]) -> None:
-    """Write the note of a new index, and remove the earlier ones of its source and settings that no job is using."""
+def write_note(index: Path, reader: Reader, source: Source, stamps: Mapping[str, str]) -> Note:
     kind = type(reader)
     chosen = [source.path, source.images, source.split, sorted(source.columns.items()), source.ignored.patterns]
     chosen += [repr([source.box_format, kind.__module__, kind.__qualname__, vars(reader)])]
@@ -71,6 +70,12 @@ def supersede(index: Path, reader: Reader, source: Source, stamps: Mapping[str, 
     note = Note(source.path, source.split, _hash(chosen), _hash(dict(stamps)), str(_READERS), readers_hash())
     with suppress(OSError):  # The index serves all the same.
         write_text(index.with_suffix(".about"), f"{json.dumps(asdict(note))}\n{json.dumps(dict(stamps))}\n")
+    return note
+
+
+def remove_superseded(index: Path, note: Note) -> None:
+    """Remove the earlier indexes of this one's source and settings that no job is using."""
+    with suppress(OSError):
         others = (file for file in index.parent.glob("*.about") if file.stem != index.stem)
         earlier = [file.stem for file in others if (other := read_note(file)) and note.supersedes(other)]
         mapped = mapped_files(index.parent.parent) if earlier else set()

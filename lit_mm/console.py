@@ -1,6 +1,7 @@
-"""Messages and tables for the terminal. Users' text is never read as markup."""
+"""Messages and tables for the terminal. Users' text is never read as markup, nor as a command to the terminal."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 _WITHOUT_A_TERMINAL = os.terminal_size((100, 24))
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def screen_size() -> os.terminal_size:
@@ -28,8 +30,12 @@ def _print(content: str | Table, **options: Any) -> None:
     print(captured.get(), end="", file=sys.stdout, flush=True)
 
 
+def _harmless(text: object) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], str(text))
+
+
 def show(text: str) -> None:
-    _print(text, soft_wrap=True)
+    _print(_harmless(text), soft_wrap=True)
 
 
 def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> None:
@@ -38,7 +44,7 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object
     for number, name in enumerate(header):
         table.add_column(name, justify="left" if number < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(_harmless, row))
     show(f"\n{title}")
     _print(table)
     show("")

@@ -114,7 +114,7 @@ def _ends(spans: Sequence[_Span], most: int) -> Iterator[_Span]:
 
 def _wrapped(text: str, width: int, most_lines: int) -> list[str]:
     """A text that is too long loses its middle, because its two ends show where the loss starts and stops."""
-    lines = []
+    lines: list[str] = []
     while cell_len(text) > width and len(lines) < most_lines - 1:
         lines.append(_start(text, width))
         text = text[len(lines[-1]) :]

@@ -159,7 +159,8 @@ def _run(settings: Settings) -> None:
         trainer.test(module, data, ckpt_path=weights, verbose=False)
     if trainer.is_global_zero:
         _write_metrics(module.results, settings)
-        show_summary(module.results, data.pipeline, settings, weights)
+        best = getattr(trainer.checkpoint_callback, "best_model_score", None) if better else None
+        show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
 
 
 def _watched_direction(settings: Settings, data: MultimodalDataModule) -> Direction | None:

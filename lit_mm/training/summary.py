@@ -1,6 +1,7 @@
 """What a run prints at its end: each entry's headline score, where the rest is, and what to run next."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,8 +10,11 @@ from lit_mm import components
 from lit_mm.console import show, show_table
 from lit_mm.hyperparameters import foreign_classes
 from lit_mm.models.recipes import RECIPES
+from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.tasks import TASKS
+from lit_mm.tasks.traits import traits_of
 from lit_mm.training.pasteable import command_line, short_path
 from lit_mm.training.settings import Settings
 
@@ -26,8 +30,10 @@ _TROUBLES = {
 _NO_HEADLINE = ("loss", "samples", *_TROUBLES)
 
 
-def show_summary(results: Scores, pipeline: Pipeline, settings: Settings, checkpoint: str | None) -> None:
-    """`checkpoint` is the one that the test entries were scored with."""
+def show_summary(
+    results: Scores, pipeline: Pipeline, settings: Settings, checkpoint: str | None, best_score: float | None
+) -> None:
+    """`checkpoint` is the one that the test entries were scored with, and `best_score` the one that chose best.ckpt."""
     entries = [entry for named in pipeline.entries.values() for entry in named.values()]
     scored = [entry for entry in entries if entry.dataset.stage != "train" and _scores(results, entry)]
     if scored:
@@ -37,6 +43,9 @@ def show_summary(results: Scores, pipeline: Pipeline, settings: Settings, checkp
     if "train/loss" in results:
         samples = sum(_scores(results, entry).get("samples", 0) for entry in pipeline.entries["train"].values())
         show(f"Trained on {samples:,} sample{'s' * (samples != 1)}, to a training loss of {results['train/loss']:.3f}.")
+    monitor = settings["checkpoint"]["monitor"]
+    if best_score is not None and monitor in results and not math.isclose(best_score, results[monitor], rel_tol=1e-5):
+        show(f"best.ckpt is from an earlier validation, whose {monitor} was {best_score:.3f}.")
     if not scored:
         show("Nothing was scored. data.holdout=0.1 keeps a tenth of a dataset for validation.")
     for entry in entries:
@@ -94,8 +103,7 @@ def _next_commands(pipeline: Pipeline, settings: Settings, checkpoint: str) -> I
     else:
         entry = f"train.{next(iter(pipeline.entries['train']))}"
         yield "Find labels that may be wrong", ["review", short_path(folder), "--entry", entry, *trust]
-    image = _an_image(pipeline)
-    yield "Ask the model", ["chat", weights, *(["--image", short_path(image)] if image else []), *trust]
+    yield "Ask the model", ["chat", weights, *_chat_flags(pipeline), *trust]
     yield "Save it for transformers", ["export", weights, _new_folder(folder / "export"), *trust]
     # After `init_from` the base may differ from the published one, which an adapter cannot carry.
     if settings["model"].get("lora_rank") and settings["model"]["kind"] == "pretrained" and not settings["init_from"]:
@@ -107,13 +115,20 @@ def _names_own_classes(settings: Settings) -> bool:
     return in_data or not components.is_ours(components.name_of(settings["model"]["kind"]), RECIPES)
 
 
-def _an_image(pipeline: Pipeline) -> str | None:
-    """One that is a file of its own, and if possible was not trained on."""
-    for dataset in (dataset for stage in ("test", "val", "train") for dataset in pipeline.datasets[stage].values()):
-        for image in dataset.index[int(dataset.rows[0])].images if len(dataset) else ():
-            if image.span is None and image.frame is None and os.path.isfile(image.path):
-                return image.path
-    return None
+def _chat_flags(pipeline: Pipeline) -> list[str]:
+    """An image, if possible one that was not trained on, and its task if that frames images in a way of its own."""
+    datasets = [dataset for stage in ("test", "val", "train") for dataset in pipeline.datasets[stage].values()]
+    dataset = next(filter(_image_file, datasets), datasets[-1])
+    image, task = _image_file(dataset), components.name_of(dataset.task)
+    has_own_framing = task in TASKS and traits_of(TASKS[task]).framing
+    return [*(["--image", short_path(image)] if image else []), *(["--task", task] if has_own_framing else [])]
+
+
+def _image_file(dataset: Dataset) -> str | None:
+    """One of its first sample that is a file of its own."""
+    images = dataset.index[int(dataset.rows[0])].images if len(dataset) else ()
+    paths = (image.path for image in images if image.span is None and image.frame is None)
+    return next(filter(os.path.isfile, paths), None)
 
 
 def _new_folder(wanted: Path) -> str:

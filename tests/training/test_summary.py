@@ -15,6 +15,7 @@ from lit_mm.cli.settings import compose
 from lit_mm.errors import LitMMWarning
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.training.summary import show_summary
 from tests.support import captions, command
 from tests.training.pairs import pair_file
 
@@ -85,6 +86,18 @@ def test_the_commands_that_are_offered_work(run, monkeypatch):
         command(*words)
     assert os.path.isfile(f"{review[1]}/review.html") and os.path.isfile(f"{export[2]}/config.json")
     assert next(questions, None) is None
+
+
+def test_a_run_names_an_earlier_best_score_and_has_chat_frame_a_page_as_it_did(tmp_path, capsys):
+    settings = compose([captions(tmp_path, 4)["path"], "data.task=ocr", "data.holdout=1", f"run_dir={tmp_path}"])
+    pipeline = Pipeline.from_arguments(Arguments.parse({**settings["data"], "processor": "tiny"}))
+    results = {"val/loss": 2.0, "val/captions/loss": 2.0}
+    show_summary(results, pipeline, settings, "best.ckpt", 1.5)
+    printed = capsys.readouterr().out
+    assert "best.ckpt is from an earlier validation, whose val/loss was 1.500." in printed
+    assert offered(printed)[1][-2:] == ["--task", "ocr"]
+    show_summary(results, pipeline, settings, "best.ckpt", 2.0)
+    assert "earlier validation" not in capsys.readouterr().out
 
 
 def test_pairs_are_headed_by_their_reward_accuracy(tmp_path):

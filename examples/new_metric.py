@@ -1,6 +1,6 @@
 """A metric of your own: a number counts as right when it is near the true one.
 
-+data.test.count.metrics=[{_target_:examples.new_metric.Near,tolerance:1}]
+python train.py questions.json data.holdout=0.1 'data.metrics=[{_target_:examples.new_metric.Near,tolerance:1}]'
 """
 
 from lit_mm.metrics.mean import MeanScore

@@ -1,6 +1,6 @@
 """A task of your own: count the objects of a category, on any detection dataset.
 
-python train.py +data.train.count.path=instances.json +data.train.count.task=examples.new_task.Count data=custom
+python train.py instances.json data.task=examples.new_task.Count
 """
 
 from collections.abc import Sequence

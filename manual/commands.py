@@ -48,7 +48,7 @@ def _arguments(parser: argparse.ArgumentParser) -> Iterator[list[str]]:
 
 def _described(parser: argparse.ArgumentParser) -> Iterator[str]:
     """Not the text of `--help` itself, which each version of Python lays out differently."""
-    description = re.sub(r"^`lit-mm \w+`: (.)", lambda start: start[1].upper(), parser.description)
+    description = re.sub(r"^`lit-mm \w+`: (.)", lambda start: start[1].upper(), parser.description or "")
     yield description
     yield fenced("\n    ".join(textwrap.wrap(one_line(parser.format_usage()), 96, break_on_hyphens=False)), "text")
     yield table(("argument", "meaning"), _arguments(parser))

@@ -75,8 +75,8 @@ Every setting, with its type, its default and its meaning. The [glossary](../glo
 
 | options of | on the command line | in Python |
 |---|---|---|
-| [an entry](#entry), which is one dataset | `data.train.NAME.holdout=0.1` | `Entry(path, holdout=0.1)` |
-| [an entry's task](#tasks) | `data.train.NAME.oriented=true` | `task={"name": "rec", "oriented": True}` |
+| [an entry](#entry), which is one dataset | `PATH data.holdout=0.1` | `Entry(path, holdout=0.1)` |
+| [an entry's task](#tasks) | `PATH data.task=rec data.oriented=true` | `task={"name": "rec", "oriented": True}` |
 | [the DataModule](#datamodule) | `data.batch_size=8` | `MultimodalDataModule(batch_size=8)` |
 | [a few-shot phase](#few-shot) | `data.fewshot.k_shot=10` | `FewShot(novel, k_shot=10)` |
 | [the model](#model) | `model.lora_rank=16` | |
@@ -180,6 +180,10 @@ def parts() -> Iterator[str]:
     yield table(_HEADER, _run_keys())
     yield "## Trainer\n\nThe keys under `trainer` go to Lightning's `Trainer`, which takes its other arguments too."
     yield table(("key", "default", "meaning"), _trainer_keys())
+    yield (
+        "## Optimizer, schedule, callbacks and loggers\n\nThe keys under these go to the class that you choose. "
+        "See [Models](../models.md#optimizer-schedule-and-callbacks) and [Runs](../runs.md#logs)."
+    )
     yield "## Config files\n\n`GROUP=NAME`, such as `model=smolvlm`, chooses one of these files."
     yield table(("group", "files"), _config_files())
     yield (

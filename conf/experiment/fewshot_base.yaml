@@ -1,5 +1,5 @@
 # @package _global_
-# The base phase. With data=custom, also give data.fewshot.novel=[...] or data.fewshot.preset=NAME.
+# The base phase. With a dataset's path, also give data.fewshot.novel=[...] or data.fewshot.preset=NAME.
 defaults:
   - override /data: demo_fewshot
 

@@ -17,14 +17,13 @@ TRAIN_EXAMPLES = {
         ("model.lora_rank=16 model.lr=2e-4", "train LoRA adapters, at this rate"),
         ("trainer.max_epochs=3", "or any argument of Lightning's Trainer"),
         ("trainer=ddp", "all GPUs; trainer=fsdp shards the model"),
-        ("validate_first=true logger=csv", "also score before training; or wandb"),
+        ("validate_first=true logger=wandb", "also score before training; log to W&B"),
     ),
     "Runs": (
         ("run_dir=runs/mine", "default: runs/DATE_TIME"),
         ("ckpt=runs/mine/checkpoints/last.ckpt", "resume; init_from= takes only the weights"),
         ("mode=test", "or validate or predict, with ckpt="),
         ("-m seed=0,1,2", "a sweep: one run for each value"),
-        ("--cfg job", "print every setting, and stop"),
     ),
 }
 """By topic: some words of a command line, and what they do."""
@@ -48,14 +47,16 @@ def parser_for(command: str, description: str | None, *examples: str) -> argpars
 
 def train_parser() -> argparse.ArgumentParser:
     """Only for its help. Hydra reads the command line."""
-    lines = ["  lit-mm train data/captions.csv model=smolvlm data.holdout=0.1"]
+    lines = [
+        "Train a model and test it. Without a dataset's path, it runs the demo.",
+        "  lit-mm train data/captions.csv model=smolvlm data.holdout=0.1",
+    ]
     for topic, examples in TRAIN_EXAMPLES.items():
         lines += [f"{topic}:", *(f"  {words:<37}{meaning}" for words, meaning in examples)]
-    lines.append("All keys: docs/reference/options.md. Hydra's own flags: --hydra-help.")
+    lines.append("All keys: --cfg job, or docs/reference/options.md. Hydra's flags: --hydra-help.")
     return argparse.ArgumentParser(
         "lit-mm train",
         usage="%(prog)s [PATH ...] [KEY=VALUE ...]",
-        description="Train a model and test it. Without a dataset's path, it runs the demo.",
         epilog="\n".join(lines),
         formatter_class=_Formatter,
         add_help=False,

@@ -34,9 +34,9 @@ def help_of(name, monkeypatch):
     return out.getvalue()
 
 
-def test_the_help_of_train_is_about_one_screen_and_shows_every_example(monkeypatch):
+def test_the_help_of_train_fits_one_screen_above_the_prompt_and_shows_every_example(monkeypatch):
     shown = help_of("train", monkeypatch)
-    assert len(shown.splitlines()) <= 25 and max(map(len, shown.splitlines())) <= 80
+    assert len(shown.splitlines()) <= 23 and max(map(len, shown.splitlines())) <= 80
     assert all(words in shown for words, _ in EXAMPLES)
 
 
@@ -64,7 +64,7 @@ def test_each_override_of_the_help_is_taken_by_the_class_that_it_is_for(words):
 
 def test_the_choices_that_the_help_names_exist():
     said = " ".join(meaning for _, meaning in EXAMPLES)
-    for word in ("model=qwen3_vl", "model=gemma3", "trainer=fsdp", "logger=wandb"):
+    for word in ("model=qwen3_vl", "model=gemma3", "trainer=fsdp"):
         assert re.search(rf"\b{word.partition('=')[2]}\b", said)
         assert compose(["data=custom", word])["typed"]["groups"] == sorted(["data", word.partition("=")[0]])
 
@@ -72,7 +72,7 @@ def test_the_choices_that_the_help_names_exist():
 def test_the_flags_of_the_help_stand_anywhere(monkeypatch):
     seeds = []
     monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: seeds.append(settings["seed"]))
-    sweep, show = (shlex.split(words) for words, _ in EXAMPLES if words.startswith("-"))
+    (sweep,) = (shlex.split(words) for words, _ in EXAMPLES if words.startswith("-"))
     printed = command("train", "data/captions.csv", *sweep, "run_dir=my sweep")
     assert seeds == [0, 1, 2] and printed.endswith(" report 'my sweep'\n")
-    assert "path: data/captions.csv" in command("train", "seed=1", *show, "data/captions.csv")
+    assert "path: data/captions.csv" in command("train", "seed=1", "--cfg", "job", "data/captions.csv")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -28,7 +29,7 @@ from lit_mm.demo import demo_folder
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.models.options import TuningOptions
 from lit_mm.pipeline.options import Options
-from lit_mm.training.settings import Settings
+from lit_mm.training.settings import STAGE_OF_MODE, Key, Settings, leaves
 
 _OPEN_SECTIONS = ("data", "model", "trainer", "optimizer", "schedule", "logger", "callbacks")
 """A new key needs no `+` here, because the class that takes the section refuses a wrong one."""
@@ -66,11 +67,13 @@ def users_folder(config_dir: str | None) -> Path | None:
     return folder if folder.is_dir() and not folder.samefile(conf_folder()) else None
 
 
-def overrides_of(words: Sequence[str], own: Path | None, multirun: bool = False) -> list[str]:
+def overrides_of(
+    words: Sequence[str], own: Path | None, multirun: bool = False, config_name: str | None = None
+) -> list[str]:
     """Hydra's overrides for a command line. The files that they choose must be in just one folder, ours or `own`."""
     searches_on = any(word.lstrip("+").startswith("hydra.searchpath=") for word in words)
     reader = WordReader(None if searches_on else list(filter(None, (conf_folder(), own))), multirun)
-    overrides = written_out(words, reader, lambda read: _start(read, own))
+    overrides = written_out(words, reader, lambda read: _start(read, own, config_name))
     hidden = _hidden_files(own) if own else []
     for group, name in _chosen_files(overrides):
         _check_chosen(group, name, own, hidden)
@@ -80,19 +83,26 @@ def overrides_of(words: Sequence[str], own: Path | None, multirun: bool = False)
     return overrides
 
 
-def _start(words: Sequence[Word], own: Path | None) -> Start:
-    """Of a sweep over experiments, the first one decides."""
-    overrides = [str(word) for word in words if word.key in (("experiment",), ("hydra", "searchpath"))]
-    if chosen := next(_chosen_files(overrides), None):
+def _start(words: Sequence[Word], own: Path | None, config_name: str | None) -> Start:
+    """Of a sweep over files, the first one decides."""
+    overrides = [str(word) for word in words if word.key == ("hydra", "searchpath")]
+    for word in words:
+        is_group = any((folder / word.key[0]).is_dir() for folder in (conf_folder(), own) if folder)
+        if is_group and len(word.key) == 1 and not word.key[0].startswith("hydra"):
+            first = [f"{word.prefix}{group}={name}" for group, name in _chosen_files([str(word)])][:1]
+            overrides += first if word.sweeps else [str(word)]
+    for chosen in _chosen_files(overrides):
         _check_chosen(*chosen, own, [])
-        overrides = (
-            [f"experiment={chosen[1]}"]
-            if any(word.sweeps for word in words if word.key == ("experiment",))
-            else overrides
-        )
-    with _composed(overrides, own) as config:
-        is_demo = config.hydra.runtime.choices.get("data") in ("demo", "demo_fewshot")
-        return Start(config.mode, list(config.data.train) if is_demo else ())
+    with _composed(overrides, own, config_name) as config:
+        is_by_default = all(word.key != ("data",) for word in words)
+        is_demo = is_by_default and config.hydra.runtime.choices.get("data") in ("demo", "demo_fewshot")
+        values = cast(dict[str, Any], OmegaConf.to_container(config))
+        return Start(values.get("mode", "fit"), _entries_in(values), is_demo)
+
+
+def _entries_in(config: dict[str, Any]) -> set[Key]:
+    keys = (key[:3] for key, _ in leaves(config.get("data"), ("data",)))
+    return {key for key in keys if len(key) == 3 and key[1] in STAGE_OF_MODE.values()}
 
 
 def _hidden_files(folder: Path) -> list[Path]:
@@ -132,11 +142,14 @@ def _check_chosen(group: str, name: str, own: Path | None, hidden: Sequence[Path
 
 
 @contextmanager
-def _composed(overrides: Sequence[str], own: Path | None) -> Iterator[DictConfig]:
+def _composed(overrides: Sequence[str], own: Path | None, config_name: str | None = None) -> Iterator[DictConfig]:
     store_defaults()
-    search = [f"hydra.searchpath={json.dumps([f'file://{own.as_posix()}'], ensure_ascii=False)}"] if own else []
-    with _as_config_errors(), hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        yield hydra.compose("config", [*overrides, *search], return_hydra_config=True)
+    name = (config_name or "config").removesuffix(".yaml")
+    # `hydra.compose` looks for the primary config only in the first folder.
+    first, second = (own, conf_folder()) if own and name != "config" else (conf_folder(), own)
+    search = [f"hydra.searchpath={json.dumps([f'file://{second.as_posix()}'], ensure_ascii=False)}"] if second else []
+    with _as_config_errors(), hydra.initialize_config_dir(str(first), version_base="1.3"):
+        yield hydra.compose(name, [*overrides, *search], return_hydra_config=True)
 
 
 def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
@@ -149,6 +162,18 @@ def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
         return resolved(config, state)
 
 
+def _section_of(key: str) -> str | None:
+    """For a key that was typed without it. Hydra would advise a `+`, which adds a key that nothing reads."""
+    from lit_mm.pipeline.entry import entry_keys
+
+    sections = {
+        "data": {*asdict(Options()), *STAGE_OF_MODE.values(), *entry_keys(with_task_options=False)},
+        "model": asdict(TuningOptions()),
+        "trainer": yaml.safe_load((conf_folder() / "trainer/auto.yaml").read_text(encoding="utf-8")),
+    }
+    return next((section for section, keys in sections.items() if key in keys), None)
+
+
 @contextmanager
 def _as_config_errors() -> Iterator[None]:
     try:
@@ -157,6 +182,8 @@ def _as_config_errors() -> Iterator[None]:
         text = str(error).split("Config search path")[0].split("See https://hydra.cc")[0]
         if isinstance(error, OverrideParseException):
             text = f"cannot read `{error.override}`. Write KEY=VALUE, and quote odd characters: \"KEY='a b'\"."
+        elif (key := re.match(r"Could not override '(\w+)'\.\s+To append", text)) and (section := _section_of(key[1])):
+            text = f"`{key[1]}` is a key of `{section}`. Write {section}.{key[1]}=VALUE."
         elif isinstance(error.__cause__, OmegaConfBaseException) and "To append" not in text:
             text += f": {str(error.__cause__).splitlines()[0]}"
         raise ConfigError(" ".join(text.split()).removeprefix(": ")) from None
@@ -182,7 +209,8 @@ def overrides_for_file(words: Sequence[str], file: Path, multirun: bool) -> list
     with _as_config_errors():
         config = yaml.safe_load(file.read_text(encoding="utf-8")) if file.is_file() else None
     is_record = isinstance(config, dict) and "run_dir" in config and "hydra" not in config
-    start = Start(config.get("mode", "fit")) if isinstance(config, dict) else Start()
+    values = config if isinstance(config, dict) else {}
+    start = Start(values.get("mode", "fit"), _entries_in(values) if is_record else None)
     overrides = written_out(words, WordReader([file.parent] if is_record else None, multirun), lambda _: start)
     if is_record:
         overrides = [f"++{item}" if item.partition(".")[0] in _OPEN_SECTIONS else item for item in overrides]

@@ -4,7 +4,7 @@
 """
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 
@@ -12,7 +12,7 @@ from lit_mm.cli import heavy_imports
 from lit_mm.cli.words import Word, WordReader, check_exists, entry_name, may_be_path, quoted
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.pipeline.options import Options
-from lit_mm.training.settings import STAGE_OF_MODE, Key
+from lit_mm.training.settings import STAGE_OF_MODE, Key, leaves
 
 _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")
@@ -24,8 +24,13 @@ class Start:
     """What the config files set, before the command line changes it."""
 
     mode: str = "fit"
-    demo_entries: Collection[str] = ()
-    """The names of the train entries, if the data is the demo."""
+    entries: Collection[Key] | None = None
+    """Each as `("data", STAGE, NAME)`. None if they are not known."""
+    is_demo: bool = False
+    """Whether the data is the demo, and the line did not ask for that with `data=`."""
+
+    def lacks(self, entry: Key) -> bool:
+        return self.entries is not None and entry not in self.entries
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,16 @@ def written_out(texts: Sequence[str], reader: WordReader, start_of: Callable[[Se
         choices = reader.paths(value)
         if not any(word.key[-1] == "config" for word in words):  # Beside that, OWNER/NAME is a Hub dataset.
             for path in choices:
-                check_exists(path)
+                check_exists(path, stage)
         stage = stage or _stage_of_bare_paths(words, paths, start)
-        name = _unused_name(entry_name(choices[0]) if len(choices) == 1 else "data", stage, datasets)
+        used = [*(dataset.key for dataset in datasets), *(() if start().is_demo else start().entries or ())]
+        name = _unused_name(entry_name(choices[0]) if len(choices) == 1 else "data", stage, used)
         datasets.append(_Dataset(stage, name, ",".join(map(quoted, choices))))
     datasets += _other_splits(datasets, words)
 
-    shared = [word for word in words if _is_shared_key(word, datasets)]
+    shared = [word for word in words if _is_shared_key(word, datasets, start)]
     written = [word for word in words if word not in shared]
+    _check_left_out(written, datasets, start)
     chosen = ["data=custom"] if _replaces_entries(bool(paths), written, start) else []
     made = [Word("++", (*dataset.key, "path"), dataset.path) for dataset in datasets if dataset.path]
     made += _for_each_entry(shared, datasets, written)
@@ -99,22 +106,25 @@ def _value_of(words: Sequence[Word], *key: str) -> str | None:
 def _stage_of_bare_paths(
     words: Sequence[Word], paths: Sequence[tuple[str | None, str]], start: Callable[[], Start]
 ) -> str:
-    """The mode's, unless the line gives that stage in another way, as a training line that is repeated does."""
+    """The mode's, unless the line has other data to score, as a training line that is repeated does."""
     mode = _value_of(words, "mode") or start().mode
     if mode not in STAGE_OF_MODE:
         if "," in mode:
             raise ConfigError("in a sweep over modes a path needs its stage, as in data.test=PATH.")
         raise unknown("mode", mode, STAGE_OF_MODE)
     stage = STAGE_OF_MODE[mode]
-    has_path = stage in (named for named, _ in paths) or any(_is_full_path(w) and w.key[1] == stage for w in words)
+    named = {named for named, _ in paths} | {word.key[1] for word in words if _is_full_path(word)}
+    splits = [word for word in words if word.key[0] == "data" and word.key[-1] == "split"]
+    # Without a train split, `data.test.split=test` only says which part of the paths to test.
+    if any(_stage_of(word) in (None, "train") for word in splits):
+        named |= {_stage_of(word) for word in splits if len(word.key) == 3}
     has_holdout = stage == "val" and any(word.key[-1] == "holdout" for word in words)
-    return "train" if has_path or has_holdout or _value_of(words, "data", stage, "split") else stage
+    return "train" if named - {None, "train"} or has_holdout else stage
 
 
-def _unused_name(name: str, stage: str, datasets: Sequence[_Dataset]) -> str:
-    used = {dataset.name for dataset in datasets if dataset.stage == stage}
+def _unused_name(name: str, stage: str, used: Collection[Key]) -> str:
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-    return next(candidate for candidate in names if candidate not in used)
+    return next(candidate for candidate in names if ("data", stage, candidate) not in used)
 
 
 def _other_splits(datasets: Sequence[_Dataset], words: Sequence[Word]) -> list[_Dataset]:
@@ -144,18 +154,35 @@ def _entry_keys(with_task_options: bool = True) -> set[str]:
     return entry_keys(with_task_options)
 
 
-def _is_shared_key(word: Word, datasets: Sequence[_Dataset]) -> bool:
+def _is_shared_key(word: Word, datasets: Sequence[_Dataset], start: Callable[[], Start]) -> bool:
     """Whether it is `data.KEY` or `data.STAGE.KEY` with a key of an entry."""
     if word.key[0] != "data" or len(word.key) < 2 or word.prefix == "~":
         return False
     if not (stage := _stage_of(word)):
         return word.key[1] not in _OF_THE_DATAMODULE
     in_stage = [dataset for dataset in datasets if dataset.stage == stage]
-    if len(word.key) < 3 or not in_stage or (len(word.key) > 3 and any(word.key[:3] == d.key for d in in_stage)):
+    if len(word.key) < 3 or (len(word.key) > 3 and any(word.key[:3] == d.key for d in in_stage)):
         return False
+    if not in_stage and (len(word.key) > 3 or word.value == "null" or start().entries is None):
+        return False  # It may name an entry that we cannot see, such as a checkpoint's.
     # `+data.train.images=PATH` has always added an entry of that name.
     may_add_entry = word.prefix and not any(dataset.path for dataset in in_stage)
-    return not may_add_entry and word.key[2] in _entry_keys()
+    return not may_add_entry and word.key[2] in _entry_keys() and word.key[:3] not in (start().entries or ())
+
+
+def _added(words: Sequence[Word]) -> set[Key]:
+    return {key[:3] for word in words if word.prefix.startswith("+") for key, _ in leaves(word.parsed, word.key)}
+
+
+def _check_left_out(words: Sequence[Word], datasets: Sequence[_Dataset], start: Callable[[], Start]) -> None:
+    """With a misspelt name in `data.test.NAME=null`, the entry that was meant would stay."""
+    for word in words if not _value_of(words, "ckpt") else ():
+        leaves_out = _stage_of(word) and len(word.key) == 3 and word.value == "null" and not word.prefix
+        if not leaves_out or not start().lacks(word.key):
+            continue
+        named = {*_given_datasets(words), *(dataset.key for dataset in datasets)}
+        if word.key not in (known := {*(start().entries or ()), *named, *_added(words)}):
+            raise unknown(f"{word.key[1]} entry", word.key[2], {key[2] for key in known if key[:-1] == word.key[:2]})
 
 
 def _for_each_entry(shared: Sequence[Word], datasets: Sequence[_Dataset], written: Sequence[Word]) -> list[Word]:
@@ -166,7 +193,7 @@ def _for_each_entry(shared: Sequence[Word], datasets: Sequence[_Dataset], writte
         within = word.key[2:] if _stage_of(word) else word.key[1:]
         if within[0] not in _entry_keys() and not has_own_task:
             raise unknown("data option", within[0], {*_OF_THE_DATAMODULE, *_entry_keys(bool(datasets))})
-        sources |= {(*dataset.key, *within): word for dataset in _reached(word, datasets)}
+        sources |= {(*dataset.key, *within): word for dataset in _reached(word, datasets, written)}
     made: list[Word] = []
     first_of: dict[Word, Key] = {}
     for key, word in sources.items():
@@ -182,17 +209,24 @@ def _is_own_task(word: Word) -> bool:
     return word.key[-1] == "task" and "." in (word.value or "")
 
 
-def _reached(word: Word, datasets: Sequence[_Dataset]) -> list[_Dataset]:
+def _reached(word: Word, datasets: Sequence[_Dataset], words: Sequence[Word]) -> list[_Dataset]:
+    if stage := _stage_of(word):
+        if reached := [dataset for dataset in datasets if dataset.stage == stage]:
+            return reached
+        of_holdout = " The entry that `holdout` makes has the keys of its train entry." * (stage == "val")
+        raise ConfigError(
+            f"data.{stage}.{word.key[2]} is for the {stage} paths, and this command has none. Give one with "
+            f"data.{stage}=PATH, or name an entry, as in data.{stage}.NAME.{word.key[2]}={word.value}.{of_holdout}"
+        )
     name = word.key[1]
     if not datasets:
+        mode = "fit" if name in _FOR_TRAINING else _value_of(words, "mode") or "fit"
         raise ConfigError(
-            f"data.{name} is a key of an entry, and this command has no dataset's path. "
-            f"Give one, or name the entry, as in data.train.NAME.{name}={word.value}."
+            f"data.{name} is a key of an entry, and this command has no dataset's path. Give one, or name the entry, "
+            f"as in data.{STAGE_OF_MODE.get(mode, 'train')}.NAME.{'.'.join(word.key[1:])}={word.value}."
         )
-    stages: Collection[str | None] = _STAGES
-    if _stage_of(word):
-        stages = [name]
-    elif name in _FOR_TRAINING:
+    stages: Collection[str] = _STAGES
+    if name in _FOR_TRAINING:
         stages = ["train"]
     elif name == "split":  # A val entry must not silently read the train split.
         stages = [next(stage for stage in _STAGES if any(dataset.stage == stage for dataset in datasets))]
@@ -201,14 +235,27 @@ def _reached(word: Word, datasets: Sequence[_Dataset]) -> list[_Dataset]:
     return reached
 
 
+def _given_datasets(words: Sequence[Word]) -> Iterator[Key]:
+    """The entries to which a word without a prefix gives a path: in full, as their value, or within a mapping."""
+    for word in words:
+        for key, value in leaves(word.parsed, word.key) if _stage_of(word) and not word.prefix else ():
+            if key[3:] == ("path",) or (len(key) == 3 and isinstance(value, str) and may_be_path(value)):
+                yield key[:3]
+
+
 def _replaces_entries(has_paths: bool, written: Sequence[Word], start: Callable[[], Start]) -> bool:
     """Whether the line's datasets take the place of the demo, and so also of a checkpoint's entries."""
-    names = [word.key[2] for word in written if _is_full_path(word) and word.key[1] == "train" and not word.prefix]
-    if _value_of(written, "ckpt"):
-        names = []  # That is how one of the checkpoint's entries is moved.
-    if not (has_paths or names) or any(word.key == ("data",) for word in written) or not start().demo_entries:
+    if any(word.key == ("data",) for word in written):
         return False
-    if has_paths or any(name not in start().demo_entries for name in names):
+    # Beside `ckpt`, a path in full moves one of the checkpoint's entries.
+    given = [] if _value_of(written, "ckpt") else list(_given_datasets(written))
+    given = [entry for entry in given if entry not in _added(written)]
+    if not (has_paths or given) or not start().is_demo:
+        return False
+    if has_paths or any(map(start().lacks, given)):
         return True
-    warn(f"train.{names[0]} is an entry of the demo, whose other entries stay. To replace them, give the path alone.")
+    if names := [name for _, stage, name in given if stage == "train"]:
+        warn(
+            f"train.{names[0]} is an entry of the demo, whose other entries stay. To replace them, give the path alone."
+        )
     return False

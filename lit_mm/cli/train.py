@@ -35,6 +35,7 @@ from lit_mm.training.pasteable import command_line, short_path
 from lit_mm.training.settings import Settings
 
 _REPLACED_BY_A_RESUME = ("ckpt", "init_from", "run_dir", "hydra.run.dir")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NODE_RANK")
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,10 @@ class _Line:
     """All of it, with the short forms written out and the overrides in the unbroken row that Hydra needs."""
 
 
-def _folder(config: DictConfig, state: HydraConf) -> Path:
+def _folder(config: DictConfig, state: HydraConf, words: Sequence[str]) -> Path:
     """A resume goes on in its run's own folder, where the best checkpoint so far is, unless it is given another."""
     folder, last = Path(state.runtime.output_dir).absolute(), Path(config.ckpt or "").absolute()
-    chosen = state.mode == RunMode.MULTIRUN or any(
-        "run_dir=" in item or "hydra.run.dir=" in item for item in (*state.overrides.task, *state.overrides.hydra)
-    )
+    chosen = state.mode == RunMode.MULTIRUN or any("run_dir=" in word or "hydra.run.dir=" in word for word in words)
     if chosen or config.mode != "fit" or last.name != "last.ckpt" or not (last.parent.parent / "config.yaml").is_file():
         return folder
     with contextlib.suppress(OSError):
@@ -66,6 +65,11 @@ def _choices(state: HydraConf) -> dict[str, str]:
     return {group: name for group, name in chosen if isinstance(name, str) and not group.startswith("hydra/")}
 
 
+def _is_first_process() -> bool:
+    """Under torchrun, srun or mpirun, every rank runs this command."""
+    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
+
+
 @contextlib.contextmanager
 def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[None]:
     """The run's own `words` are repeated, as a checkpoint holds neither the devices nor any class of the user's."""
@@ -75,7 +79,7 @@ def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[
         yield
     except Stopped:
         was_saved = last.is_file() and last.stat().st_mtime_ns != earlier
-        if was_saved and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        if was_saved and _is_first_process():
             kept = [word for word in words if word.lstrip("+").partition("=")[0] not in _REPLACED_BY_A_RESUME]
             resume = [f"ckpt={short_path(last)}", *["init_from=null"] * bool(settings["init_from"])]
             show(f"To resume:\n  {command_line('train', *kept, *resume)}")
@@ -85,13 +89,13 @@ def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[
 def _note_the_default_model(settings: Settings) -> None:
     is_by_default = "model" not in settings["typed"]["groups"] and settings["model"]["kind"] == "tiny"
     has_weights = settings["ckpt"] or settings["init_from"]
-    if is_by_default and not has_weights and settings["choices"].get("data") == "custom":
+    if is_by_default and not has_weights and settings["choices"].get("data") == "custom" and _is_first_process():
         show("This is the tiny model, with random weights. For a pretrained one, add model=smolvlm.")
 
 
 def _run_job(config: DictConfig, line: _Line) -> None:
     state = HydraConfig.get()
-    folder = _folder(config, state)
+    folder = _folder(config, state, line.words)
     with plain_messages():
         with heavy_imports():
             from lit_mm.training.launch import launch
@@ -106,7 +110,7 @@ def _run_job(config: DictConfig, line: _Line) -> None:
                 settings, [*line.config_flags, *(as_written(state.overrides.task) if is_sweep else line.words)]
             ):
                 launch(settings, rank_module="lit_mm.cli.rank")
-            if is_sweep:
+            if is_sweep and _is_first_process():
                 sweep = short_path(str(folder).removesuffix(str(state.sweep.subdir)))
                 show(f"  # Compare the sweep's runs, once all have ended\n  {command_line('report', sweep)}")
         except Exception as error:
@@ -128,7 +132,7 @@ def _read_line() -> _Line:
     words = flags.pop("overrides")
     if config_path is None:
         own = users_folder(config_dir)
-        overrides = overrides_of(words, own, flags["multirun"])
+        overrides = overrides_of(words, own, flags["multirun"], flags["config_name"])
         flags["config_dir"] = own
     else:  # It replaces our folder, as when a run's config.yaml is used again.
         # Hydra would take a relative path from this file's folder.

@@ -6,17 +6,18 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from lit_mm.errors import ConfigError
 from lit_mm.training.settings import Settings
 
 _KEY = re.compile(r"[+~]*[\w$][\w$./@\[\]-]*\s*")
-_TEXT_KEYS = ("ckpt", "init_from", "run_dir", "path", "images", "exclude", "prompt")
+_TEXT_KEYS = ("ckpt", "init_from", "run_dir", "path", "images", "exclude", "prompt", "instruction")
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,21 @@ class Word:
     def __str__(self) -> str:
         return f"{self.prefix}{'.'.join(self.key)}" + ("" if self.value is None else f"={self.value}")
 
+    @cached_property
+    def override(self) -> Override | None:
+        try:
+            return OverridesParser.create().parse_override(str(self))
+        except HydraException:
+            return None  # Hydra reports it when it composes.
+
     @property
     def sweeps(self) -> bool:
-        try:
-            return OverridesParser.create().parse_override(str(self)).is_sweep_override()
-        except HydraException:
-            return False  # Hydra reports it when it composes.
+        return self.override is not None and self.override.is_sweep_override()
+
+    @property
+    def parsed(self) -> object:
+        """The value as Hydra reads it. That of a sweep stays text."""
+        return self.value if self.override is None or self.sweeps else self.override.value()
 
 
 @dataclass(frozen=True)
@@ -87,12 +97,10 @@ class WordReader:
         value = word.value
         if not word.key or word.key[-1] not in _TEXT_KEYS or not value or value[0] in "'\"[{" or "${" in value:
             return word
-        try:
-            sweeps = OverridesParser.create().parse_override(str(word)).is_sweep_override()
-        except HydraException:
+        if word.override is None:
             return Word(word.prefix, word.key, quoted(value))
-        is_one = _is_on_disk(value) or (word.key[-1] in ("prompt", "run_dir") and not self.multirun)
-        return Word(word.prefix, word.key, quoted(value)) if sweeps and is_one else word
+        is_one = _is_on_disk(value) or (word.key[-1] in ("prompt", "instruction", "run_dir") and not self.multirun)
+        return Word(word.prefix, word.key, quoted(value)) if word.sweeps and is_one else word
 
 
 def may_be_path(value: str | None) -> bool:
@@ -110,13 +118,14 @@ def _is_on_disk(path: str) -> bool:
     return os.path.lexists(path) or ("*" in path and next(glob.iglob(path), None) is not None)
 
 
-def check_exists(path: str) -> None:
+def check_exists(path: str, stage: str | None) -> None:
     """Before the slow imports. Globs, URLs and places inside a zip file are left to their readers."""
     local = Path(os.path.expanduser(path))
     if path and (_is_on_disk(path) or re.search(r"://|[*?\[{]", path) or any(map(os.path.isfile, local.parents))):
         return
     if "," in path and all(map(_is_on_disk, path.split(","))):
-        fix = "Put a space between the paths to train on all of them, or add -m for one run on each."
+        together = f"Give each path its own data.{stage}=" if stage else "Put a space between the paths"
+        fix = f"{together} to use all of them, or add -m for one run on each."
     elif re.fullmatch(r"\w[\w.-]*/[\w-]+", path) and not local.parent.exists():
         fix = f"A dataset on the Hub is written hf://datasets/{path}, and a model is chosen with model=."
     else:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from lit_mm import components
 from lit_mm.errors import ConfigError, check_choice, located, warn
-from lit_mm.hyperparameters import foreign_classes
+from lit_mm.hyperparameters import foreign_classes, storable
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.sources.storage.remote import refuse_passwords
 from lit_mm.tasks import TASKS
@@ -42,6 +42,8 @@ def full_settings(settings: Settings) -> Settings:
     data = settings["data"]
     fewshot = data["fewshot"] or {}
     zero_shots = fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest")
+    if settings["mode"] in ("validate", "test") and inheritance:
+        _warn_of_trained_data(data, STAGE_OF_MODE[settings["mode"]], inheritance)
     if settings["mode"] != "fit":
         _keep_what_is_read(data, STAGE_OF_MODE[settings["mode"]], inheritance)
     elif zero_shots:
@@ -99,6 +101,20 @@ def _entries(data: Keywords, stage: str) -> dict[str, Keywords]:
 def _held_out(data: Keywords) -> dict[str, Keywords]:
     """The train entries that give a val entry."""
     return {name: entry for name, entry in _entries(data, "train").items() if entry.get("holdout")}
+
+
+def _warn_of_trained_data(data: Keywords, stage: str, inheritance: Inheritance) -> None:
+    """For paths that replace the checkpoint's entries, and with them its `holdout` and its splits."""
+    if _entries(data, "train"):
+        return
+    trained = _entries(inheritance.stored["data"], "train").values()
+    for name, entry in storable({stage: _entries(data, stage)})[stage].items():
+        splits = [other.get("split") for other in trained if other.get("path") == entry.get("path")]
+        if splits and (entry.get("split") in (None, *splits) or None in splits):
+            warn(
+                f"{stage}.{name} reads data that {inheritance.path} was trained on, so its scores may flatter the "
+                "model. To score the run's own val or test entries, give ckpt= without a path."
+            )
 
 
 def _keep_what_is_read(data: Keywords, stage: str, inheritance: Inheritance | None) -> None:

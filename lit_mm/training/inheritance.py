@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from lit_mm import components
-from lit_mm.errors import ConfigError, unknown, warn
+from lit_mm.errors import ConfigError, nearest, unknown, warn
 from lit_mm.families.registry import AS_RELEASED, FAMILIES
 from lit_mm.hyperparameters import storable
 from lit_mm.models.options import TUNING_KEYS, TuningOptions
@@ -152,6 +152,7 @@ class Inheritance:
         elif self.given["ckpt"]:
             self._warn_of_training_settings()
         self._warn_of_presets(settings)
+        self._warn_of_unknown_entries()
         return cast(Settings, settings)
 
     def _offered(self) -> Keywords:
@@ -274,6 +275,14 @@ class Inheritance:
         ]
         if idle:
             warn(f"mode={self.given['mode']} does not train, so {', '.join(idle)} can have no effect.")
+
+    def _warn_of_unknown_entries(self) -> None:
+        """With a misspelt name in `data.test.NAME=null`, the entry that was meant would stay."""
+        keeps_entries = self.given["ckpt"] and "data" not in self.typed["groups"]
+        for key in self.typed["keys"] if keeps_entries else ():
+            is_left_out = len(key) == 3 and key[0] == "data" and key[1] in STAGES and _at(self.given, key) is None
+            if is_left_out and key[2] not in (known := self.stored["data"][key[1]]):
+                warn(f"{self.path} has no {key[1]} entry {key[2]!r} to leave out.{nearest(key[2], known)}")
 
     def _warn_of_presets(self, settings: Keywords) -> None:
         kept = [

@@ -60,6 +60,15 @@ A, B, CELLS = {"path": "a.csv"}, {"path": "b.csv"}, {"path": "cells"}
             "a.csv data.task=ocr data.style=document data.columns.image=file",
             {"train.a": {**A, "task": "ocr", "style": "document", "columns": {"image": "file"}}},
         ),
+        ("cells mode=test data.test.split=test", {"test.cells": {**CELLS, "split": "test"}}),
+        ("a.csv data.val=b.csv mode=test", {"train.a": A, "val.b": B}),
+        (
+            "cells data.split=train data.val.split=val mode=test",
+            {"train.cells": {**CELLS, "split": "train"}, "val.cells": {**CELLS, "split": "val"}},
+        ),
+        ("mode=test data.test.mine.path=a.csv", {"test.mine": A}),
+        ("data.train.mine=a.csv", {"train.mine": "a.csv"}),
+        ("data.train={mine:{path:a.csv}}", {"train.mine": A}),
         ("data=custom +data.train.x=a.csv +data.train.images=b.csv", {"train.x": "a.csv", "train.images": "b.csv"}),
     ],
 )
@@ -104,6 +113,7 @@ def test_a_prompt_and_a_path_need_only_the_shells_quotes():
     [
         "data=demo model=tiny ~data.test.vqa +root=here ++seed=1 hydra/launcher=basic data.val=null",
         "data=custom +data.train.task.path=a.csv +data.train.task.limit=2 data.test=${data.train} data.val={}",
+        "+data.train.x={path:a.csv,weight:1} data.train.x.path=b.csv data.test.vqa=null",
         "data=demo,custom +data.train.x.path=a.csv,b.csv seed=1",
     ],
 )
@@ -121,6 +131,22 @@ def test_a_path_joins_the_entries_of_the_users_own_files():
     assert entries("a.csv", "experiment=rates") == {"train.a": A}
 
 
+def test_a_path_or_a_key_is_not_mistaken_for_an_entry_of_the_users_file():
+    write("conf/data/mine.yaml", "train: {a: {path: b.csv}, images: {path: b.csv}}")
+    assert entries("a.csv", "data=mine", "data.train.images.limit=2") == {
+        "train.a": B,
+        "train.images": {**B, "limit": 2},
+        "train.a_2": A,
+    }
+
+
+def test_the_entries_of_the_users_own_primary_config_stay():
+    write("conf/data/mine.yaml", "train: {a: {path: a.csv}, b: {path: b.csv}}")
+    write("conf/main.yaml", "defaults: [config, _self_, {override data: mine}]")
+    shown = command("train", "--config-name", "main", "data.train.a.path=cells", "--cfg", "job")
+    assert yaml.safe_load(shown)["data"]["train"] == {"a": CELLS, "b": B}
+
+
 def test_a_name_of_the_demos_keeps_the_demo_and_says_so():
     with pytest.warns(LitMMWarning, match="train.captions is an entry of the demo"):
         assert overrides_of(["data.train.captions.path=a.csv"], None) == ["data.train.captions.path=a.csv"]
@@ -134,6 +160,12 @@ def test_a_name_of_the_demos_keeps_the_demo_and_says_so():
         ("data/split=val/0.json", "does not exist"),
         ("owner/name", "hf://datasets/owner/name"),
         ("data=a.csv,b.csv", "add -m"),
+        ("a.csv data.val=a.csv,b.csv", "Give each path its own data.val="),
+        ("a.csv data.holdout=0.1 data.val.images=cells", "data.val.images is for the val paths"),
+        ("mode=test data.limit=3", "data.test.NAME.limit=3"),
+        ("data.train.captoins=null", "Did you mean 'captions'"),
+        ("a.csv holdout=0.1", "Write data.holdout=VALUE"),
+        ("a.csv max_steps=5", "Write trainer.max_steps=VALUE"),
         ("data=demmo", "Did you mean 'demo'"),
         ("data.holdout=0.1", "data.train.NAME.holdout=0.1"),
         ("a.csv data.holdot=0.1", "Did you mean 'holdout'"),
@@ -170,6 +202,29 @@ def test_a_run_from_a_path_is_recorded_in_full_and_its_entry_can_be_changed(tmp_
     assert resumed()["train"] == {"captions": entry}
     assert resumed("data.train.captions.path=a.csv")["train"] == {"captions": {**entry, **A}}
     assert [resumed("a.csv", "mode=test")[stage] for stage in STAGES] == [{}, {}, {"a": A}, {}]
+    with pytest.raises(LitMMWarning, match=r"val\.captions reads data that .* was trained on"):
+        resumed(path, "mode=validate")
+    with pytest.raises(LitMMWarning, match="has no train entry 'caption' to leave out"):
+        resumed("data.train.caption=null")
+
+
+def test_a_resume_of_a_repeated_run_stays_out_of_the_first_runs_folder(tmp_path, monkeypatch):
+    folders = []
+    monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: folders.append(settings["run_dir"]))
+    record = command("train", "a.csv", "run_dir=first", "--cfg", "job")
+    for name in ("first", "again"):
+        write(f"{name}/config.yaml", record)
+    command("train", "--config-path=first", "--config-name=config", "ckpt=again/checkpoints/last.ckpt")
+    assert folders == [str(tmp_path / "again")]
+
+
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"])
+def test_only_the_first_rank_gives_hints(variable, monkeypatch):
+    monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: None)
+    monkeypatch.setenv(variable, "1")
+    assert "model=smolvlm" not in command("train", "a.csv")
+    monkeypatch.setenv(variable, "0")
+    assert "model=smolvlm" in command("train", "a.csv")
 
 
 @pytest.mark.slow

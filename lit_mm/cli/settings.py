@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -18,7 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from lit_mm.cache.holds import hold
 from lit_mm.cli import plain_messages
@@ -162,7 +161,7 @@ def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
         return resolved(config, state)
 
 
-def _section_of(key: str) -> str | None:
+def _section_of(key: str | None) -> str | None:
     """For a key that was typed without it. Hydra would advise a `+`, which adds a key that nothing reads."""
     from lit_mm.pipeline.entry import entry_keys
 
@@ -180,12 +179,13 @@ def _as_config_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         text = str(error).split("Config search path")[0].split("See https://hydra.cc")[0]
+        cause = error.__cause__
         if isinstance(error, OverrideParseException):
             text = f"cannot read `{error.override}`. Write KEY=VALUE, and quote odd characters: \"KEY='a b'\"."
-        elif (key := re.match(r"Could not override '(\w+)'\.\s+To append", text)) and (section := _section_of(key[1])):
-            text = f"`{key[1]}` is a key of `{section}`. Write {section}.{key[1]}=VALUE."
-        elif isinstance(error.__cause__, OmegaConfBaseException) and "To append" not in text:
-            text += f": {str(error.__cause__).splitlines()[0]}"
+        elif isinstance(cause, ConfigAttributeError | ConfigKeyError) and (section := _section_of(cause.full_key)):
+            text = f"`{cause.full_key}` is a key of `{section}`. Write {section}.{cause.full_key}=VALUE."
+        elif isinstance(cause, OmegaConfBaseException) and "To append" not in text:
+            text += f": {str(cause).splitlines()[0]}"
         raise ConfigError(" ".join(text.split()).removeprefix(": ")) from None
 
 

@@ -46,13 +46,14 @@ def check_named_class(stored: components.Spec, ours: components.Registry, truste
 
 
 def save_draft(content: Any, draft: Path) -> None:
-    """torch reports a failed write as a RuntimeError, and also a data worker that dies meanwhile."""
+    """Given a path, torch reports a failed write as a RuntimeError, as it does a data worker that dies meanwhile."""
     try:
-        torch.save(content, draft)
+        with draft.open("wb") as file:
+            torch.save(content, file)
     except RuntimeError as error:
-        if "DataLoader worker" in str(error):
-            raise
-        raise OSError("the disk may be full") from error
+        if isinstance(error.__context__, OSError):  # After a failed write, torch fails to end the archive.
+            raise error.__context__ from None
+        raise
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

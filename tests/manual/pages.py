@@ -27,7 +27,11 @@ class Block:
 
     def commands(self):
         lines = re.sub(r"\\\n\s*", "", self.text).splitlines()
-        return [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+        commands = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+        for line in commands:
+            unquoted = re.sub(r"'[^']*'|\"[^\"]*\"| #.*", "", line)
+            assert not re.search(r"&&|\|\||;", unquoted), "give each command a line of its own, or it is not tested"
+        return commands
 
 
 def name_of(page: Path):
@@ -44,6 +48,7 @@ def blocks_of(text):
             Block(fence["info"].partition(" ")[0], content, title and title[1], text[end : fence.start()], line)
         )
         end = fence.end()
+    assert not re.search(r"(?m)^[ >]*(```|~~~)", prose_of(text)), "a block that the test cannot read"
     return blocks
 
 

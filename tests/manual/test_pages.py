@@ -76,7 +76,7 @@ def follow(block, later, variables):
         assert block.language == "python", "a command that is not run stands in an `sh` block"
         check_python(block.text)
     elif block.file:
-        return
+        assert block.language != "bash", "a saved script is not run, so it stands in an `sh` block"
     elif block.language == "bash":
         for line in block.commands():
             print("$", line, file=sys.stderr)
@@ -102,7 +102,7 @@ def follow_page(text):
 
 
 @pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
-@pytest.mark.parametrize("page", [page for page in WRITTEN if "```" in page.read_text()], ids=name_of)
+@pytest.mark.parametrize("page", [page for page in WRITTEN if re.search("```|~~~", page.read_text())], ids=name_of)
 def test_the_pages_commands_and_code_run(page, home):
     follow_page(page.read_text(encoding="utf-8"))
 
@@ -121,6 +121,10 @@ def test_the_pages_links_lead_to_a_file_and_a_heading(page):
         "```bash\nlit-mm dump data/captions.csv # exits with 1\n```",
         "```sh\nlit-mm train model=llava\n```",
         "```sh\nmake nothing\n```",
+        "```sh\ncd data && lit-mm nothing\n```",
+        "> ```bash\n> lit-mm nothing\n> ```",
+        "~~~bash\nlit-mm nothing\n~~~",
+        'Save `a.sh`:\n```bash title="a.sh"\nlit-mm nothing\n```\n```bash\ncat a.sh\n```',
         '```sh\npip install ".[nothing]"\n```',
         "```sh\npython -m benchmarks DATA nothing\n```",
         '```json\n{"colour": "red"}\n```',

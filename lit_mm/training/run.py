@@ -27,6 +27,7 @@ from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.module_setup import build_module
 from lit_mm.training.monitor import Direction, direction_of
 from lit_mm.training.optimization import Optimization
+from lit_mm.training.pasteable import short_path
 from lit_mm.training.settings import Keywords, Settings
 from lit_mm.training.summary import show_summary
 from lit_mm.training.trainer import build_trainer, check_options, process_count
@@ -155,7 +156,8 @@ def _run(settings: Settings) -> None:
         trainer.validate(module, data, ckpt_path=weights, verbose=False)
     elif data.names("test"):
         if trainer.is_global_zero:
-            show(f"Testing {weights or settings['init_from'] or 'the model as it was built'}")
+            tested = weights or settings["init_from"]
+            show(f"Testing {short_path(tested) if tested else 'the model as it was built'}")
         trainer.test(module, data, ckpt_path=weights, verbose=False)
     if trainer.is_global_zero:
         _write_metrics(module.results, settings)

@@ -1,6 +1,7 @@
 """Where the Hydra configs are, ours and the user's, and how they become a run's settings."""
 
 import argparse
+import difflib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -93,10 +94,10 @@ def _start(words: Sequence[Word], own: Path | None, config_name: str | None) -> 
     for chosen in _chosen_files(overrides):
         _check_chosen(*chosen, own, [])
     with _composed(overrides, own, config_name) as config:
-        is_by_default = all(word.key != ("data",) for word in words)
-        is_demo = is_by_default and config.hydra.runtime.choices.get("data") in ("demo", "demo_fewshot")
+        data = config.hydra.runtime.choices.get("data")
+        is_demo = data in ("demo", "demo_fewshot") and all(word.key != ("data",) for word in words)
         values = cast(dict[str, Any], OmegaConf.to_container(config))
-        return Start(values.get("mode", "fit"), _entries_in(values), is_demo)
+        return Start(values.get("mode", "fit"), _entries_in(values), data if is_demo else None)
 
 
 def _entries_in(config: dict[str, Any]) -> set[Key]:
@@ -137,6 +138,8 @@ def _check_chosen(group: str, name: str, own: Path | None, hidden: Sequence[Path
         return
     if (misnamed := files[-1].with_suffix(".yml")).is_file():
         raise ConfigError(f"{misnamed}: Hydra reads only files that end in .yaml. Rename it.")
+    if group == "model" and "/" in name and not files[-1].parent.is_dir():
+        raise ConfigError(f"model= names a file of settings. For a Hub model or a folder: model=hf model.name={name}.")
     raise unknown(group, name, {file.stem for folder in folders for file in folder.glob("*.yaml")})
 
 
@@ -161,16 +164,22 @@ def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
         return resolved(config, state)
 
 
-def _section_of(key: str | None) -> str | None:
-    """For a key that was typed without it. Hydra would advise a `+`, which adds a key that nothing reads."""
+def _about_unknown_key(name: str) -> str:
+    """For a key without a section. Hydra would only advise a `+`, which adds a key that nothing reads."""
     from lit_mm.pipeline.entry import entry_keys
 
     sections = {
-        "data": {*asdict(Options()), *STAGE_OF_MODE.values(), *entry_keys(with_task_options=False)},
-        "model": asdict(TuningOptions()),
-        "trainer": yaml.safe_load((conf_folder() / "trainer/auto.yaml").read_text(encoding="utf-8")),
+        "trainer.": yaml.safe_load((conf_folder() / "trainer/auto.yaml").read_text(encoding="utf-8")),
+        "model.": asdict(TuningOptions()),
+        "data.": {*asdict(Options()), *STAGE_OF_MODE.values(), *entry_keys(with_task_options=False)},
+        "": {*Settings.__annotations__, "experiment"} - {"typed", "choices"},
     }
-    return next((section for section, keys in sections.items() if key in keys), None)
+    in_full = {key: section + key for section, keys in sections.items() for key in keys}
+    if in_full.get(name, name) != name:
+        return f"`{name}` needs its section. Write {in_full[name]}=VALUE."
+    near = " or ".join(in_full[key] for key in difflib.get_close_matches(name, in_full.keys() - {name}))
+    hint = f" Did you mean {near}?" if near else ""
+    return f"unknown setting `{name}`.{hint} To add a key of your own, write +{name}=VALUE."
 
 
 @contextmanager
@@ -182,8 +191,8 @@ def _as_config_errors() -> Iterator[None]:
         cause = error.__cause__
         if isinstance(error, OverrideParseException):
             text = f"cannot read `{error.override}`. Write KEY=VALUE, and quote odd characters: \"KEY='a b'\"."
-        elif isinstance(cause, ConfigAttributeError | ConfigKeyError) and (section := _section_of(cause.full_key)):
-            text = f"`{cause.full_key}` is a key of `{section}`. Write {section}.{cause.full_key}=VALUE."
+        elif isinstance(cause, ConfigAttributeError | ConfigKeyError) and (cause.full_key or "").isidentifier():
+            text = _about_unknown_key(str(cause.full_key))
         elif isinstance(cause, OmegaConfBaseException) and "To append" not in text:
             text += f": {str(cause).splitlines()[0]}"
         raise ConfigError(" ".join(text.split()).removeprefix(": ")) from None

@@ -9,14 +9,16 @@ from dataclasses import dataclass, fields
 from functools import cache
 
 from lit_mm.cli import heavy_imports
-from lit_mm.cli.words import Word, WordReader, check_exists, entry_name, may_be_path, quoted
-from lit_mm.errors import ConfigError, unknown, warn
+from lit_mm.cli.words import Word, WordReader, check_path, entry_name, may_be_path, quoted
+from lit_mm.errors import ConfigError, nearest, unknown, warn
 from lit_mm.pipeline.options import Options
 from lit_mm.training.settings import STAGE_OF_MODE, Key, leaves
 
 _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")
 _FOR_TRAINING = ("holdout", "weight", "repeat", "group_by", "augment", "exclude")
+_MANY_PATHS = 10
+_OF_HOLDOUT = " The entry that `holdout` makes has the keys of its train entry."
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Start:
     mode: str = "fit"
     entries: Collection[Key] | None = None
     """Each as `("data", STAGE, NAME)`. None if they are not known."""
-    is_demo: bool = False
-    """Whether the data is the demo, and the line did not ask for that with `data=`."""
+    demo: str | None = None
+    """The name of the `data` file, if that is a demo and the line did not ask for it with `data=`."""
 
     def lacks(self, entry: Key) -> bool:
         return self.entries is not None and entry not in self.entries
@@ -48,6 +50,8 @@ class _Dataset:
 def written_out(texts: Sequence[str], reader: WordReader, start_of: Callable[[Sequence[Word]], Start]) -> list[str]:
     """Overrides that are written in full stay as they are. `start_of` is called only for a line that needs it."""
     paths, words = _take_paths([reader.word(text) for text in texts], reader)
+    if (count := sum(stage is None for stage, _ in paths)) >= _MANY_PATHS:
+        warn(f"these {count:,} paths are {count:,} datasets. If they are parts of one, quote the glob: 'shards/*.tar'.")
     words = [reader.quoted_if_needed(word) for word in words]
     start = cache(lambda: start_of(words))
     datasets = [_Dataset(word.key[1], word.key[2], None) for word in words if _is_full_path(word)]
@@ -55,17 +59,21 @@ def written_out(texts: Sequence[str], reader: WordReader, start_of: Callable[[Se
         choices = reader.paths(value)
         if not any(word.key[-1] == "config" for word in words):  # Beside that, OWNER/NAME is a Hub dataset.
             for path in choices:
-                check_exists(path, stage)
+                check_path(path, stage)
         stage = stage or _stage_of_bare_paths(words, paths, start)
-        used = [*(dataset.key for dataset in datasets), *(() if start().is_demo else start().entries or ())]
+        used = [*(dataset.key for dataset in datasets), *(() if start().demo else start().entries or ())]
         name = _unused_name(entry_name(choices[0]) if len(choices) == 1 else "data", stage, used)
         datasets.append(_Dataset(stage, name, ",".join(map(quoted, choices))))
     datasets += _other_splits(datasets, words)
 
     shared = [word for word in words if _is_shared_key(word, datasets, start)]
     written = [word for word in words if word not in shared]
-    _check_left_out(written, datasets, start)
+    _check_names(written, datasets, start)
     chosen = ["data=custom"] if _replaces_entries(bool(paths), written, start) else []
+    if shared:  # They also go to an entry that is given as one value.
+        written = list(map(_with_path_as_key, written))
+        given = [key for key in _given_datasets(written) if all(key != dataset.key for dataset in datasets)]
+        datasets += [_Dataset(stage, name, None) for _, stage, name in given]
     made = [Word("++", (*dataset.key, "path"), dataset.path) for dataset in datasets if dataset.path]
     made += _for_each_entry(shared, datasets, written)
     # Entries are mixed in the order in which they are first named, and a later override wins.
@@ -85,6 +93,8 @@ def _take_paths(words: Sequence[Word], reader: WordReader) -> tuple[list[tuple[s
             paths.append((None, value))
         elif _stage_of(word) and key[2:] in ((), ("path",)) and sets_text:
             paths.append((key[1], value))
+        elif _stage_of(word) and len(key) == 2 and isinstance(word.parsed, list):
+            raise ConfigError(f"data.{key[1]} takes one path. Give each path its own data.{key[1]}=.")
         else:
             others.append(word)
     return paths, others
@@ -165,7 +175,9 @@ def _is_shared_key(word: Word, datasets: Sequence[_Dataset], start: Callable[[],
         return False
     if not in_stage and (len(word.key) > 3 or word.value == "null" or start().entries is None):
         return False  # It may name an entry that we cannot see, such as a checkpoint's.
-    # `+data.train.images=PATH` has always added an entry of that name.
+    if in_stage and len(word.key) == 3 and isinstance(word.parsed, int | float | list):
+        return True  # No entry has such a value, so this is a key, if perhaps a misspelt one.
+    # `+data.train.images=PATH` adds an entry of that name, as in release 0.1.0.
     may_add_entry = word.prefix and not any(dataset.path for dataset in in_stage)
     return not may_add_entry and word.key[2] in _entry_keys() and word.key[:3] not in (start().entries or ())
 
@@ -174,15 +186,21 @@ def _added(words: Sequence[Word]) -> set[Key]:
     return {key[:3] for word in words if word.prefix.startswith("+") for key, _ in leaves(word.parsed, word.key)}
 
 
-def _check_left_out(words: Sequence[Word], datasets: Sequence[_Dataset], start: Callable[[], Start]) -> None:
-    """With a misspelt name in `data.test.NAME=null`, the entry that was meant would stay."""
-    for word in words if not _value_of(words, "ckpt") else ():
-        leaves_out = _stage_of(word) and len(word.key) == 3 and word.value == "null" and not word.prefix
-        if not leaves_out or not start().lacks(word.key):
-            continue
-        named = {*_given_datasets(words), *(dataset.key for dataset in datasets)}
-        if word.key not in (known := {*(start().entries or ()), *named, *_added(words)}):
-            raise unknown(f"{word.key[1]} entry", word.key[2], {key[2] for key in known if key[:-1] == word.key[:2]})
+def _check_names(words: Sequence[Word], datasets: Sequence[_Dataset], start: Callable[[], Start]) -> None:
+    """A misspelt name in `data.test.NAME=null` would keep the entry, and in `data.test.NAME.KEY` make a new one."""
+    if _value_of(words, "ckpt"):
+        return  # The checkpoint's entries are not known yet.
+    named = {*_given_datasets(words), *(dataset.key for dataset in datasets), *_added(words)}
+    has_paths = any(dataset.path for dataset in datasets)
+    for word in words:
+        stage, entry = _stage_of(word), word.key[:3]
+        leaves_out, changes = len(word.key) == 3 and word.value == "null", len(word.key) > 3 and has_paths
+        if stage and not word.prefix and (leaves_out or changes) and entry not in named and start().lacks(entry):
+            in_files = () if has_paths and start().demo else start().entries or ()
+            known = {key[2] for key in (*named, *in_files) if key[:-1] == entry[:2]}
+            raise ConfigError(
+                f"unknown {stage} entry {entry[2]!r}.{nearest(entry[2], known)}{_OF_HOLDOUT * (stage == 'val')}"
+            )
 
 
 def _for_each_entry(shared: Sequence[Word], datasets: Sequence[_Dataset], written: Sequence[Word]) -> list[Word]:
@@ -192,6 +210,8 @@ def _for_each_entry(shared: Sequence[Word], datasets: Sequence[_Dataset], writte
     for word in sorted(shared, key=lambda word: bool(_stage_of(word))):
         within = word.key[2:] if _stage_of(word) else word.key[1:]
         if within[0] not in _entry_keys() and not has_own_task:
+            if _stage_of(word):
+                raise unknown("key of an entry", within[0], _entry_keys())
             raise unknown("data option", within[0], {*_OF_THE_DATAMODULE, *_entry_keys(bool(datasets))})
         sources |= {(*dataset.key, *within): word for dataset in _reached(word, datasets, written)}
     made: list[Word] = []
@@ -213,7 +233,7 @@ def _reached(word: Word, datasets: Sequence[_Dataset], words: Sequence[Word]) ->
     if stage := _stage_of(word):
         if reached := [dataset for dataset in datasets if dataset.stage == stage]:
             return reached
-        of_holdout = " The entry that `holdout` makes has the keys of its train entry." * (stage == "val")
+        of_holdout = _OF_HOLDOUT * (stage == "val")
         raise ConfigError(
             f"data.{stage}.{word.key[2]} is for the {stage} paths, and this command has none. Give one with "
             f"data.{stage}=PATH, or name an entry, as in data.{stage}.NAME.{word.key[2]}={word.value}.{of_holdout}"
@@ -236,21 +256,33 @@ def _reached(word: Word, datasets: Sequence[_Dataset], words: Sequence[Word]) ->
 
 
 def _given_datasets(words: Sequence[Word]) -> Iterator[Key]:
-    """The entries to which a word without a prefix gives a path: in full, as their value, or within a mapping."""
+    """The entries to which a word gives a path: in full, as their value, or within a mapping."""
     for word in words:
-        for key, value in leaves(word.parsed, word.key) if _stage_of(word) and not word.prefix else ():
-            if key[3:] == ("path",) or (len(key) == 3 and isinstance(value, str) and may_be_path(value)):
-                yield key[:3]
+        if _stage_of(word) and word.prefix != "~":
+            for key, value in leaves(word.parsed, word.key):
+                if key[3:] == ("path",) or _is_path_as_value(key, value):
+                    yield key[:3]
+
+
+def _is_path_as_value(key: Key, value: object) -> bool:
+    """As in `data.train.NAME=PATH`."""
+    return len(key) == 3 and isinstance(value, str) and may_be_path(value)
+
+
+def _with_path_as_key(word: Word) -> Word:
+    is_value = _stage_of(word) and word.prefix != "~" and _is_path_as_value(word.key, word.parsed)
+    return Word(word.prefix, (*word.key, "path"), word.value) if is_value else word
 
 
 def _replaces_entries(has_paths: bool, written: Sequence[Word], start: Callable[[], Start]) -> bool:
     """Whether the line's datasets take the place of the demo, and so also of a checkpoint's entries."""
     if any(word.key == ("data",) for word in written):
         return False
-    # Beside `ckpt`, a path in full moves one of the checkpoint's entries.
-    given = [] if _value_of(written, "ckpt") else list(_given_datasets(written))
-    given = [entry for entry in given if entry not in _added(written)]
-    if not (has_paths or given) or not start().is_demo:
+    given = [entry for entry in _given_datasets(written) if entry not in _added(written)]
+    if not (has_paths or given) or not start().demo:
+        return False
+    # The checkpoint's entries outrank the default demo, though not an experiment's. A path in full moves one of them.
+    if not has_paths and _value_of(written, "ckpt") and start().demo == "demo":
         return False
     if has_paths or any(map(start().lacks, given)):
         return True

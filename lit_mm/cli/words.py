@@ -93,14 +93,19 @@ class WordReader:
         return [value[1:-1] if re.fullmatch(r"'.*'|\".*\"", value) else value]
 
     def quoted_if_needed(self, word: Word) -> Word:
-        """A path or a prompt may hold characters that Hydra's grammar refuses, or takes for a sweep."""
+        """A path or a prompt may hold characters that Hydra's grammar refuses, or takes for a sweep or a number."""
         value = word.value
-        if not word.key or word.key[-1] not in _TEXT_KEYS or not value or value[0] in "'\"[{" or "${" in value:
+        if not word.key or word.key[-1] not in _TEXT_KEYS or not value or "${" in value:
             return word
+        is_prose = word.key[-1] in ("prompt", "instruction")
         if word.override is None:
-            return Word(word.prefix, word.key, quoted(value))
-        is_one = _is_on_disk(value) or (word.key[-1] in ("prompt", "instruction", "run_dir") and not self.multirun)
-        return Word(word.prefix, word.key, quoted(value)) if word.sweeps and is_one else word
+            is_text = is_prose or _is_on_disk(value) or value[0] not in "'\"[{"
+        elif word.sweeps:
+            is_one = _is_on_disk(value) or ((is_prose or word.key[-1] == "run_dir") and not self.multirun)
+            is_text = is_one and value[0] not in "'\"[{"
+        else:
+            is_text = type(word.parsed) in (int, float) and word.key[-1] != "exclude"
+        return Word(word.prefix, word.key, quoted(value)) if is_text else word
 
 
 def may_be_path(value: str | None) -> bool:
@@ -118,8 +123,10 @@ def _is_on_disk(path: str) -> bool:
     return os.path.lexists(path) or ("*" in path and next(glob.iglob(path), None) is not None)
 
 
-def check_exists(path: str, stage: str | None) -> None:
+def check_path(path: str, stage: str | None) -> None:
     """Before the slow imports. Globs, URLs and places inside a zip file are left to their readers."""
+    if path.endswith(".ckpt"):
+        raise ConfigError(f"{path!r} is a checkpoint, and not a dataset. Put ckpt= or init_from= in front of it.")
     local = Path(os.path.expanduser(path))
     if path and (_is_on_disk(path) or re.search(r"://|[*?\[{]", path) or any(map(os.path.isfile, local.parents))):
         return

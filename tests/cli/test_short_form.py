@@ -67,7 +67,18 @@ A, B, CELLS = {"path": "a.csv"}, {"path": "b.csv"}, {"path": "cells"}
             {"train.cells": {**CELLS, "split": "train"}, "val.cells": {**CELLS, "split": "val"}},
         ),
         ("mode=test data.test.mine.path=a.csv", {"test.mine": A}),
+        ("experiment=fewshot_base data.train.mine.path=a.csv ckpt=last.ckpt", {"train.mine": A}),
         ("data.train.mine=a.csv", {"train.mine": "a.csv"}),
+        (
+            "a.csv data.train.x=b.csv +data.val.y={path:cells,limit:1} data.test.z={path:cells} data.limit=2",
+            {
+                "train.a": {**A, "limit": 2},
+                "train.x": {**B, "limit": 2},
+                "val.y": {**CELLS, "limit": 1},
+                "test.z": {**CELLS, "limit": 2},
+            },
+        ),
+        ("a.csv data.images=2017", {"train.a": {**A, "images": "2017"}}),
         ("data.train={mine:{path:a.csv}}", {"train.mine": A}),
         ("data=custom +data.train.x=a.csv +data.train.images=b.csv", {"train.x": "a.csv", "train.images": "b.csv"}),
     ],
@@ -108,6 +119,16 @@ def test_a_prompt_and_a_path_need_only_the_shells_quotes():
     assert (settings["run_dir"], settings["ckpt"]) == ("a, b", "epoch=1-step=2.ckpt")
 
 
+@pytest.mark.parametrize("prompt", ["2024", "[Image] What?", '"Stop" means what?', "{label}: find it"])
+def test_a_prompt_is_text_however_it_starts(prompt):
+    assert entries("cells", f"data.prompt={prompt}") == {"train.cells": {**CELLS, "prompt": prompt}}
+
+
+def test_a_glob_that_the_shell_expanded_gets_a_warning():
+    with pytest.warns(LitMMWarning, match="10 paths are 10 datasets.*quote the glob"):
+        overrides_of(["a.csv"] * 10, None)
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -129,6 +150,8 @@ def test_a_path_joins_the_entries_of_the_users_own_files():
     assert entries("a.csv", "data=mine") == {"train.b": B, "train.a": A}
     assert entries("a.csv", "experiment=own") == {"train.b": B, "test.a": A}
     assert entries("a.csv", "experiment=rates") == {"train.a": A}
+    write("conf/experiment/scored.yaml", "# @package _global_\ndata: {val: {b: {path: b.csv}}}")
+    assert entries("a.csv", "experiment=scored", "data.val.b.limit=2") == {"train.a": A, "val.b": {**B, "limit": 2}}
 
 
 def test_a_path_or_a_key_is_not_mistaken_for_an_entry_of_the_users_file():
@@ -166,6 +189,14 @@ def test_a_name_of_the_demos_keeps_the_demo_and_says_so():
         ("data.train.captoins=null", "Did you mean 'captions'"),
         ("a.csv holdout=0.1", "Write data.holdout=VALUE"),
         ("a.csv max_steps=5", "Write trainer.max_steps=VALUE"),
+        ("a.csv epochs=3", "Did you mean trainer.max_epochs"),
+        ("a.csv experimnt=x", "Did you mean experiment"),
+        ("a.csv model=owner/name", "model=hf model.name=owner/name"),
+        ("run/last.ckpt mode=test", "Put ckpt= or init_from="),
+        ("a.csv data.test=[a.csv,b.csv]", "Give each path its own data.test="),
+        ("cells data.train.cell.limit=2", "Did you mean 'cells'? Choose from: cells."),
+        ("a.csv data.holdout=2 data.val.a.limit=1", "has the keys of its train entry"),
+        ("a.csv data.train.limt=2", "Did you mean 'limit'"),
         ("data=demmo", "Did you mean 'demo'"),
         ("data.holdout=0.1", "data.train.NAME.holdout=0.1"),
         ("a.csv data.holdot=0.1", "Did you mean 'holdout'"),

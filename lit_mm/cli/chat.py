@@ -37,7 +37,7 @@ def main() -> None:
         "chat",
         __doc__,
         "runs/mine/checkpoints/best.ckpt --image photo.jpg",
-        "runs/mine/checkpoints/best.ckpt --image photo.jpg --ask 'What is it?'",
+        "runs/mine/checkpoints/best.ckpt --image a.jpg --ask 'What is it?'",
     )
     parser.add_argument("checkpoint", help="a .ckpt file in a run's checkpoints/ folder")
     parser.add_argument("--image", metavar="FILE", help="the image that the conversation is about; default: none")

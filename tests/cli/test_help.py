@@ -41,8 +41,9 @@ def test_the_help_of_train_fits_one_screen_above_the_prompt_and_shows_every_exam
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_commands_help_has_an_example(name, monkeypatch):
-    assert f"\n  lit-mm {name} " in help_of(name, monkeypatch)
+def test_each_commands_help_has_an_example_that_fits_a_line(name, monkeypatch):
+    examples = re.findall(rf"(?m)^  lit-mm {name} .*", help_of(name, monkeypatch))
+    assert examples and max(map(len, examples)) <= 80
 
 
 @pytest.mark.slow

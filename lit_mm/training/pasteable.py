@@ -20,6 +20,12 @@ def command_line(*words: str) -> str:
     """`lit-mm WORDS`. After `make train`, the program is in an environment that is not on the PATH."""
     own, found = Path(sys.executable).with_name("lit-mm"), shutil.which("lit-mm")
     if found and (not own.is_file() or own.samefile(found)):
-        return shlex.join(["lit-mm", *words])
-    program = [short_path(own)] if own.is_file() else [short_path(sys.executable), "-m", "lit_mm"]
-    return shlex.join([*program, *words])
+        program = ["lit-mm"]
+    else:
+        program = [short_path(own)] if own.is_file() else [short_path(sys.executable), "-m", "lit_mm"]
+    return " ".join(map(_quoted, [*program, *words]))
+
+
+def _quoted(word: str) -> str:
+    """`shlex` takes five characters for each apostrophe, and Hydra's values have many."""
+    return f'"{word}"' if "'" in word and not set(word) & set('"$`\\!') else shlex.quote(word)

@@ -98,9 +98,10 @@ def _headline(scores: Scores, entry: OpenEntry, settings: Settings) -> str:
 def _next_commands(pipeline: Pipeline, settings: Settings, checkpoint: str) -> Iterator[tuple[str, list[str]]]:
     folder, weights = Path(settings["run_dir"]), short_path(checkpoint)
     trust = ["--trust"] if _names_own_classes(settings) else []
-    if pipeline.entries["val"] or pipeline.entries["test"]:
+    can_review = (folder / "checkpoints" / "last.ckpt").is_file()  # A resume with no step left saves none.
+    if can_review and (pipeline.entries["val"] or pipeline.entries["test"]):
         yield "See the worst answers", ["review", short_path(folder), *trust]
-    else:
+    elif can_review:
         entry = f"train.{next(iter(pipeline.entries['train']))}"
         yield "Find labels that may be wrong", ["review", short_path(folder), "--entry", entry, *trust]
     yield "Ask the model", ["chat", weights, *_chat_flags(pipeline), *trust]

@@ -95,7 +95,8 @@ def test_a_run_names_an_earlier_best_score_and_has_chat_frame_a_page_as_it_did(t
     show_summary(results, pipeline, settings, "best.ckpt", 1.5)
     printed = capsys.readouterr().out
     assert "best.ckpt is from an earlier validation, whose val/loss was 1.500." in printed
-    assert offered(printed)[1][-2:] == ["--task", "ocr"]
+    chat, _export = offered(printed)  # The folder has no checkpoint to review.
+    assert chat[-2:] == ["--task", "ocr"]
     show_summary(results, pipeline, settings, "best.ckpt", 2.0)
     assert "earlier validation" not in capsys.readouterr().out
 

@@ -207,7 +207,7 @@ def test_settings_that_need_a_val_entry_are_named_without_one(tmp_path):
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("sed=1", "+sed=1"),
+        ("sed=1", "Did you mean seed? To add a key of your own, write +sed="),
         ("+seed=1", "already at 'seed'"),
         ("seed=(", "cannot read `seed=(`"),
         ("seed=1,2", "--multirun"),

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -24,6 +25,10 @@ class Stopped(SystemExit):
 class _Requests:
     received: list[int] = field(default_factory=list)
     deferred: bool = False
+    notice: Callable[[int], None] | None = None
+    """Until it has been given."""
+    giving_notice: threading.Lock = field(default_factory=threading.Lock)
+    watched: bool = False
 
 
 _requests = _Requests()
@@ -34,15 +39,60 @@ def received() -> list[int]:
     return list(_requests.received)
 
 
-def defer() -> None:
-    """From now on a signal is only noted. The caller looks at `received`, and raises `Stopped` when it is ready."""
-    _requests.deferred = True
+def defer(notice: Callable[[int], None] | None = None) -> None:
+    """From now on a signal is only noted. The caller looks at `received`, and raises `Stopped` when it is ready.
+
+    `notice` is called with the first signal as it arrives. That happens outside the handler, so it may print.
+    """
+    _requests.deferred, _requests.notice = True, notice
+
+
+def give_notice(number: int) -> None:
+    """When this returns, the notice has been given, and only once."""
+    with _requests.giving_notice:
+        notice, _requests.notice = _requests.notice, None
+        if notice:
+            notice(number)
 
 
 def stop_deferring() -> None:
-    _requests.deferred = False
+    _requests.deferred, _requests.notice = False, None
     if _requests.received:
         raise Stopped(_requests.received[0])
+
+
+@contextmanager
+def _watching() -> Iterator[None]:
+    """Give notice from a thread. A handler would wait for the backward pass, and might break into another write."""
+    reader, writer = socket.socketpair()
+
+    def watch() -> None:
+        while number := reader.recv(1)[0]:
+            if number in STOP_SIGNALS:
+                give_notice(number)
+
+    with reader, writer:
+        writer.setblocking(False)
+        watcher = threading.Thread(target=watch, name="notice of a signal", daemon=True)
+        watcher.start()
+        earlier, _requests.watched = signal.set_wakeup_fd(writer.fileno()), True
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
+            _requests.watched = False
+            writer.send(b"\0")
+            watcher.join()
+
+
+def _leave_the_watch() -> None:
+    """Else the SIGTERM that ends a forked worker would look like the run's own."""
+    if _requests.watched:
+        signal.set_wakeup_fd(-1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_watch)
 
 
 @contextmanager
@@ -61,7 +111,8 @@ def stopping_on_signals(second_interrupt_kills: bool = True) -> Iterator[None]:
     handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
     earlier = {number: signal.signal(number, note) for number in handled}
     try:
-        yield
+        with _watching() if handled else nullcontext():
+            yield
     except Stopped as stop:
         for number in dict.fromkeys([stop.number, *_requests.received]):
             if callable(handler := earlier.get(number)) and handler is not signal.default_int_handler:
@@ -71,7 +122,7 @@ def stopping_on_signals(second_interrupt_kills: bool = True) -> Iterator[None]:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _requests.received.clear()
-        _requests.deferred = False
+        _requests.deferred, _requests.notice = False, None
 
 
 def end_with(parent: int) -> None:

@@ -49,7 +49,7 @@ class SaveLast(Checkpoint):
             self._validation_due = False
         elif self._same_limits and _stopped_early(trainer):
             trainer.should_stop = True
-        signals.defer()
+        signals.defer(_show_notice if trainer.is_global_zero else None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         signals.stop_deferring()
@@ -86,8 +86,9 @@ class SaveLast(Checkpoint):
     def _stop_if_signalled(self, trainer: Trainer) -> None:
         if not (number := largest(next(iter(signals.received()), 0))):
             return
+        signals.give_notice(number)
         if trainer.is_global_zero:
-            show(f"Saving {self.path}" + ("; a second Ctrl-C ends at once." if number == signal.SIGINT else ""))
+            show(f"Saving {self.path}")
         trainer.save_checkpoint(self.path, weights_only=False)
         if trainer.is_global_zero:
             show(f"Stopped by {signal.Signals(number).name} after step {self._step}.")
@@ -107,6 +108,11 @@ class SaveLast(Checkpoint):
             # Else Lightning would see no step left, and never call `on_train_start`.
             self._reached_max_steps = trainer.max_steps
             trainer.fit_loop.epoch_loop.max_steps += 1
+
+
+def _show_notice(number: int) -> None:
+    caution = " A second Ctrl-C ends the run without saving." if number == signal.SIGINT else ""
+    show(f"Got {signal.Signals(number).name}: finishing the step, then saving.{caution}")
 
 
 def _nothing() -> None:

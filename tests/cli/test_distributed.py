@@ -152,6 +152,7 @@ def test_ctrl_c_to_every_process_saves_a_checkpoint_that_resumes_exactly_on_fewe
     said = finished(run)
     assert "Stopped by SIGINT after step" in said and "Traceback" not in said and run.returncode == 130, said
     last = tmp_path / "run/checkpoints/last.ckpt"
+    assert said.count("Got SIGINT") == 1, said
     assert said.count("To resume:") == 1 and "trainer=ddp" in said.partition("To resume:")[2], said
     assert 25 <= torch.load(last)["global_step"] < 60
     resumed = train(tmp_path / "run", *options, "data.batch_size=2", f"ckpt={last}")

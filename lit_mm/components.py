@@ -3,9 +3,10 @@
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime
 from typing import Any, NamedTuple
 
-from lit_mm.errors import ConfigError, LitMMError, unknown
+from lit_mm.errors import ConfigError, LitMMError, nearest, unknown
 
 Registry = Mapping[str, Callable[..., Any]]
 Spec = str | Mapping[str, Any] | object
@@ -40,6 +41,12 @@ def is_ours(name: str, registry: Registry) -> bool:
 
 def is_built(spec: Spec) -> bool:
     return not isinstance(spec, str | Mapping | type)
+
+
+def check_spec(name: str, spec: Spec, registry: Registry) -> None:
+    """Refuse a plain value, which would be taken for a component that is already built."""
+    if spec is None or type(spec) in (bool, int, float, list, tuple, set, date, datetime):
+        raise ConfigError(f"{name} must be a name, or a mapping with a `name`, not {spec!r}.{nearest(spec, registry)}")
 
 
 def factory_of(spec: Spec, registry: Registry, kind: str) -> Any:

@@ -1,6 +1,7 @@
 """Errors and warnings for faults that the user can fix. The command line prints them without a traceback."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -55,7 +56,10 @@ class LitMMWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LitMMWarning, stacklevel=2)
+    """The warning names the caller's module in place of its file, so that Python prints no line of our source."""
+    caller = sys._getframe(1)
+    module, shown = caller.f_globals["__name__"], caller.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, LitMMWarning, module, caller.f_lineno, module, shown)
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
@@ -80,6 +84,12 @@ def check_choice(kind: str, name: object, known: Collection[str]) -> None:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be true or false, not {value!r}.")
+
+
+def check_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        fix = "Give a single one." if isinstance(value, Collection) else "Put it in quotes."
+        raise ConfigError(f"{name} must be a text, not {value!r}. {fix}")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -32,6 +32,7 @@ def build_metrics(specs: Sequence[components.Spec], novel: Sequence[str] = ()) -
     """New metrics, by their short names. Those that score the `novel` categories apart are told which they are."""
     named = {}
     for spec in specs:
+        components.check_spec("each of `metrics`", spec, METRICS)
         metric = components.build(spec, METRICS, "metric", novel=novel)
         named[components.name_of(spec).rpartition(".")[2]] = metric.clone() if components.is_built(spec) else metric
     return MetricCollection(named, compute_groups=False)

@@ -3,13 +3,13 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 from lit_mm import components
 from lit_mm.components import Spec
-from lit_mm.errors import ConfigError, check_count, check_positive, located, unknown
+from lit_mm.errors import ConfigError, check_count, check_positive, check_text, located, unknown
 from lit_mm.models.generation import check_generation
 from lit_mm.pipeline.exclusions import Exclude
 from lit_mm.sources.box_formats import BoxFormatSpec
@@ -93,6 +93,18 @@ class Entry:
         for name in ("limit", "max_new_tokens", "max_tiles"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        if not isinstance(self.images, os.PathLike | None):
+            check_text("images", self.images)
+        if self.prompt:
+            check_text("prompt", self.prompt)
+        for name, value in (("group_by", self.group_by), ("report_by", self.report_by or None)):
+            if isinstance(value, Collection):  # A number may name a field.
+                check_text(name, value)
+        for name, registry in (("format", FORMATS), ("task", TASKS)):
+            if getattr(self, name):
+                components.check_spec(name, getattr(self, name), registry)
+        if not isinstance(self.task_options, Mapping):
+            raise ConfigError(f"task_options must map the task's options to values, not {self.task_options!r}.")
         if self.holdout is not None and self.holdout >= 1:
             check_count("holdout, unless it is a share below 1,", self.holdout)
         if not isinstance(self.exclude, str | os.PathLike | list | tuple | None):

@@ -1,6 +1,6 @@
 """Give each opened dataset its task and the producer of its batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
@@ -101,10 +101,18 @@ def _build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], referenc
             raise unknown("prompt_list", prompt_list, prompts)
         offered["prompts"] = prompts[prompt_list]
     options = {**config.task_options, **components.options_of(spec)}
-    for category in components.plain(options.get("categories", ())) if dataset.categories else ():
-        if category not in dataset.categories:
-            raise unknown("category", category, dataset.categories)
+    if "categories" in options and (dataset.categories or factory in TASKS.values()):
+        _check_categories(options["categories"], dataset.categories)
     return components.construct(factory, options, f"{name} task", offered)
+
+
+def _check_categories(given: Any, known: Sequence[str]) -> None:
+    is_a_word = isinstance(given, str) and len(given) > 1
+    if is_a_word or not isinstance(given, Iterable) or not all(isinstance(name, str) for name in given):
+        raise ConfigError(f"categories must be a list of texts, as in [cat, '7'], not {given!r}.")
+    for category in given if known else ():
+        if category not in known:
+            raise unknown("category", category, known)
 
 
 def _setup(dataset: Dataset, task: object, options: Options, references: components.Lazy) -> EntrySetup:

@@ -23,7 +23,7 @@ class Ignore:
     def __init__(self, patterns: str | Iterable[str] | None = None) -> None:
         if isinstance(patterns, str):
             patterns = [patterns]
-        if isinstance(patterns, Mapping | bool | int | float):
+        if isinstance(patterns, Mapping) or not isinstance(patterns, Iterable | None):
             raise ConfigError(f"ignore must list fields and files, as in [area, '*.xml'], not {patterns!r}.")
         self.patterns = tuple(sorted({str(pattern).replace("\\", "/") for pattern in patterns or ()}))
         self.matched: set[str] = set()

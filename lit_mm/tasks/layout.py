@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import ClassVar
 
+import numpy as np
 from numpy.random import Generator
 
-from lit_mm.errors import check_choice, check_count
+from lit_mm.errors import ConfigError, check_choice, check_count
 from lit_mm.fewshot.references import Reference, ReferenceTable
 from lit_mm.samples import Object, Sample
 from lit_mm.seeding import pick
@@ -44,6 +46,10 @@ class Layout:
         check_choice("fit", self.fit, ("stretch", "pad", "crop"))
         for name in ("size", "instance_size", *(["max_objects"] if self.max_objects is not None else [])):
             check_count(name, getattr(self, name))
+        for name in ("mean", "std"):
+            values = np.array(getattr(self, name), dtype=object)
+            if values.shape not in ((), (1,), (3,)) or not all(isinstance(value, Real) for value in values.flat):
+                raise ConfigError(f"{name} must be a number, or a list of three, not {getattr(self, name)!r}.")
 
     def caption(self, sample: Sample, shown: Sequence[Object], rng: Generator) -> str:
         """One of the sample's own, else one that counts the objects in view."""

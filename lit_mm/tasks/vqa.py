@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Part, Picture, assistant, picture_of, user
-from lit_mm.errors import BadSample, check_flag
+from lit_mm.errors import BadSample, check_flag, check_text
 from lit_mm.samples import Sample
 from lit_mm.tasks.choices import are_listed_in, are_only_letters, is_sequence, may_shuffle
 
@@ -35,6 +35,7 @@ class Vqa:
     metrics: ClassVar = ("accuracy",)
 
     def __post_init__(self) -> None:
+        check_text("instruction", self.instruction)
         check_flag("shuffle_options", self.shuffle_options)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:

@@ -83,6 +83,8 @@ class Augmentation:
             check_choice("augment key", key, ("geometry", "photometric"))
             if isinstance(steps, str) or not isinstance(steps, Sequence):
                 raise ConfigError(f"augment.{key} must be a list of steps, not {steps!r}.")
+            for step in steps:
+                components.check_spec(f"each step of augment.{key}", step, STEPS if key == "geometry" else PHOTOMETRIC)
         geometry = tuple(
             components.build(step, STEPS, "geometry step", **offered) for step in chains.get("geometry", ())
         )

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from lit_mm.errors import ConfigError, located, warn
+from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.spec import ModelSpec
 from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said
 from lit_mm.training.adapter import Adapter, adapter_of, check_has_adapter
@@ -77,12 +78,14 @@ def _shared(values: Iterable[Value], default: Value) -> Value:
 class _Inputs:
     """Splits what training did to an input into the processor's settings, the card's lines, and gaps."""
 
-    def __init__(self, restored: Restored) -> None:
-        self._format, self._family = restored.chat_format, restored.chat_format.family
-        lessons, family = restored.lessons, self._family
+    def __init__(
+        self, chat_format: ChatFormat, lessons: Mapping[str, Lesson], max_tiles: int | None, recipe: Any = None
+    ) -> None:
+        family = chat_format.family
+        self._format, self._family = chat_format, family
         self.processor = _llava_processor(family) if isinstance(family, ModelSpec) else family.processor
-        self.processor = self.processor or restored.recipe.processor
-        self.serving = family.serving(_shared((one.max_tiles for one in lessons.values()), restored.data["max_tiles"]))
+        self.processor = self.processor or recipe.processor
+        self.serving = family.serving(_shared((one.max_tiles for one in lessons.values()), max_tiles))
         self.template = self._template(_shared((one.template for one in lessons.values()), None))
         self.template_files: dict[str, str] = {}
         self.in_card: list[str] = []
@@ -141,12 +144,15 @@ class _Inputs:
             usage.options["do_resize"] = False
         self.in_card.append(f"the padding of {lesson.task}")
 
-    def save(self, folder: Path, base: AdapterBase | None) -> None:
+    def save_processor(self, folder: Path) -> None:
         processor = copy.deepcopy(self.processor)  # The family goes on reading its own.
         processor.chat_template = _source(self.template)
         for key, value in (self.serving.settings or {}).items():
             setattr(processor.image_processor, key, value)
         processor.save_pretrained(folder)
+
+    def save(self, folder: Path, base: AdapterBase | None) -> None:
+        self.save_processor(folder)
         fill = tuple(int(255 * value) for value in self._family.layout.mean)
         plan = next((self._family.serving(one.max_tiles).plan for one in self.usages.values() if one.planned), "")
         card = model_card(self.usages, plan, fill, self.gaps, base)
@@ -160,9 +166,21 @@ def _plain(setting: Any) -> object:
     return {key: value for key, value in vars(setting).items() if value} if is_dataclass(setting) else setting
 
 
+def save_processor(chat_format: ChatFormat, lessons: Mapping[str, Lesson], max_tiles: int | None, folder: Path) -> None:
+    """An export's processor, without the README that makes up for what it cannot express."""
+    inputs = _Inputs(chat_format, lessons, max_tiles)
+    inputs.save_processor(folder)
+    if inputs.in_card:
+        missing = ", ".join(dict.fromkeys(inputs.in_card))
+        warn(f"the saved processor cannot express {missing}. `PipelineTrainer.predict` uses training's own code.")
+    for gap in inputs.gaps:
+        warn(f"the saved processor differs from training on {gap} `PipelineTrainer.predict` uses training's own code.")
+
+
 def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None) -> None:
     """With an `adapter`, that is saved in place of the model."""
-    inputs, chat_format = _Inputs(restored), restored.chat_format
+    chat_format = restored.chat_format
+    inputs = _Inputs(chat_format, restored.lessons, restored.data["max_tiles"], restored.recipe)
     templates = None, *(lesson.template for lesson in restored.lessons.values())
     stops = dict.fromkeys(stop for template in templates for stop in chat_format.stop_ids(template))
     restored.model.generation_config.update(eos_token_id=list(stops), pad_token_id=chat_format.pad_id)

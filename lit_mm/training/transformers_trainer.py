@@ -14,11 +14,13 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, PredictionOutput, TrainOutput, get_last_checkpoint
 
 from lit_mm.batches.batch import Batch
-from lit_mm.errors import ConfigError, check_choice, located
+from lit_mm.errors import ConfigError, check_choice, located, warn
+from lit_mm.families.spec import ModelSpec
 from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
 from lit_mm.training.evaluation import Evaluation, mean_loss
+from lit_mm.training.lessons import lesson_of
 from lit_mm.training.sample_losses import SampleLosses, trainable
 from lit_mm.training.scoring import Outcome, in_order
 from lit_mm.training.transformers_arguments import agreeing_with
@@ -129,6 +131,24 @@ class PipelineTrainer(Trainer):
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         predictions = {name: {item.target.key: item.prediction for item in found} for name, found in outcomes.items()}
         return PredictionOutput(predictions, None, metrics)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Also save the pipeline's processor, as `lit-mm export` does, unless a `processing_class` was given."""
+        from lit_mm.training.export import save_processor  # It imports Lightning, which training here does without.
+
+        super().save_model(output_dir, _internal_call)
+        if _internal_call or self.processing_class is not None or not self.args.should_save:
+            return
+        pipeline, family = self.pipeline, self.pipeline.chat_format.family
+        is_llava = getattr(getattr(self.model, "config", None), "model_type", None) == "llava"
+        if family.processor is None and not (isinstance(family, ModelSpec) and is_llava):
+            return
+        lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
+        folder = Path(output_dir or self.args.output_dir)
+        try:
+            save_processor(pipeline.chat_format, lessons, pipeline.options.max_tiles, folder)
+        except ConfigError as error:
+            warn(f"the model was saved without a processor: {error}")
 
     def _save_checkpoint(self, model: Any, trial: Any, *more: Any, **options: Any) -> None:
         """Our state goes first, as the Trainer ends by uploading the folder and deleting older ones."""

@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import LlavaForConditionalGeneration, TrainerCallback, TrainingArguments
+from transformers import AutoProcessor, LlavaForConditionalGeneration, TrainerCallback, TrainingArguments
 
 from examples import lightning_loop, plain_loop, transformers_trainer
 from lit_mm import Batch, Pipeline, PipelineTrainer
@@ -203,6 +203,18 @@ def test_a_checkpoint_loads_with_from_pretrained_and_weights_that_fit_nowhere_ar
     del smaller.get_decoder().layers[1]
     with pytest.raises(ConfigError, match="no place for 9 of the checkpoint's weights"):
         trainer_of(pipeline_of(entry), tmp_path, smaller, max_steps=2).train(checkpoint)
+
+
+def test_a_saved_model_has_the_processor_that_gives_the_prompt_of_training(entry, tmp_path):
+    pipeline, folder = pipeline_of({**entry, "prompt": "What?"}, template="vicuna_v1.1", batch_size=1), tmp_path / "a"
+    trainer_of(pipeline, tmp_path).save_model(str(folder))
+    asked = [{"type": "image", "path": str(tmp_path / "captions/captions0.png")}, {"type": "text", "text": "What?"}]
+    (ids,) = AutoProcessor.from_pretrained(folder).apply_chat_template(
+        [{"role": "user", "content": asked}], add_generation_prompt=True, tokenize=True, return_dict=True
+    )["input_ids"]
+    assert next(iter(pipeline.train_loader())).input_ids[0, : len(ids)].tolist() == list(ids)
+    with pytest.warns(LitMMWarning, match="the saved processor .* max_tiles=4"):
+        trainer_of(pipeline_of(entry, max_tiles=4), tmp_path).save_model()
 
 
 def few_shot_pipeline(folder, seed):

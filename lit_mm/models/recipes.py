@@ -1,10 +1,11 @@
 """Recipes give a model's processor cheaply, so that the data can be checked before any weights load."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -206,6 +207,11 @@ def _for_text(attention: str | None) -> dict[str, Any]:
     return {"attn_implementation": {"text_config": attention}} if attention else {}
 
 
+def _is_worth_reading(record: logging.LogRecord) -> bool:
+    """The notice on how added tokens start out names an argument of ours, and is untrue once a checkpoint is loaded."""
+    return "mean_resizing" not in record.getMessage()
+
+
 def fit_vocabulary(model: Any, tokenizer: Any) -> Any:
     """Make room for tokens that were added for the image or for boxes."""
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
@@ -214,6 +220,7 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> Any:
             stored = weight.data
             weight.data = stored.float()  # In 16 bits the new rows would all round to the same values.
             release_pages(stored)
+        logging.getLogger("transformers.modeling_utils").addFilter(_is_worth_reading)
         model.resize_token_embeddings(len(tokenizer), mean_resizing=pretrained)
         model.has_new_tokens = True
     return model
@@ -234,6 +241,7 @@ def _without_idle_weights(model: Any, side: int, mapped: bool = False) -> Any:
 
 
 RECIPES = {"tiny": Tiny, "pretrained": Pretrained, "composed": Composed}
+_PRESETS = {"model=tiny": Tiny, "model=hf": Pretrained, "model=composed": Composed}
 
 
 def processor_of(recipe: Recipe) -> WithConfig:
@@ -249,6 +257,9 @@ def recipe_of(settings: Mapping[str, Any]) -> tuple[Recipe, Tuning]:
         tuning = components.construct(
             Tuning, {key: values.pop(key) for key in TUNING_KEYS if key in values}, "model", {}
         )
-        return components.construct(
-            components.factory_of(kind, RECIPES, "model kind"), values, f"{kind} model", {}
-        ), tuning
+        factory = components.factory_of(kind, RECIPES, "model kind")
+        for key in values if factory in RECIPES.values() else ():
+            owners = {preset: own for preset, own in _PRESETS.items() if key in (item.name for item in fields(own))}
+            if owners and factory not in owners.values():
+                raise ConfigError(f"the {kind} model has no option {key!r}. Use {' or '.join(owners)}, or remove it.")
+        return components.construct(factory, values, f"{kind} model", {}), tuning

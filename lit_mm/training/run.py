@@ -102,11 +102,6 @@ def _check_tokens(settings: Settings, earlier: Keywords, data: MultimodalDataMod
         )
 
 
-def _is_worth_reading(record: logging.LogRecord) -> bool:
-    """The notice on how added tokens start out tells the user to change an argument that is ours."""
-    return "mean_resizing" not in record.getMessage()
-
-
 def run(settings: Settings) -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
@@ -114,7 +109,6 @@ def run(settings: Settings) -> None:
         warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    logging.getLogger("transformers.modeling_utils").addFilter(_is_worth_reading)
     # peft imports bitsandbytes for any adapter, which then reports the 4-bit kernels that it lacks.
     quantizes = settings["model"].get("quantize")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.NOTSET if quantizes else logging.ERROR)

@@ -53,12 +53,18 @@ def show_summary(
         if troubles := [text.format(scores[name]) for name, text in _TROUBLES.items() if scores.get(name)]:
             show(f"{entry.dataset.label}: {'; '.join(troubles)}.")
     folder = Path(settings["run_dir"])
-    answers = ", and predictions/ each answer" if scored and (folder / "predictions").is_dir() else ""
-    show(f"The run is in {short_path(folder)}\nThere, metrics.json has every score{answers}.")
+    show(f"The run is in {short_path(folder)}\nThere, {_contents(folder, scored)}.")
     if settings["mode"] == "fit" and checkpoint:
         show("\nWhat to run next:")
         for purpose, words in _next_commands(pipeline, settings, checkpoint):
             show(f"  # {purpose}\n  {command_line(*words)}")
+
+
+def _contents(folder: Path, scored: list[OpenEntry]) -> str:
+    has_answers = bool(scored) and (folder / "predictions").is_dir()
+    if any(entry.dataset.stage != "predict" for entry in scored):
+        return "metrics.json has every score" + ", and predictions/ each answer" * has_answers
+    return "predictions/ has each answer" if has_answers else "metrics.json has these figures"
 
 
 def _scores(results: Scores, entry: OpenEntry, stage: str | None = None) -> Scores:

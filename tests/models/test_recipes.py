@@ -1,9 +1,12 @@
+import logging
+
 import pytest
 import torch
 
+from lit_mm.errors import ConfigError
 from lit_mm.families.family import WeightParts
 from lit_mm.families.tiny import tiny_tokenizer
-from lit_mm.models.recipes import Composed, Tiny
+from lit_mm.models.recipes import Composed, Tiny, fit_vocabulary, recipe_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.seeding import stable_hash
 from lit_mm.training.module import VisionLanguageModule
@@ -56,3 +59,23 @@ def test_our_loss_and_gradients_are_the_models_own(tmp_path, checkpointing):
     torch.testing.assert_close(
         torch.autograd.grad(losses.sum() / tokens.sum(), weight), torch.autograd.grad(own, weight)
     )
+
+
+def test_room_for_new_tokens_is_made_without_transformers_notice(caplog, monkeypatch):
+    logger = logging.getLogger("transformers.modeling_utils")
+    monkeypatch.setattr(logger, "filters", [])
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    logger.warning_once.cache_clear()
+    model = Tiny().build()
+    model.config.name_or_path, size = "pretrained", model.get_input_embeddings().num_embeddings + 1
+    assert fit_vocabulary(model, range(size)).get_input_embeddings().num_embeddings == size
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "fix"),
+    [("tiny", "name", "model=hf"), ("pretrained", "vision", "model=composed"), ("composed", "width", "model=tiny")],
+)
+def test_an_option_of_another_kind_of_model_names_that_kind(kind, key, fix):
+    with pytest.raises(ConfigError, match=f"no option '{key}'. Use {fix},"):
+        recipe_of({"kind": kind, key: "X"})

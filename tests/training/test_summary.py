@@ -65,6 +65,7 @@ def test_each_scored_entry_has_one_row_with_its_first_metric(run):
         ],
         "test.captions": ["wer", shown("test/captions/wer"), shown("test/captions/loss"), "2"],
     }
+    assert "metrics.json has every score, and predictions/ each answer." in printed
     assert "test/captions/cer" in scores and "Trained on 4 samples" in printed
 
 
@@ -101,6 +102,14 @@ def test_a_run_names_an_earlier_best_score_and_has_chat_frame_a_page_as_it_did(t
     assert "earlier validation" not in capsys.readouterr().out
 
 
+def test_a_prediction_points_to_its_answers_and_to_no_score(tmp_path, capsys):
+    settings = compose([captions(tmp_path, 2)["path"], "mode=predict", f"run_dir={tmp_path}"])
+    pipeline = Pipeline.from_arguments(Arguments.parse({**settings["data"], "processor": "tiny"}))
+    (tmp_path / "predictions").mkdir()
+    show_summary({"predict/captions/samples": 2}, pipeline, settings, None, None)
+    assert capsys.readouterr().out.endswith("There, predictions/ has each answer.\n")
+
+
 def test_pairs_are_headed_by_their_reward_accuracy(tmp_path):
     words = pair_file(tmp_path, 6), "data.task=preference", "data.holdout=2", f"run_dir={tmp_path / 'run'}"
     printed = command("train", *words, *QUICK)
@@ -119,7 +128,9 @@ def test_the_command_that_is_offered_after_ctrl_c_ends_the_run(run, tmp_path, mo
     monkeypatch.setattr("sys.argv", ["lit-mm", "train", *words, *QUICK])
     with pytest.raises(SystemExit, match="130"):
         main()
-    (resume,) = offered(capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.findall("^(Got SIGINT|Saving|Stopped)", printed, re.MULTILINE) == ["Got SIGINT", "Saving", "Stopped"]
+    (resume,) = offered(printed)
     printed = command(*resume)
     (folder,) = (tmp_path / "runs").iterdir()
     assert json.loads((folder / "metrics.json").read_text())["train/captions/samples"] == 4

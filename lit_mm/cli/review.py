@@ -57,13 +57,14 @@ def main() -> None:
     from lit_mm.review.json_file import write_json
     from lit_mm.review.opening import open_run
     from lit_mm.review.page import write_page
+    from lit_mm.training.pasteable import short_path
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
     page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))
     _check_writable(page, "--out", b"<!doctype html>")
     if arguments.json:
         _check_writable(arguments.json, "--json", b'{"version": 1, "run": ')
-    show(f"Reviewing {run.checkpoint}, of step {run.step:,}")
+    show(f"Reviewing {short_path(run.checkpoint)}, of step {run.step:,}")
     review = review_run(run, arguments.entry, arguments.generate)
     if arguments.json:
         write_json(review, arguments.json)
@@ -75,4 +76,4 @@ def main() -> None:
         show(f"The loss has spikes at the steps {', '.join(str(spike.step) for spike in review.spikes)}.")
     for note in review.notes:
         show(note)
-    show(f"Wrote {page}" + (f" and {arguments.json}" if arguments.json else ""))
+    show(f"Wrote {short_path(page)}" + (f" and {arguments.json}" if arguments.json else ""))

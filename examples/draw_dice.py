@@ -5,9 +5,9 @@ python examples/draw_dice.py dice
 Two captions name the wrong colour, for the tutorial's review to find.
 """
 
+import argparse
 import csv
 import random
-import sys
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFilter
@@ -74,4 +74,9 @@ def write_dataset(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    write_dataset(Path(sys.argv[1]))
+    parser = argparse.ArgumentParser(description="Draw the tutorial's pictures of dice, with their captions.")
+    parser.add_argument("folder", type=Path, help="a folder that does not exist yet")
+    folder = parser.parse_args().folder
+    if folder.exists():
+        parser.error(f"{folder} exists already. Name a new folder, or delete that one.")
+    write_dataset(folder)

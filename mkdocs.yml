@@ -19,7 +19,7 @@ theme:
 
 markdown_extensions:
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc:
       permalink: true

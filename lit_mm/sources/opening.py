@@ -1,7 +1,7 @@
 """Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lit_mm import components
@@ -28,6 +28,13 @@ _NO_PAIRS = (
     "holds no rejected answers. Name the two fields with `columns: {chosen: FIELD, rejected: FIELD}`. "
     "Single answers with a label, as KTO has them, are no pairs: `task: chat` trains on the desirable ones."
 )
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+
+
+def _advice_on_workbooks(files: Iterable[str]) -> str:
+    """Empty unless one of the files is a spreadsheet program's own, which no format reads."""
+    found = any(storage.suffix(file) in _WORKBOOKS for file in files)
+    return "A workbook is not read: save its sheet as CSV (UTF-8). " if found else ""
 
 
 def _fields(source: Source, file: str) -> str:
@@ -45,6 +52,7 @@ def _refuse_labels_passed_over(source: Source) -> None:
     columns = "Name its fields with `columns`. " if any(fields.values()) else ""
     raise ConfigError(
         f"{source.path}: cannot tell the format of {listed(described)}, which may hold the labels. {columns}"
+        f"{_advice_on_workbooks(files)}"
         f"To take the folders' names as labels, set `ignore: {list(names)[:_NAMED]}`, or `format: imagefolder`."
     )
 
@@ -94,6 +102,8 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
         raise ConfigError(f"{source.path} holds several formats ({', '.join(found)}). Choose one with `format`.")
     fields = ""
     if source.is_file:
+        if advice := _advice_on_workbooks([source.path]):
+            raise ConfigError(f"cannot tell the format of {source.path}. {advice.strip()}")
         if storage.suffix(source.path) in (".json", ".jsonl") and not source.peek(source.path).values:
             next(read_values(source.path), None)  # Broken JSON has a better message than ours.
         names = _fields(source, source.path)

@@ -233,3 +233,12 @@ def test_check_repeats_the_warnings_of_set_up_and_fails_on_a_guess(tmp_path):
     guess, idle = json.loads(report.read_text())["warnings"]
     assert guess in shown and "train.x: the categories are taken from `dx_type`" in guess
     assert idle in shown and "`ignore` has agee" in idle
+
+
+@pytest.mark.parametrize("name", ["labels.xlsx", "Labels.XLS", "labels.ods"])
+def test_a_workbook_is_refused_with_advice_that_works(name, tmp_path):
+    message, _ = refused(tmp_path, {**FLAT, name: b"PK\x03\x04"})
+    assert "save its sheet as CSV" in message
+    with pytest.raises(LitMMError, match="save its sheet as CSV"):
+        open_source(Source(str(tmp_path / name)))
+    assert captions(tmp_path, {"labels.csv": "image,caption\na.png,one\nb.png,two\n"}) == ["one", "two"]

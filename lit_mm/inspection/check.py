@@ -17,6 +17,7 @@ from lit_mm.fewshot.copies import ADVICE, NearCopies
 from lit_mm.inspection.findings import Chunks, Finding, overlaps, source_findings
 from lit_mm.models.recipes import recipe_of
 from lit_mm.pipeline.arguments import Arguments
+from lit_mm.pipeline.datasets import fitting_tasks
 from lit_mm.pipeline.loaders import Workers
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.sources import hub
@@ -99,6 +100,11 @@ def check(settings: Settings, json_file: Path | None = None, near_copies: bool =
         show_table("Not used. List them under `ignore` to silence this.", ["entry", "kind", "name", "count"], rows, 3)
     datasets = [dataset for named in pipeline.datasets.values() for dataset in named.values()]
     warnings = [f"{dataset.label}: {text}" for dataset in datasets for text in remarks(dataset.index.summary)]
+    warnings += [
+        f"{dataset.label}: no labels were found, so a model can be run on this data, but not trained on it."
+        for dataset in datasets
+        if not fitting_tasks(dataset.index.summary.provides)
+    ]
     warnings += filter(None, [copies.passed_over])
     if warnings:
         show("\n  ".join(["Warnings:", *warnings]))

@@ -1,7 +1,7 @@
 """An entry's samples: its index, and the rows of it that the entry uses."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import permutations
@@ -114,6 +114,11 @@ def source_of(config: Entry) -> Source:
     return Source(path, images, split, config.columns, config.ignore, config.box_format)
 
 
+def fitting_tasks(provides: Collection[str]) -> list[str]:
+    """The tasks that can be trained on data with these parts. None fits data without labels."""
+    return [task for task in TASKS if set(needs_of(task)) & set(provides)]
+
+
 def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -> Dataset:
     """Without `strict`, records that cannot be read are left for the caller to find in the index's summary."""
     source = source_of(config)
@@ -134,7 +139,7 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
         task = "vqa"  # The prompt is the question.
     needs = needs_of(task)
     if stage != "predict" and needs and not set(needs) & set(summary.provides):
-        fitting = [other for other in TASKS if set(needs_of(other)) & set(summary.provides)]
+        fitting = fitting_tasks(summary.provides)
         fix = (
             f"Set `task` to one of: {', '.join(fitting)}." if fitting else "Without answers it can be a predict entry."
         )

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.support import chat, command, train, write_json
+from tests.support import chat, command, picture, train, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
 
@@ -85,3 +85,12 @@ def test_the_public_datasets_show_only_their_real_faults_and_train(data, tmp_pat
     counts = {kind: len(items) for kind, items in found.items()}
     print(counts, {kind: items[:9] for kind, items in found.items()})
     assert counts.pop("train/test overlap") > 100 and counts == {"box of no area": 2}
+
+
+@pytest.mark.parametrize(("names", "has_labels"), [(["a.png", "b.png"], False), (["cat/a.png", "dog/b.png"], True)])
+def test_photos_without_labels_are_said_to_be_of_no_use_for_training(names, has_labels, tmp_path):
+    for number, name in enumerate(names):
+        picture(tmp_path / "photos" / name, (40, 32), number)
+    assert faults(tmp_path, tmp_path / "photos") == {}
+    warnings = json.loads((tmp_path / "faults.json").read_text())["warnings"]
+    assert any("no labels were found" in warning for warning in warnings) != has_labels

@@ -1,7 +1,7 @@
 """Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lit_mm import components
@@ -19,7 +19,7 @@ from lit_mm.sources.jsonfiles import read_values
 from lit_mm.sources.memo import Memo, Outcome
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.storage.witness import Witness
-from lit_mm.sources.tables import fold
+from lit_mm.sources.tables import advice_on_tables, fold
 from lit_mm.sources.unused_files import possible_labels, summarised
 
 _NAMED = 40
@@ -28,13 +28,6 @@ _NO_PAIRS = (
     "holds no rejected answers. Name the two fields with `columns: {chosen: FIELD, rejected: FIELD}`. "
     "Single answers with a label, as KTO has them, are no pairs: `task: chat` trains on the desirable ones."
 )
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-
-
-def _advice_on_workbooks(files: Iterable[str]) -> str:
-    """Empty unless one of the files is a spreadsheet program's own, which no format reads."""
-    found = any(storage.suffix(file) in _WORKBOOKS for file in files)
-    return "A workbook is not read: save its sheet as CSV (UTF-8). " if found else ""
 
 
 def _fields(source: Source, file: str) -> str:
@@ -49,12 +42,12 @@ def _refuse_labels_passed_over(source: Source) -> None:
     tables = [file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".json", ".jsonl")]
     fields = {source.relative(file): _fields(source, file) for file in tables[:3]}
     described = {f"{name} (fields: {fields[name]})" if fields.get(name) else name: n for name, n in names.items()}
-    columns = "Name its fields with `columns`. " if any(fields.values()) else ""
-    raise ConfigError(
-        f"{source.path}: cannot tell the format of {listed(described)}, which may hold the labels. {columns}"
-        f"{_advice_on_workbooks(files)}"
-        f"To take the folders' names as labels, set `ignore: {list(names)[:_NAMED]}`, or `format: imagefolder`."
-    )
+    sentences = [
+        f"{source.path}: cannot tell the format of {listed(described)}, which may hold the labels.",
+        "Name its fields with `columns`." if any(fields.values()) else advice_on_tables(files),
+        f"To take the folders' names as labels, set `ignore: {list(names)[:_NAMED]}`, or `format: imagefolder`.",
+    ]
+    raise ConfigError(" ".join(filter(None, sentences)))
 
 
 def _chats_give_way(source: Source, claims: Mapping[str, set[str]], needs: Collection[str]) -> bool:
@@ -100,15 +93,15 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
         return found[0]
     if found:
         raise ConfigError(f"{source.path} holds several formats ({', '.join(found)}). Choose one with `format`.")
-    fields = ""
+    advice = advice_on_tables(source.files)
     if source.is_file:
-        if advice := _advice_on_workbooks([source.path]):
-            raise ConfigError(f"cannot tell the format of {source.path}. {advice.strip()}")
         if storage.suffix(source.path) in (".json", ".jsonl") and not source.peek(source.path).values:
             next(read_values(source.path), None)  # Broken JSON has a better message than ours.
-        names = _fields(source, source.path)
-        fields = f" Its fields are: {names}; `columns` can say which is which." if names else ""
-    raise ConfigError(f"cannot tell the format of {source.path}.{fields} Set `format` to one of: {', '.join(FORMATS)}.")
+        if names := _fields(source, source.path):
+            advice = f"Its fields are: {names}; `columns` can say which is which."
+    formats = f"{'If it is in another format, set' if advice else 'Set'} `format` to one of: {', '.join(FORMATS)}."
+    sentences = [f"cannot tell the format of {source.path}.", advice, formats]
+    raise ConfigError(" ".join(filter(None, sentences)))
 
 
 def open_source(

@@ -172,10 +172,9 @@ def read_records(
     elif header := _header(path, columns):
         yield from tables.read_rows(path, header)
     else:
-        raise DataError(
-            f"{path}: found neither JSON nor a header row with known column names. "
-            "Add a header, or name its columns with `columns: {image: FIELD, ...}`."
-        )
+        add_header = "Add a header, or name its columns with `columns: {image: FIELD, ...}`."
+        fix = tables.WORKBOOK_ADVICE if tables.is_workbook(path) else add_header
+        raise DataError(f"{path}: found neither JSON nor a header row with known column names. {fix}")
 
 
 def peek(path: str, columns: Mapping[str, str], ignore: Ignore | None = None) -> Record:

@@ -7,11 +7,24 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from lit_mm.errors import DataError, UnreadableFile
+from lit_mm.sources import storage
 from lit_mm.sources.textfiles import MAX_LINE_CHARS, lines_of, open_text
 
 _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
 """Of a row that goes on over several lines."""
+WORKBOOK_ADVICE = "A workbook is not read: save its sheet as CSV (UTF-8)."
+
+
+def is_workbook(path: str) -> bool:
+    return storage.suffix(path) in (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+
+
+def advice_on_tables(files: Collection[str]) -> str | None:
+    """What to do about a table among files of which none could be read. None if there is no table."""
+    if any(storage.suffix(file) in (".csv", ".tsv") for file in files):
+        return "A table needs a header row with known names, such as `image,caption`, or `columns` to explain its own."
+    return WORKBOOK_ADVICE if any(map(is_workbook, files)) else None
 
 
 def fold(name: object) -> str:

@@ -235,10 +235,21 @@ def test_check_repeats_the_warnings_of_set_up_and_fails_on_a_guess(tmp_path):
     assert idle in shown and "`ignore` has agee" in idle
 
 
+@pytest.mark.parametrize("format", [None, "captions"])
+@pytest.mark.parametrize("images", [FLAT, {}])
 @pytest.mark.parametrize("name", ["labels.xlsx", "Labels.XLS", "labels.ods"])
-def test_a_workbook_is_refused_with_advice_that_works(name, tmp_path):
-    message, _ = refused(tmp_path, {**FLAT, name: b"PK\x03\x04"})
-    assert "save its sheet as CSV" in message
-    with pytest.raises(LitMMError, match="save its sheet as CSV"):
-        open_source(Source(str(tmp_path / name)))
-    assert captions(tmp_path, {"labels.csv": "image,caption\na.png,one\nb.png,two\n"}) == ["one", "two"]
+def test_a_workbook_is_refused_with_advice_that_works(name, images, format, tmp_path):
+    Example("", {**images, name: b"PK\x03\x04"}).write(tmp_path)
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(LitMMError, match="save its sheet as CSV"):
+            source = Source(str(path))
+            vouch_for(source, open_source(source, format)[2])
+    saved = {**FLAT, "labels.csv": "image,caption\na.png,one\nb.png,two\n"}
+    assert captions(tmp_path, saved, format) == ["one", "two"]
+
+
+def test_a_saved_sheet_with_unknown_headers_gets_advice_on_those(tmp_path):
+    files = {**FLAT, "labels.xlsx": b"PK\x03\x04", "labels.csv": "Foto,Beschreibung\na.png,one\nb.png,two\n"}
+    message, _ = refused(tmp_path, files)
+    assert "`columns`" in message and "workbook" not in message
+    assert captions(tmp_path, columns={"image": "Foto", "caption": "Beschreibung"}) == ["one", "two"]

@@ -34,6 +34,7 @@ from lit_mm.sources.index.serialise import as_released, content_tag, location, p
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.stray_boxes import OUTSIDE, stray_objects
+from lit_mm.sources.tables import WORKBOOK_ADVICE, is_workbook
 from lit_mm.sources.unused_files import unused_files
 
 _PARTS = (
@@ -60,7 +61,8 @@ _DRAFT_SCHEMA = SCHEMA.append(pa.field("released_content", pa.large_string()))
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
     files = reader.files(source) if files is None else files
     if not files:
-        raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.")
+        workbook = f" {WORKBOOK_ADVICE}" if any(map(is_workbook, source.files)) else ""
+        raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.{workbook}")
     stamps = {file: storage.stamp(file) for file in files}
     path = cache_folder("index") / f"{_identity(reader, source, stamps)}.arrow"
     if (index := Index(path)).is_current():

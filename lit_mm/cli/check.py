@@ -20,6 +20,6 @@ def main() -> None:
     settings = compose(arguments.overrides, arguments.config_dir)
     from lit_mm.inspection.check import check, place_paths_alone
 
-    place_paths_alone(settings, arguments.overrides)
-    if check(settings, arguments.json, near_copies=not arguments.no_near_copies):
+    placed = place_paths_alone(settings, arguments.overrides)
+    if check(settings, arguments.json, near_copies=not arguments.no_near_copies, placed=placed):
         raise SystemExit(1)

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rich.console import Console
@@ -71,20 +71,30 @@ def _show_copies(copies: NearCopies) -> list[dict[str, str]]:
     return pairs
 
 
-def place_paths_alone(settings: Settings, words: Sequence[str]) -> None:
-    """Paths that come without any key are the entries `data`, `data1`, ..., as readers of the JSON file expect."""
+def place_paths_alone(settings: Settings, words: Sequence[str]) -> list[str]:
+    """Paths that come without any key are the entries `data`, `data1`, ..., as readers of the JSON file expect.
+
+    Returns the entries' labels, such as `train.data`.
+    """
     data = settings["data"]
     entries = data["train"] if isinstance(data["train"], dict) else {}
     alone = [name for name, entry in entries.items() if any(entry == {"path": word} for word in words)]
     moved = [entries.pop(name) for name in alone]
     names = (f"data{number or ''}" for number in itertools.count())
+    labels = []
     for entry in moved:
         source = Source(hub.locate(entry["path"]).path)
         stage = "predict" if detect(source) == "imagefolder" else "train"  # Bare images need no answers.
-        data[stage][next(name for name in names if name not in data[stage])] = entry
+        name = next(name for name in names if name not in data[stage])
+        data[stage][name] = entry
+        labels.append(f"{stage}.{name}")
+    return labels
 
 
-def check(settings: Settings, json_file: Path | None = None, near_copies: bool = True) -> list[Finding]:
+def check(
+    settings: Settings, json_file: Path | None = None, near_copies: bool = True, placed: Collection[str] = ()
+) -> list[Finding]:
+    """`placed` are the entries whose stage the user did not choose, and may wrongly take for fit to train on."""
     settings = with_checkpoint(settings)
     arguments = Arguments.parse(data_arguments(settings, recipe_of(settings["model"])[0]))
     pipeline = Pipeline.from_arguments(arguments, strict=False)
@@ -103,7 +113,7 @@ def check(settings: Settings, json_file: Path | None = None, near_copies: bool =
     warnings += [
         f"{dataset.label}: no labels were found, so a model can be run on this data, but not trained on it."
         for dataset in datasets
-        if not fitting_tasks(dataset.index.summary.provides)
+        if dataset.label in placed and not fitting_tasks(dataset.index.summary.provides)
     ]
     warnings += filter(None, [copies.passed_over])
     if warnings:

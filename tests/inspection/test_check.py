@@ -94,3 +94,9 @@ def test_photos_without_labels_are_said_to_be_of_no_use_for_training(names, has_
     assert faults(tmp_path, tmp_path / "photos") == {}
     warnings = json.loads((tmp_path / "faults.json").read_text())["warnings"]
     assert any("no labels were found" in warning for warning in warnings) != has_labels
+
+
+def test_a_predict_entry_is_not_told_that_it_lacks_labels(tmp_path):
+    picture(tmp_path / "photos/a.png", (40, 32), 0)
+    assert faults(tmp_path, f"data.predict.b.path={tmp_path / 'photos'}") == {}
+    assert json.loads((tmp_path / "faults.json").read_text())["warnings"] == []

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import io
 import multiprocessing
 import os
 import signal
@@ -67,6 +68,7 @@ class Workers:
         with self._signals_held_back():
             items = iter(loader)
         processes = list(getattr(items, "_workers", ()))
+        _end_reads_with_the_workers(items, processes)
         try:
             for item in items:
                 if isinstance(item, LitMMError):
@@ -90,6 +92,27 @@ class Workers:
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _end_reads_with_the_workers(items: object, processes: Sequence[BaseProcess]) -> None:
+    """torch would wait forever for the rest of an item whose worker was killed while it wrote.
+
+    Only its SIGCHLD handler ends that wait, and a loader that starts off the main thread has none.
+    """
+    pipe: Any = getattr(getattr(items, "_worker_result_queue", None), "_reader", None)
+    if hasattr(pipe, "_recv"):
+        pipe._recv = partial(_read_unless_a_worker_died, pipe.fileno(), processes)
+
+
+def _read_unless_a_worker_died(pipe: int, processes: Sequence[BaseProcess], size: int) -> io.BytesIO:
+    content = io.BytesIO()
+    while missing := size - content.tell():
+        if wait([pipe], timeout=1):
+            if not content.write(os.read(pipe, missing)):
+                raise EOFError
+        elif any(process.exitcode for process in processes):
+            raise EOFError("a data worker ended before its item had arrived")
+    return content
 
 
 def _name_a_dead_worker(processes: Sequence[BaseProcess]) -> None:

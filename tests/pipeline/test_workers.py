@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -26,6 +27,25 @@ def test_a_killed_worker_is_named_also_when_torchs_handler_is_not_first_to_notic
         with pytest.raises(LitMMError, match=rf"worker \(pid {worker.pid}\) was killed by signal 9"):
             for _ in range(9):
                 loader.next_batch()
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_worker_killed_halfway_through_an_item_is_named_without_torchs_handler(count):
+    """torch sets no handler for a loader that starts off the main thread."""
+    others = set(psutil.Process().children())
+    items = Workers(count, start_method="fork").run([b"larger than a pipe" * 50_000] * 20)
+    next(items)
+    workers = set(psutil.Process().children()) - others
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        time.sleep(1)  # For the next item to fill the pipe.
+        for worker in workers:
+            worker.kill()
+        with pytest.raises(LitMMError, match="was killed by signal 9"):
+            list(items)
     finally:
         signal.signal(signal.SIGCHLD, handler)
 

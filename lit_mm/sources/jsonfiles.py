@@ -53,7 +53,8 @@ class _Scanner:
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
-                in_string = _OPEN_STRING.match(self.text, error.pos) is not None
+                # The message, where it tells, spares a second and slower pass over a long text.
+                in_string = error.msg.startswith("Unterminated") or bool(_OPEN_STRING.match(self.text, error.pos))
                 cut_off = in_string or error.pos > len(self.text) - 16
                 room = limit - (len(self.text) - self.at)
                 if in_string and len(self.text) - error.pos > 1 << 20:  # A whole dataset has no text so long either.

@@ -16,6 +16,11 @@ _OPEN_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*\\?\Z', re.DOTALL)
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
+def _is_open_string(text: str, at: int) -> bool:
+    """Whether a string starts here and does not end. On a long text, `rfind` is far quicker than the pattern."""
+    return text.rfind('"', at) == at or _OPEN_STRING.match(text, at) is not None
+
+
 class _Scanner:
     """A window over a text file that grows until it holds the next JSON value."""
 
@@ -53,8 +58,7 @@ class _Scanner:
             try:
                 value, end = DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
-                # The message, where it tells, spares a second and slower pass over a long text.
-                in_string = error.msg.startswith("Unterminated") or bool(_OPEN_STRING.match(self.text, error.pos))
+                in_string = _is_open_string(self.text, error.pos)
                 cut_off = in_string or error.pos > len(self.text) - 16
                 room = limit - (len(self.text) - self.at)
                 if in_string and len(self.text) - error.pos > 1 << 20:  # A whole dataset has no text so long either.

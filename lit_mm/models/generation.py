@@ -1,12 +1,14 @@
 """Generate greedily unless the user says otherwise. A model's own repetition penalty would bend coordinates."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from lit_mm.errors import ConfigError, check_choice, check_count, check_flag, check_positive, check_share
+from lit_mm.models.finished_rows import finished_rows_leave
 from lit_mm.models.lora import unwrapped
 
 
@@ -48,13 +50,25 @@ def check_generation(options: object) -> None:
         raise ConfigError("generation.length_penalty has no effect on one beam. Also set num_beams.")
 
 
+def generating_module(model: Any) -> Any:
+    """The module whose `generate` runs. It passes by the wrappers of peft and of torch.compile."""
+    owner = unwrapped(model)
+    return getattr(owner.generate, "__self__", owner)
+
+
 def generated(model: Any, **arguments: Any) -> torch.Tensor:
-    """`model.generate(**arguments)`, without the sampling, beams and penalties that the model's config asks for."""
+    """`model.generate(**arguments)`, without the sampling, beams and penalties that the model's config asks for.
+
+    Unless there are beams, the model stops running a row that has reached one of the given end tokens.
+    """
     owner = unwrapped(model)
     own = owner.generation_config
+    arguments |= {name: float(arguments[name]) for name in _FACTORS if name in arguments}
+    end_ids = arguments.get("eos_token_id") if arguments.get("num_beams", 1) == 1 else None
     # A config that is passed to `generate` would have its gaps filled from the model's.
     owner.generation_config = type(own)(**{name: getattr(own, name, None) for name in _KEPT}, use_cache=True)
     try:
-        return model.generate(**arguments | {name: float(arguments[name]) for name in _FACTORS if name in arguments})
+        with finished_rows_leave(generating_module(model), end_ids) if end_ids else nullcontext():
+            return model.generate(**arguments)
     finally:
         owner.generation_config = own

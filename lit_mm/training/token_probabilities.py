@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_mm.models.generation import generated
-from lit_mm.models.lora import unwrapped
+from lit_mm.models.generation import generated, generating_module
 
 
 class _Recorder:
@@ -59,9 +58,7 @@ def generated_with_log_probs(model: Any, **arguments: Any) -> tuple[Tensor, Tens
     generation over to one of its parts shows no logits: it gives what `generated` does, and None.
     """
     recorder = _Recorder(arguments.get("num_beams", 1))
-    owner = unwrapped(model)
-    owner = getattr(owner.generate, "__self__", owner)  # Under torch.compile, `generate` passes the wrapper by.
-    with owner.register_forward_hook(recorder.after_forward):
+    with generating_module(model).register_forward_hook(recorder.after_forward):
         ids = generated(model, **arguments, logits_processor=[recorder])
     if not recorder.saw_logits:
         return ids, None

@@ -187,7 +187,8 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         if (trainer := self.trainer) is None:
             return Process.current()
         folder, on_cpu = Path(trainer.default_root_dir), trainer.strategy.root_device.type == "cpu"
-        return Process(trainer.global_rank, trainer.world_size, folder, trainer.num_devices, on_cpu)
+        asked = getattr(trainer.lightning_module, "eval_batching", None) if self._running_trainer() else None
+        return Process(trainer.global_rank, trainer.world_size, folder, trainer.num_devices, on_cpu, None, asked)
 
     def _running_trainer(self) -> Trainer | None:
         """`self.trainer` stays set after a run."""

@@ -116,6 +116,10 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
     def cost(self, planned: PlannedConversation) -> Cost:
         return Cost(len(planned.plan.tokens.ids), planned.plan.tiles)
 
+    def pixels(self, planned: PlannedConversation) -> int:
+        tilings = (picture.tiling for picture in planned.plan.pictures)
+        return sum(tiling.count * tiling.tile[0] * tiling.tile[1] for tiling in tilings)
+
     def render(self, planned: PlannedConversation) -> Encoded:
         plan = planned.plan
         if plan.tokens.left_out:

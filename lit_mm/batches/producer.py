@@ -93,6 +93,8 @@ class AnyBatch:
     weight: int = 1
     """1, or 0 for a filler, which keeps ranks in step in evaluation. A filler has no keys or targets: log its loss
     with `batch_size=0`."""
+    numbers: Sequence[int] = ()
+    """In evaluation, each sample's place in its entry: those of `keys`, and then those of `skipped`."""
 
     def loss_terms(self) -> int:
         """How many terms the mean loss of this batch is over. By default one per sample."""
@@ -166,6 +168,10 @@ class Producer(ABC, Generic[PlanT, RenderedT, BatchT]):
     def cost(self, plan: PlanT) -> Cost:
         """How much of a row the sample takes."""
         return Cost(1, 1)
+
+    def pixels(self, plan: PlanT) -> int:
+        """How many the sample's tiles will have. It helps to size evaluation batches to a GPU."""
+        return 0
 
     @abstractmethod
     def render(self, plan: PlanT) -> RenderedT:

@@ -25,7 +25,7 @@ def one_tower_pass(model: torch.nn.Module, parts: WeightParts) -> Iterator[None]
         for tower in towers:
             replay = _Replay(tower.forward)
             changes.enter_context(forward_replaced(tower, replay))
-            changes.enter_context(model.register_forward_pre_hook(replay.rewind))
+            changes.enter_context(model.register_forward_hook(replay.rewind))
         yield
 
 
@@ -50,7 +50,8 @@ class _Replay:
         self._outputs: list[object] = []
         self._next = 0
 
-    def rewind(self, model: torch.nn.Module, arguments: object) -> None:
+    def rewind(self, model: torch.nn.Module, arguments: object, output: object) -> None:
+        """After each call of the model, and not before: `generate` runs the tower ahead of its first call."""
         self._next = 0
 
     def __call__(self, *positional: object, **named: object) -> object:

@@ -17,6 +17,7 @@ MOST_WORKERS = 8
 _ROW_BYTES = 4 << 20
 """The shared memory to allow for a row, whose true size is known only later: five tiles of 512 × 512."""
 _LEAST_SHARED_MEMORY = 2 << 20
+_MOST_BYTES_AHEAD = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Allowance:
         # Batches that find no room take pipes, which can carry what two workers make.
         room = self.shared_bytes / (_ROW_BYTES * options.batch_size * (options.prefetch_factor + 1))
         return int(min(wanted, max(2, room)))
+
+    def batches_ahead(self, batch_bytes: int) -> int:
+        """How many large batches may wait for the model, in shared and in pinned memory."""
+        return max(2, int(min(_MOST_BYTES_AHEAD, self.shared_bytes / 2) // batch_bytes))
 
 
 def _number(*variables: str) -> int | None:

@@ -147,7 +147,7 @@ class EvalLoader:
 
     def __init__(self, batches: EvaluationBatches, workers: Workers, observe: Callable[[AnyBatch], None]) -> None:
         self._batches, self._observe = batches, observe
-        self._workers = replace(workers, count=min(workers.count, len(self) - 1))
+        self._workers = replace(workers, count=min(workers.count, len(self) if len(self) > 1 else 0))
 
     def __len__(self) -> int:
         return len(self._batches)

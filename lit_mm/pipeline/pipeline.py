@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from lit_mm.pipeline.overview import show_audit, show_entries
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.steps import Step, loss_weights
-from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingStream
+from lit_mm.pipeline.worker_batches import Batching, EvaluationBatches, TrainingStream
 from lit_mm.results import Prediction
 from lit_mm.stream.lanes import Topology
 
@@ -60,6 +60,8 @@ class Process:
     """Whether the model is. These two help to choose the number of workers."""
     num_workers: int | None = None
     """The trainer's own setting. Serves where the option is not set."""
+    eval_batching: Callable[[str, str], Batching | None] | None = None
+    """Given a stage and an entry's name, the batches that the model asks for. With None they are in order."""
 
     @property
     def allowance(self) -> Allowance:
@@ -243,13 +245,18 @@ class Pipeline(TakesArguments):
         process = process or Process.current()
         self.show_overview(process, accumulation=None)
         self.write_manifest(process)
-        topology = Topology(self.options.eval_batch_size or self.options.batch_size, process.rank, process.ranks)
-        workers = workers_for(self.options, process.allowance)
-        count = partial(self._counts[stage].add, folder=self._folder(process))
-        return {
-            name: EvalLoader(EvaluationBatches(entry, topology), workers, count)
-            for name, entry in self.entries[stage].items()
-        }
+        return {name: self._eval_loader(stage, name, process) for name in self.entries[stage]}
+
+    def _eval_loader(self, stage: str, name: str, process: Process) -> EvalLoader:
+        options, entry, allowance = self.options, self.entries[stage][name], process.allowance
+        asked = process.eval_batching(stage, name) if process.eval_batching else None
+        rows, row_bytes = asked or Batching(options.eval_batch_size or options.batch_size)
+        workers = workers_for(options, allowance)
+        if row_bytes:
+            workers = workers.holding(allowance.batches_ahead(rows * row_bytes))
+        by_length = asked is not None and options.group_by_length
+        batches = EvaluationBatches(entry, Topology(rows, process.rank, process.ranks), by_length)
+        return EvalLoader(batches, workers, partial(self._counts[stage].add, folder=self._folder(process)))
 
     def close(self) -> None:
         """Stop the training workers. The next batch starts them again."""

@@ -5,7 +5,7 @@ Our errors are handed over as items, so that they arrive without a worker's trac
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ from lit_mm.stream.packing import Packer
 _MOST_ATTEMPTS = 64
 _PROBED_SAMPLES = 256
 _ANY_NUMBER_OF_TILES = 1 << 20
+_BATCHES_PER_WINDOW = 4
 
 
 class PlannedSample(NamedTuple):
@@ -183,25 +184,64 @@ class TrainingBatches(IterableDataset[TrainingBatch | LitMMError]):
             yield error
 
 
+class Batching(NamedTuple):
+    """What a module that takes an evaluation entry's samples in any order asks of its batches."""
+
+    rows: int
+    row_bytes: int = 0
+    """Of the pixels of a large sample, or 0 if unknown. It limits how many batches the workers make ahead."""
+
+
 @dataclass(frozen=True)
 class EvaluationBatches(Dataset[AnyBatch | LitMMError]):
     """Batches are formed without regard to ranks and dealt out whole. Fillers make the ranks' counts equal."""
 
     entry: OpenEntry
     topology: Topology
+    by_length: bool = False
+    """Whether each window of a few batches is sorted, with its longest samples first."""
+    _latest_window: dict[range, list[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return math.ceil(len(self.entry.visited) / (self.topology.batch_size * self.topology.ranks))
 
     def __getitem__(self, number: int) -> AnyBatch | LitMMError:
-        dataset, producer, topology = self.entry.visited, self.entry.producer, self.topology
-        first = (number * topology.ranks + topology.rank) * topology.batch_size
-        rows, skipped = [], []
-        for sample in range(first, min(first + topology.batch_size, len(dataset))):
-            try:
-                rows.append([producer.render(producer.plan(dataset.visit(sample)))])
-            except BadSample as error:
-                skipped.append(Skipped(dataset.key(sample), str(error)))
-            except LitMMError as error:
-                return error
-        return producer.collate(rows or [[producer.filler()]], skipped, topology.ranks)
+        try:
+            numbers = self._samples_of(number * self.topology.ranks + self.topology.rank)
+            return evaluation_batch(self.entry, numbers, self.topology.ranks)
+        except LitMMError as error:
+            return error
+
+    def _samples_of(self, batch: int) -> Sequence[int]:
+        """`batch` counts over all ranks."""
+        rows, samples = self.topology.batch_size, range(len(self.entry.visited))
+        if not self.by_length or rows == 1 or len(samples) <= rows:
+            return samples[batch * rows : (batch + 1) * rows]
+        place = batch % _BATCHES_PER_WINDOW
+        start = (batch - place) * rows
+        window = samples[start : start + _BATCHES_PER_WINDOW * rows]
+        if window not in self._latest_window:
+            self._latest_window.clear()
+            self._latest_window[window] = sorted(window, key=self._tokens_of, reverse=True)
+        return self._latest_window[window][place * rows : (place + 1) * rows]
+
+    def _tokens_of(self, number: int) -> int:
+        producer = self.entry.producer
+        try:
+            return producer.cost(producer.plan(self.entry.visited.visit(number))).tokens
+        except BadSample:  # The batch that gets it reports it.
+            return 0
+
+
+def evaluation_batch(entry: OpenEntry, numbers: Sequence[int], ranks: int) -> AnyBatch:
+    """The batch of the entry's samples at these places. Without a good one, it is a filler."""
+    dataset, producer = entry.visited, entry.producer
+    rows, skipped = {}, {}
+    for number in numbers:
+        try:
+            rows[number] = [producer.render(producer.plan(dataset.visit(number)))]
+        except BadSample as error:
+            skipped[number] = Skipped(dataset.key(number), str(error))
+    batch = producer.collate(list(rows.values()) or [[producer.filler()]], list(skipped.values()), ranks)
+    batch.numbers = (*rows, *skipped)
+    return batch

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -46,6 +46,11 @@ class Workers:
             raise StorageError(f"/dev/shm is full, and workers need it. {MORE_SHARED_MEMORY}, or set num_workers=0.")
         pin = torch.cuda.is_available() if options.pin_memory is None else options.pin_memory
         return cls(options.num_workers or 0, options.prefetch_factor, pin, options.multiprocessing_context)
+
+    def holding(self, batches: int) -> "Workers":
+        """With so few workers and so little prefetching that they make at most this many batches ahead."""
+        count = min(self.count, batches)
+        return replace(self, count=count, prefetch=min(self.prefetch, batches // max(1, count)))
 
     def run(self, dataset: Dataset[T | LitMMError]) -> Iterator[T]:
         """The dataset's items. An error among them is raised."""

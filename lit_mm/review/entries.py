@@ -108,10 +108,10 @@ def _scored(
 def _generated(
     judge: Judge[Any, Any], model: Any, evaluation: Evaluation, dataset: Dataset, chosen: Sequence[_Ranked], size: int
 ) -> Iterator[Outcome]:
-    for number, items in enumerate(_in_batches(_with_progress(chosen, f"{dataset.label}: predictions"), size)):
+    for items in _in_batches(_with_progress(chosen, f"{dataset.label}: predictions"), size):
         batch = judge.to_generate_from((item.number, item.place) for item in items).to(model.device)
         for at, said in enumerate(evaluation.predictions(model, dataset.name, batch)):
-            yield Outcome((number, at), batch.targets[at], prediction=said)
+            yield Outcome(items[at].number, batch.targets[at], prediction=said)
 
 
 def _with_outcome(sample: ReviewedSample, outcome: Outcome) -> ReviewedSample:

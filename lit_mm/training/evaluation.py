@@ -1,6 +1,7 @@
 """Evaluate a transformers model on a pipeline's batches, under Lightning or transformers' Trainer."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
 from lit_mm.metrics.boxes import MeanAveragePrecision
+from lit_mm.models.tower_pass import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
 from lit_mm.training.coco_results import write_coco_results
@@ -26,24 +28,27 @@ class Evaluation:
     stage: str
 
     def generates(self, name: str) -> bool:
-        """Whether all of its samples need a prediction. A val entry without metrics is scored by its loss alone."""
-        return self.stage != "val" or len(self.pipeline.metrics(name, self.stage)) > 0
+        """Whether all of its samples need a prediction. Without metrics, a val entry or one of pairs needs none."""
+        has_pairs = self.pipeline.entry(name, self.stage).producer.setup.traits.batch_kind == "preference"
+        return (self.stage != "val" and not has_pairs) or len(self.pipeline.metrics(name, self.stage)) > 0
 
     def outcomes(
-        self, model: Any, name: str, batch: Batch, number: int, *, generate: bool, sharded: bool = False
+        self, model: Any, name: str, batch: Batch, *, generate: bool, sharded: bool = False
     ) -> Iterator[Outcome]:
-        """Of the samples of the batch that is the entry's `number`-th over all ranks."""
+        """Of the batch's samples, bad ones too. The loss and the answer share one pass through the tower."""
         losses, tokens, predictions = [], [], []
-        if self.stage != "predict":
-            losses, tokens = (values.tolist() for values in SampleLosses(model)(model, batch))
-        if generate:
-            predictions = self.predictions(model, name, batch, sharded)
+        has_loss, parts = self.stage != "predict", self.pipeline.chat_format.family.weight_parts
+        with one_tower_pass(model, parts) if has_loss and generate else nullcontext():
+            if has_loss:
+                losses, tokens = (values.tolist() for values in SampleLosses(model)(model, batch))
+            if generate:
+                predictions = self.predictions(model, name, batch, sharded)
         for at, target in enumerate(batch.targets):
             loss, count = (losses[at], tokens[at]) if losses else (0.0, 0)
             prediction = predictions[at] if predictions else None
-            yield Outcome((number, at), target, loss, count, prediction, target.key in batch.truncated)
+            yield Outcome(batch.numbers[at], target, loss, count, prediction, target.key in batch.truncated)
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
-            yield Outcome((number, at), Target(bad.key), error=bad.cause)
+            yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)
 
     def predictions(
         self, model: Any, name: str, batch: Batch, sharded: bool = False, most_tokens: int | None = None

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from torch.distributed.fsdp import FSDPModule
 
 from lit_mm.batches.batch import Batch
+from lit_mm.pipeline.worker_batches import evaluation_batch
 from lit_mm.results import Prediction
 from lit_mm.training.agreement import from_each_rank
 from lit_mm.training.evaluation import Evaluation
@@ -27,44 +28,18 @@ class KeepPredictions(Callback):
 
     def __init__(self) -> None:
         self._loaded_step: int | None = None
-        self._unscored: dict[str, Prediction] = {}
-        """By key: the predictions that are made only to be looked at."""
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":  # Lightning then takes the weights, and not their step.
             self._loaded_step = checkpoint.get("global_step")
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        pipeline = pl_module.data.pipeline
-        evaluation, name = Evaluation(pipeline, "val"), pipeline.names("val")[dataloader_idx]
-        dataset = pipeline.entry(name, "val").dataset
-        says_its_metrics = dataset.config.metrics is not None
-        size = pipeline.options.eval_batch_size or pipeline.options.batch_size
-        # The same on all ranks, as those of a sharded model must generate together.
-        if batch_idx * trainer.world_size * size >= _ANSWERED or says_its_metrics or trainer.sanity_checking:
-            return
-        if evaluation.generates(name):
-            return
-        asked = batch if isinstance(batch, Batch) else batch.chosen
-        model, sharded = pl_module.model, isinstance(pl_module.model, FSDPModule)
-        most_tokens = None if dataset.config.max_new_tokens else _ANSWER_TOKENS
-        with trainer.precision_plugin.val_step_context(), pl_module.features.used_for(asked, training=False):
-            predictions = evaluation.predictions(model, name, asked, sharded, most_tokens)
-        first = {dataset.key(number) for number in range(min(_ANSWERED, len(dataset)))}
-        answered = zip(asked.targets, predictions, strict=True)
-        self._unscored |= {target.key: prediction for target, prediction in answered if target.key in first}
-
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.sanity_checking:
             return
-        unscored = {key: said for own in from_each_rank(self._unscored) for key, said in own.items()}
-        self._unscored = {}
+        outcomes = {name: _with_first_answers(trainer, pl_module, name) for name in pl_module.outcomes}
         if not trainer.is_global_zero:
             return
         pipeline = pl_module.data.pipeline
-        outcomes = {name: _answered(found, unscored) for name, found in pl_module.outcomes.items()}
         with only_warning() if trainer.state.fn == "fit" else nullcontext():
             Evaluation(pipeline, "val").write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
         for name, found in outcomes.items():
@@ -85,5 +60,26 @@ class KeepPredictions(Callback):
         return trainer.global_step if self._loaded_step is None else self._loaded_step
 
 
-def _answered(outcomes: list[Outcome], unscored: dict[str, Prediction]) -> list[Outcome]:
-    return [replace(item, prediction=unscored.get(item.target.key, item.prediction)) for item in outcomes]
+def _with_first_answers(trainer: Trainer, pl_module: Any, name: str) -> list[Outcome]:
+    """A val entry's outcomes, with predictions that are made only to be looked at. All ranks must call it."""
+    pipeline, model, outcomes = pl_module.data.pipeline, pl_module.model, pl_module.outcomes[name]
+    evaluation, entry = Evaluation(pipeline, "val"), pipeline.entry(name, "val")
+    if entry.dataset.config.metrics is not None or evaluation.generates(name):
+        return outcomes
+    batching = pl_module.eval_batching("val", name)
+    rows = batching.rows if batching else pipeline.options.eval_batch_size or pipeline.options.batch_size
+    most_tokens = None if entry.dataset.config.max_new_tokens else _ANSWER_TOKENS
+    first, sharded = [item.order for item in outcomes[:_ANSWERED] if item.error is None], isinstance(model, FSDPModule)
+    own: dict[int, Prediction] = {}
+    # A rank without samples takes its turn with a filler, as those of a sharded model must generate together.
+    for turn in range(0, len(first), rows * trainer.world_size):
+        start = turn + rows * trainer.global_rank
+        batch: Any = evaluation_batch(entry, first[start : start + rows], trainer.world_size).to(pl_module.device)
+        asked = batch if isinstance(batch, Batch) else batch.chosen
+        with trainer.precision_plugin.val_step_context(), pl_module.features.used_for(asked, training=False):
+            predictions = evaluation.predictions(model, name, asked, sharded, most_tokens)
+        own.update(zip(batch.numbers, predictions, strict=False))
+    if sharded:
+        model.reshard()
+    answers = {number: said for part in from_each_rank(own) for number, said in part.items()}
+    return [replace(item, prediction=answers.get(item.order)) for item in outcomes]

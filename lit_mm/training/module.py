@@ -1,7 +1,8 @@
 """The LightningModule. It uses only what the DataModule offers to anyone."""
 
+import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -13,6 +14,7 @@ from lit_mm.batches.batch import Batch, Collator
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.batches.probes import probe
 from lit_mm.datamodule import MultimodalDataModule
+from lit_mm.errors import warn
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.choice import Choice
 from lit_mm.models.idle import freeze_idle_weights
@@ -21,8 +23,11 @@ from lit_mm.models.optimizers import ADAMW
 from lit_mm.models.schedules import COSINE
 from lit_mm.models.tower_pass import one_tower_pass
 from lit_mm.models.tuning import Tuning
+from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
+from lit_mm.training.agreement import largest
 from lit_mm.training.cached_features import CachedFeatures
 from lit_mm.training.evaluation import Evaluation, mean_loss
+from lit_mm.training.evaluation_rows import Row, free_bytes
 from lit_mm.training.kept_predictions import KeepPredictions
 from lit_mm.training.placement import Start, estimate_memory, place_weights, report_memory
 from lit_mm.training.preference import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
@@ -64,6 +69,8 @@ class VisionLanguageModule(LightningModule):
         self.outcomes: dict[str, list[Outcome]] = {}
         """Of the latest evaluation, over all ranks, by entry."""
         self._outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
+        self._batchings: dict[tuple[str, str], Batching] = {}
+        """By stage and entry, for one call of the trainer."""
 
     @property
     def data(self) -> MultimodalDataModule:
@@ -73,6 +80,7 @@ class VisionLanguageModule(LightningModule):
         trainer, placed = self.trainer, self.memory is not None
         self.features.start(stage, trainer)
         self.reference.forget_stages()
+        self._batchings.clear()
         self.memory = self.memory or estimate_memory(self.model, self.tuning, self._optimizer_choice, trainer)
         if stage == "fit" or not placed:
             report_memory(self.memory, trainer, training=stage == "fit")
@@ -183,29 +191,63 @@ class VisionLanguageModule(LightningModule):
         parts = gathered([self.data.counts()])
         self.results |= {name: sum(part[name] for part in parts) for name in parts[0]}
 
+    def eval_batching(self, stage: str, name: str) -> Batching | None:
+        """The DataModule asks this, on all ranks together. None keeps an entry's batches plain and in order."""
+        limit = getattr(self.trainer, f"limit_{stage}_batches")
+        if not (isinstance(limit, float) and limit == 1):  # Other batches would score other samples.
+            return None
+        if self.reference.kind == "stored" and name in pair_entries(self.data.pipeline, stage):
+            return None  # In other batches than its reference had, rounding would decide a pair's ties.
+        if (stage, name) not in self._batchings:
+            self._batchings[stage, name] = self._sized_to_the_device(stage, name)
+        return self._batchings[stage, name]
+
+    def _sized_to_the_device(self, stage: str, name: str) -> Batching:
+        pipeline, trainer = self.data.pipeline, self.trainer
+        options, entry = pipeline.options, pipeline.entry(name, stage)
+        # A fit asks before its first step, when gradients and the optimizer's state are still to come.
+        needed = self.memory.total if self.memory and trainer.state.fn == "fit" else 0
+        if options.eval_batch_size or (free := free_bytes(trainer.strategy.root_device, needed)) is None:
+            return Batching(options.eval_batch_size or options.batch_size)
+        least_free, samples_per_rank = -largest(-free), math.ceil(len(entry.visited) / trainer.world_size)
+        row = Row.of(entry, Evaluation(pipeline, stage).generates(name))
+        return row.batching(self.model, least_free, options.batch_size, samples_per_rank)
+
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("val", batch, batch_idx, dataloader_idx)
+        self._evaluate("val", self.data.names("val")[dataloader_idx], batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("test", batch, batch_idx, dataloader_idx)
+        self._evaluate("test", self.data.names("test")[dataloader_idx], batch)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("predict", batch, batch_idx, dataloader_idx)
+        self._evaluate("predict", self.data.names("predict")[dataloader_idx], batch)
 
-    def _evaluate(self, stage: str, batch: Batch | PairBatch, batch_idx: int, dataloader_idx: int) -> None:
-        evaluation, name = Evaluation(self.data.pipeline, stage), self.data.names(stage)[dataloader_idx]
-        number, sharded = batch_idx * self.trainer.world_size + self.global_rank, isinstance(self.model, FSDPModule)
-        if isinstance(batch, PairBatch):
-            predictions = []
-            if len(self.data.metrics(name, stage)):  # Without them, log-probabilities alone score a pair.
-                with self.features.used_for(batch, training=False):
-                    predictions = evaluation.predictions(self.model, name, batch.chosen, sharded)
-            self._outcomes[name] += pair_outcomes(batch, number, self.pair_losses(batch), predictions)
+    def _evaluate(self, stage: str, name: str, batch: Batch | PairBatch) -> None:
+        """A batch that was sized to the device and runs out of its memory is made again, as two halves."""
+        pipeline, numbers = self.data.pipeline, batch.numbers
+        try:
+            self._outcomes[name] += self._outcomes_of(stage, name, batch)
             return
+        except torch.OutOfMemoryError:
+            users_rows = pipeline.options.eval_batch_size or pipeline.options.batch_size
+            if len(numbers) <= users_rows or isinstance(self.model, FSDPModule):  # Its ranks must stay in step.
+                raise
+        # Outside the handler, whose traceback holds the tensors of the failed attempt.
+        warn(f"{stage}.{name}: a batch ran out of memory, and is scored in halves. data.eval_batch_size sets its rows.")
+        for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
+            smaller = evaluation_batch(pipeline.entry(name, stage), half, self.trainer.world_size)
+            self._evaluate(stage, name, cast(Batch, smaller.to(self.device)))
+
+    def _outcomes_of(self, stage: str, name: str, batch: Batch | PairBatch) -> list[Outcome]:
+        evaluation, sharded = Evaluation(self.data.pipeline, stage), isinstance(self.model, FSDPModule)
+        generate = evaluation.generates(name)
         with self.features.used_for(batch, training=False):
-            self._outcomes[name] += evaluation.outcomes(
-                self.model, name, batch, number, generate=evaluation.generates(name), sharded=sharded
-            )
+            if not isinstance(batch, PairBatch):
+                return list(evaluation.outcomes(self.model, name, batch, generate=generate, sharded=sharded))
+            with one_tower_pass(self.model, self.parts):
+                found = self.pair_losses(batch)
+                predictions = evaluation.predictions(self.model, name, batch.chosen, sharded) if generate else []
+        return list(pair_outcomes(batch, found, predictions))
 
     def on_validation_epoch_end(self) -> None:
         self._finish("val")

@@ -72,14 +72,12 @@ def _wins(lead: Tensor) -> Tensor:
     return (torch.sign(lead) + 1) / 2
 
 
-def pair_outcomes(
-    batch: PairBatch, number: int, found: PairLosses, predictions: Sequence[Prediction]
-) -> Iterator[Outcome]:
-    """Of the batch that is its entry's `number`-th over all ranks. Each pair is one term of the entry's loss."""
+def pair_outcomes(batch: PairBatch, found: PairLosses, predictions: Sequence[Prediction]) -> Iterator[Outcome]:
+    """Each pair is one term of the entry's loss."""
     losses, scores = found.losses.tolist(), {name: values.tolist() for name, values in found.scores.items()}
     for at, target in enumerate(batch.targets):
         yield Outcome(
-            (number, at),
+            batch.numbers[at],
             target,
             loss=losses[at],
             tokens=1,
@@ -88,4 +86,4 @@ def pair_outcomes(
             scores={name: values[at] for name, values in scores.items()},
         )
     for at, bad in enumerate(batch.skipped, len(batch.targets)):
-        yield Outcome((number, at), Target(bad.key), error=bad.cause)
+        yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)

@@ -19,8 +19,8 @@ T = TypeVar("T")
 class Outcome:
     """What became of one sample."""
 
-    order: tuple[int, int]
-    """Its batch's number over all ranks, and its place in that batch."""
+    order: int
+    """Its place in its entry."""
     target: Target
     loss: float = 0.0
     """Summed over its supervised tokens."""
@@ -48,7 +48,7 @@ def once(compute: Callable[[], T]) -> T:
 
 
 def in_order(own: list[Outcome]) -> list[Outcome]:
-    """The outcomes of all ranks, as one rank alone would have had them."""
+    """The outcomes of all ranks, in the order of their entry."""
     return sorted(gathered(own), key=lambda outcome: outcome.order)
 
 

@@ -191,10 +191,9 @@ class PipelineTrainer(Trainer):
         for name, loader in self.pipeline.eval_loaders(stage, self._process()).items():
             generate = evaluation.generates(name) and not (self.args.prediction_loss_only and stage == "val")
             own: list[Outcome] = []
-            for turn, batch in enumerate(loader):
-                number = turn * self.args.world_size + self.args.process_index
+            for batch in loader:
                 with torch.no_grad(), self.accelerator.autocast():
-                    own += evaluation.outcomes(self.model, name, batch.to(self.args.device), number, generate=generate)
+                    own += evaluation.outcomes(self.model, name, batch.to(self.args.device), generate=generate)
             outcomes[name] = in_order(own)
         return outcomes
 

@@ -31,7 +31,7 @@ def test_an_entrys_options_are_used_and_the_models_are_not(tmp_path):
         entry = {**captions(tmp_path, 1), "max_new_tokens": 40, "generation": generation}
         pipeline = Pipeline(test={"e": entry}, processor="tiny", num_workers=0)
         (batch,) = pipeline.eval_loaders("test")["e"]
-        (outcome,) = Evaluation(pipeline, "test").outcomes(model, "e", batch, 0, generate=True)
+        (outcome,) = Evaluation(pipeline, "test").outcomes(model, "e", batch, generate=True)
         return outcome.prediction.text
 
     torch.manual_seed(0)

@@ -87,7 +87,7 @@ def test_log_probabilities_are_those_of_a_teacher_forced_pass(taught, options, l
 def test_a_prediction_holds_the_confidences_of_a_teacher_forced_pass(taught, tmp_path):
     model, pipeline, batch = taught
     evaluation = Evaluation(pipeline, "test")
-    outcomes = list(evaluation.outcomes(model, "e", batch, 0, generate=True))
+    outcomes = list(evaluation.outcomes(model, "e", batch, generate=True))
     evaluation.write(tmp_path, {"e": outcomes})
     lines = jsonl(tmp_path / "predictions/e.jsonl")
     assert {len(line["boxes"]) for line in lines} == {1, 2}
@@ -177,7 +177,7 @@ def noisy_outcomes(pipeline):
             said = [Object(o.category.upper(), tuple(o.box + rng.normal(0, 2, 4))) for o in target.objects * 2]
             said += [Object("unicorn", (0, 0, 9, 9))]
             scores = tuple(rng.integers(1, 6, len(said)) / 5)
-            yield Outcome((0, 0), target, prediction=Prediction("", tuple(said), confidences=scores))
+            yield Outcome(0, target, prediction=Prediction("", tuple(said), confidences=scores))
 
 
 def by_pycocotools(truth, results):
@@ -243,7 +243,7 @@ def results_of(folder, stage, label, **arguments):
     pipeline = Pipeline(**arguments, processor="tiny", num_workers=0)
     said = Prediction("", (Object(label, (0, 0, 9, 9)),))
     targets = [target for batch in pipeline.eval_loaders(stage)["e"] for target in batch.targets]
-    Evaluation(pipeline, stage).write(folder, {"e": [Outcome((0, 0), target, prediction=said) for target in targets]})
+    Evaluation(pipeline, stage).write(folder, {"e": [Outcome(0, target, prediction=said) for target in targets]})
     return [
         (item["image_id"], item["category_id"]) for item in json.loads((folder / "predictions/e.coco.json").read_text())
     ]

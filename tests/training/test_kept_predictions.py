@@ -111,7 +111,7 @@ def test_a_picture_has_the_true_box_on_the_left_and_the_predicted_one_on_the_rig
     Image.new("RGB", (2 * SIDE, SIDE), "grey").save(tmp_path / "a.png")
     target = Target("a/1", "Find it.", objects=(Object("", (100, 40, 300, 200)),))
     said = Prediction("it", (Object("", (400, 100, 700, 360)),))
-    pixels = np.asarray(side_by_side(sized(ImageRef(str(tmp_path / "a.png"))), Outcome((0, 0), target, 1, 1, said)))
+    pixels = np.asarray(side_by_side(sized(ImageRef(str(tmp_path / "a.png"))), Outcome(0, target, 1, 1, said)))
     for colour, left, box in ((TRUE, MARGIN, (50, 20, 150, 100)), (PREDICTED, SIDE + 2 * MARGIN, (200, 50, 350, 180))):
         ys, xs = np.nonzero((pixels[MARGIN : MARGIN + SIDE // 2] == colour).all(axis=2))
         assert (xs.min() - left, ys.min(), xs.max() - left, ys.max()) == pytest.approx(box, abs=1)
@@ -123,14 +123,14 @@ def test_a_picture_has_the_true_box_on_the_left_and_the_predicted_one_on_the_rig
 def test_whatever_a_model_writes_can_be_drawn(tmp_path_factory, text, number):
     image = sized(ImageRef(str(picture(tmp_path_factory.getbasetemp() / "drawn_on.png"))))
     said = Prediction(text, (Object(text, (0, 0, number, number)),), ((number, 1),))
-    assert side_by_side(image, Outcome((0, 0), Target("a/1", text), 1, 1, said)).width == 2 * SIDE + 3 * MARGIN
+    assert side_by_side(image, Outcome(0, Target("a/1", text), 1, 1, said)).width == 2 * SIDE + 3 * MARGIN
 
 
 def test_a_box_that_was_predicted_on_the_last_image_is_not_drawn_on_the_first(tmp_path):
     first, last = (sized(ImageRef(str(picture(tmp_path / f"{n}.png", seed=n)))) for n in range(2))
 
     def drawn(images, *objects):
-        outcome = Outcome((0, 0), Target("a/1"), 1, 1, Prediction("it", objects))
+        outcome = Outcome(0, Target("a/1"), 1, 1, Prediction("it", objects))
         return picture_of(Sample("1", images=images), outcome).tobytes()
 
     box = Object("", (5, 5, 20, 20))
@@ -139,7 +139,7 @@ def test_a_box_that_was_predicted_on_the_last_image_is_not_drawn_on_the_first(tm
 
 def test_a_file_name_that_is_not_utf8_is_written_and_reads_back(tmp_path):
     name = os.fsdecode("café.png".encode("latin-1"))
-    write_predictions(tmp_path, "val", "a", [Outcome((0, 0), Target("a/猫", image=name))], step=1)
+    write_predictions(tmp_path, "val", "a", [Outcome(0, Target("a/猫", image=name))], step=1)
     assert [(line["key"], line["image"]) for line in jsonl(tmp_path / "predictions/val/a.jsonl")] == [("a/猫", name)]
 
 

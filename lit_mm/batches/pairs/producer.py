@@ -57,6 +57,9 @@ class PairProducer(Producer[PlannedPair, EncodedPair, PairBatch]):
         """Of the longer side, so that a packed row fits on both."""
         return max(self.sides.cost(planned.chosen), self.sides.cost(planned.rejected))
 
+    def pixels(self, planned: PlannedPair) -> int:
+        return self.sides.pixels(planned.chosen)
+
     def render(self, planned: PlannedPair) -> EncodedPair:
         chosen = self.sides.render(planned.chosen)
         if chosen.target is not None:

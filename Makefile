@@ -1,9 +1,12 @@
 # Every target sets up .venv first. Pass overrides as ARGS: make train ARGS="model=smolvlm"
 PYTHON ?= python3
 VENV ?= .venv
+# The tested versions. `make CONSTRAINTS=` takes the newest that pyproject.toml allows.
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
 
-.PHONY: train quick test test-gpu lint docs reference
+.PHONY: train quick test test-gpu lint docs reference constraints
 
 train: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
@@ -30,17 +33,27 @@ docs: $(VENV)/.docs
 reference: $(VENV)/.dev
 	$(BIN)/python -m manual
 
+# Pins the packages that pyproject.toml names, and three of their dependencies that decide how a model runs. Platform
+# wheels, and a build's suffix such as +cpu, are left to pip.
+NAMED = $(shell grep -oE '"[A-Za-z0-9-]+' pyproject.toml | tr -d '"' | sed 's/-/[-_]/g')
+PINNED = $(NAMED) kernels pytorch-lightning tokenizers
+
+constraints: $(VENV)/.dev
+	@echo "# The tested versions, which need Python 3.11 or later. Written by \`make constraints\`." > constraints.txt
+	@$(BIN)/python -m pip list --format=freeze --exclude-editable | grep -i $(PINNED:%=-e '^%==') \
+		| sed 's/+.*//; s/$$/; python_version >= "3.11"/' >> constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e .
+$(VENV)/.core: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.docs: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[docs]"
+$(VENV)/.docs: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) -e ".[docs]"
 	touch $@ $(VENV)/.core
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[dev]"
+$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
+	$(INSTALL) -e ".[dev]"
 	touch $@ $(VENV)/.core $(VENV)/.docs

@@ -2,6 +2,7 @@
 
 DATA is a folder with coco/, sroie/, bccd/, omniglot/ and llamafactory/.
 `python -m benchmarks families` needs no data. It verifies each architecture, and updates docs/models.md.
+`training` is meant for a GPU, and runs only when it is named. For its options: python -m benchmarks.training --help
 """
 
 import argparse
@@ -36,12 +37,14 @@ NAMES = (
     "review_page",
     "step_log",
     "preferences",
+    "training",
 )
+DEFAULT_NAMES = tuple(name for name in NAMES if name != "training")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(DEFAULT_NAMES)}")
     parser.add_argument("--weights", action="store_true", help="with families: also run a published checkpoint")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -51,7 +54,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["LIT_MM_CACHE"] = scratch
             sys.exit(not importlib.import_module("benchmarks.families").sweep(arguments.weights))
-    for name in arguments.names or NAMES:
+    for name in arguments.names or DEFAULT_NAMES:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["LIT_MM_CACHE"] = f"{scratch}/cache"
             print(f"\n{name}", flush=True)

@@ -58,7 +58,8 @@ class Row:
         cache_per_token = 2 * setting("num_hidden_layers", 32) * keys_per_layer * model.dtype.itemsize
         cache = cache_per_token * (self.tokens + self.new_tokens) if self.new_tokens else 0
         activations = self.tokens * (3 * setting("intermediate_size", 4 * width) + 8 * width) * float32
-        attention = self.tokens**2 * (2 * heads if config._attn_implementation == "eager" else 1) * float32
+        is_eager = getattr(config, "_attn_implementation", None) == "eager"
+        attention = self.tokens**2 * (2 * heads if is_eager else 1) * float32  # Its scores, or only its mask.
         logits = _COPIES_OF_LOGITS * setting("vocab_size", 1) * float32
         return max(self.pixels * _TOWER_BYTES_PER_PIXEL, self.beams * (cache + activations + attention + logits))
 

@@ -63,7 +63,7 @@ def loss_of(folder):
 
 
 def test_a_tile_runs_once_over_epochs_stages_and_jobs_and_the_results_stay(tiles_of, tmp_path):
-    assert tiles_of("plain", FROZEN) > 30
+    assert tiles_of("plain", FROZEN) == 2 * 4 + 2 * 6 + 6, "two epochs, two validations and the test"
     assert (tiles_of("cold", FROZEN, CACHED), tiles_of("warm", FROZEN, CACHED)) == (6, 0)
     plain, cold, warm = (torch.load(last(tmp_path / name))["state_dict"] for name in ("plain", "cold", "warm"))
     torch.testing.assert_close(cold, plain)

@@ -10,6 +10,7 @@ from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 from lit_mm import MultimodalDataModule, Pipeline
 from lit_mm.errors import LitMMWarning
 from lit_mm.models.recipes import Tiny
+from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.pipeline.worker_batches import Batching
@@ -17,7 +18,8 @@ from lit_mm.pipeline.workers import Workers
 from lit_mm.training import module as module_file
 from lit_mm.training.evaluation_rows import Row
 from lit_mm.training.module import VisionLanguageModule
-from tests.support import QUIET, captions, chat, jsonl, keys_of, write_json
+from tests.support import QUIET, captions, chat, jsonl, keys_of, on_ranks, train, write_json
+from tests.training.pairs import pair_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
 GB = 10**9
@@ -55,11 +57,13 @@ def tiny():
     return Tiny(language_layers=1).build()
 
 
-def scored(folder, entry, model=None, stage="test", limits=None, **options):
+def scored(folder, entry, model=None, stage="test", limits=None, tuning=None, **options):
     """The batches, and the lines of the prediction file."""
     data, seen = MultimodalDataModule(**{stage: {"e": entry}}, **OPTIONS | options), Seen()
     trainer = Trainer(**QUIET, **limits or {}, default_root_dir=folder, callbacks=[seen])
-    getattr(trainer, "validate" if stage == "val" else stage)(VisionLanguageModule(model or tiny()), datamodule=data)
+    getattr(trainer, "validate" if stage == "val" else stage)(
+        VisionLanguageModule(model or tiny(), tuning), datamodule=data
+    )
     return seen.batches, jsonl(folder / "predictions" / ("val/e.jsonl" if stage == "val" else "e.jsonl"))
 
 
@@ -163,12 +167,44 @@ def test_an_entry_without_metrics_gets_its_first_eight_answers_from_one_small_ba
     assert [line["prediction"] is not None for line in lines] == [True] * 8 + [False] * 32
 
 
-def test_the_tower_runs_once_for_the_loss_and_the_answer(entry, tmp_path):
+def counting_tiles():
     model, tiles = tiny(), []
     first_layer = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
     first_layer.register_forward_hook(lambda _, __, output: tiles.append(len(output)))
+    return model, tiles
+
+
+def test_the_tower_runs_once_for_the_loss_and_the_answer(entry, tmp_path):
+    model, tiles = counting_tiles()
     scored(tmp_path, entry, model)
     assert sum(tiles) == len(KEYS) - 2
+
+
+def test_pairs_get_large_batches_and_one_tower_pass_unless_their_reference_is_stored(roomy, tmp_path):
+    pairs = {"path": str(pair_file(tmp_path, 5)), "task": "preference", "metrics": ["rouge_l"], "max_new_tokens": 2}
+    model, tiles = counting_tiles()
+    batches, lines = scored(tmp_path, pairs, model, tuning=Tuning(lora_rank=2, freeze=("vision", "projector")))
+    assert sizes(batches) == tiles == [5]
+    plain_batches, expected = scored(tmp_path, pairs)
+    assert sizes(plain_batches) == [2, 2, 1] and keys_of(plain_batches) == KEYS[:5]
+    for ours, theirs in zip(lines, expected, strict=True):
+        assert (ours["key"], ours["prediction"]) == (theirs["key"], theirs["prediction"])
+        assert ours["scores"] == pytest.approx(theirs["scores"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_sharded_ranks_whose_rows_end_at_different_times_answer_as_one_process_does(tmp_path):
+    records = [chat("abc"[number % 3], "so" + " red box" * (number % 3), id=number) for number in range(11)]
+    talk = write_json(tmp_path / "talk.json", records)
+    common = "data=custom", f"+data.train.t.path={talk}", f"+data.val.t.path={talk}", "data.batch_size=3"
+    common += "model.width=32", "model.lr=0.01", "data.steps_per_epoch=50", "+data.val.t.max_new_tokens=12"
+    train(tmp_path / "one", *common, "trainer.max_steps=50")
+    sharded = "trainer=fsdp", "trainer.devices=2", "trainer.accelerator=cpu", "data.num_workers=0"
+    on_ranks(*sharded, "mode=validate", f"ckpt={tmp_path}/one/checkpoints/last.ckpt", f"run_dir={tmp_path}/two")
+    one, two = (
+        [line["prediction"] for line in jsonl(tmp_path / run / "predictions/val/t.jsonl")] for run in ("one", "two")
+    )
+    assert one == two and len({len(answer) for answer in one[:8]}) > 1
 
 
 def test_the_probe_finds_the_tokens_and_pixels_of_the_largest_sample(entry):

@@ -123,7 +123,8 @@ class TakesArguments:
             model_config: The model's config, for a `processor` that is an object and so does not tell the model.
             fewshot: The phase of a few-shot study: a `FewShot`, or a dict with its keys.
             batch_size: Rows per device. A row is one sample, or several under `packing`.
-            eval_batch_size: Rows per device outside training. Default: `batch_size`.
+            eval_batch_size: Rows per device outside training. Default: `batch_size`; on a GPU, `lit-mm train` takes as
+                many as fit.
             num_workers: The processes that make each loader's batches, on each rank. They change no batch.
                 Default: one for each CPU that this rank has to spare, up to 8.
             max_length: The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its
@@ -141,7 +142,8 @@ class TakesArguments:
             exact_pixels: Resize with the model's own image processor, at its speed.
             resize_on_device: Make tiles that are larger than their image where the batch lands, and not in a worker.
             pad_to: Rows are padded to a multiple of this, or to `max_length`.
-            group_by_length: Without packing, give each step rows of like length.
+            group_by_length: Without packing, give each step rows of like length. `lit-mm train` also groups its
+                evaluation batches.
             temperature: The entries' shares are raised to the power 1/temperature, so a higher one evens them out.
             steps_per_epoch: The optimizer steps of an epoch. Default: enough to draw as many samples as the train
                 entries hold.

@@ -114,3 +114,8 @@ def located(where: str) -> Iterator[None]:
         yield
     except LitMMError as error:
         raise type(error)(f"{where}: {error}") from None
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error, short enough to stand inside a sentence of ours."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:120].rstrip('.')}"

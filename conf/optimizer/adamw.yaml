@@ -2,4 +2,4 @@
 name: adamw
 betas: null
 eps: null
-fused: null  # true updates all weights in one kernel
+fused: null  # Update all weights in one kernel. Default: on a GPU.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
@@ -92,9 +93,12 @@ class Batch(AnyBatch):
     prepared: dict[str, Tensor]
     """Small tensors that are worked out with the batch, in its worker, so that a step need not wait on the device.
 
-    They are the layout's own, and three more. `loss_places`: where each supervised token is, counting row after row.
-    `loss_samples`: the number of its sample. `sample_entries`: each sample's place in `entries`.
+    They are the layout's own, and five more. `loss_places`: where each supervised token is, counting row after row.
+    `loss_samples`: the number of its sample. `sample_entries`: each sample's place in `entries`. `flat_places`: where
+    the tokens are that are no padding. `flat_ends`: 0, and where each of the `spans` ends among those.
     """
+    spans: list[int]
+    """The lengths of all samples, row after row. A stand-in image counts as one."""
     sources: Tensor | None = None
     """Under `resize_on_device`, until `images` is first read: flat uint8, what the tiles will be made from."""
     shipped: Sequence[Shipped] = ()
@@ -146,13 +150,24 @@ class Batch(AnyBatch):
         starts = [n * width + sum(row[:at]) for n, row in enumerate(self.lengths) for at in range(len(row) or 1)]
         names = [key.partition("/")[0] for row in self.keys for key in row]
         self.entries = list(dict.fromkeys(names))
+        flat_places, self.spans = host._without_padding()
         prepared = {
+            "flat_places": torch.from_numpy(flat_places),
+            "flat_ends": torch.from_numpy(np.cumsum([0, *self.spans], dtype=np.int32)),
             "loss_places": torch.from_numpy(places),
             "loss_samples": torch.from_numpy(np.searchsorted(starts, places, side="right") - 1),
             "sample_entries": torch.tensor([self.entries.index(name) for name in names], dtype=torch.int64),
-            **self.layout.prepare(host._token_rows(host.images_unmade())),
+            **self.layout.prepare(host.token_rows(host.images_unmade())),
         }
         self.prepared = {name: value.to(self.input_ids.device) for name, value in prepared.items()}
+
+    def _without_padding(self) -> tuple[NDArray[np.intp], list[int]]:
+        """The places of all tokens up to the last in each row that matters, and the `spans` that they form."""
+        matters = (self.attention_mask.numpy() > 0) | (self.image_pos_index.numpy() >= 0)
+        matters |= self.labels.numpy() != IGNORE
+        kept = np.logical_or.accumulate(matters[:, ::-1], axis=1)[:, ::-1]
+        rows = zip(self.lengths, kept.sum(axis=1).tolist(), strict=True)
+        return np.flatnonzero(kept), [span for own, used in rows for span in (*own, used - sum(own)) if span]
 
     def _check(self) -> None:
         shape = self.input_ids.shape
@@ -183,9 +198,9 @@ class Batch(AnyBatch):
 
     def model_inputs(self, dtype: torch.dtype = torch.float32, *, flash_attention: bool = False) -> dict[str, Any]:
         """The keyword arguments of the Hugging Face model. For FlashAttention, packed rows become one flat row."""
-        return self.layout.inputs(self._token_rows(self.images), dtype, flash_attention)
+        return self.layout.inputs(self.token_rows(self.images), dtype, flash_attention)
 
-    def _token_rows(self, images: Tensor | None) -> TokenRows:
+    def token_rows(self, images: Tensor | None) -> TokenRows:
         return TokenRows(
             input_ids=self.input_ids,
             attention_mask=self.attention_mask,
@@ -213,7 +228,7 @@ class Batch(AnyBatch):
     def generation_inputs(self, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
         """The keyword arguments of `model.generate`."""
         ids, mask = self.prompts()
-        rows = self._token_rows(self.images)
+        rows = self.token_rows(self.images)
         rows = replace(rows, input_ids=ids, attention_mask=mask, labels=None, lengths=self.prompt_len)
         return self.layout.inputs(rows, dtype)
 

@@ -9,7 +9,7 @@ from typing import Any
 from lit_mm.batches.batch import Collator, Encoded, stand_in
 from lit_mm.batches.probes import mixed_probes
 from lit_mm.cache import cache_folder, mark_used, write_text
-from lit_mm.errors import ConfigError, StorageError, warn
+from lit_mm.errors import ConfigError, StorageError, brief, warn
 from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.spec import ModelSpec
@@ -98,15 +98,9 @@ def _fault(chat_format: ChatFormat, template: str | None) -> str:
     except ConfigError as error:
         raise _CannotTell(error) from None
     except Exception as error:  # Each architecture fails in its own way.
-        raise _CannotTell(
-            f"a small copy of it fails with {_brief(error)}. Run lit-mm verify MODEL --weights."
-        ) from None
+        raise _CannotTell(f"a small copy of it fails with {brief(error)}. Run lit-mm verify MODEL --weights.") from None
     try:
         worst = max(packing_gaps(model, chat_format, samples))
     except Exception as error:
-        return f"a packed row fails with {_brief(error)}"
+        return f"a packed row fails with {brief(error)}"
     return f"sharing a row changes a sample's output by {worst:.1%}" if worst > TOLERANCE else ""
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:120].rstrip('.')}"

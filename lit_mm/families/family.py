@@ -73,6 +73,8 @@ class InputLayout:
     """What is subtracted from each channel of pixels that go from 0 to 1."""
     std: tuple[float, ...]
     """What each channel is then divided by."""
+    needs_masks: ClassVar[bool] = False
+    """Whether the model's attention is other than plainly causal, so that samples' boundaries cannot replace a mask."""
 
     def stack(self, tiles: Sequence[Pixels]) -> torch.Tensor:
         """(tiles, 3, H, W), with channels last in memory so that filling it is a plain copy of rows."""
@@ -123,6 +125,10 @@ class InputLayout:
     def image_inputs(self, rows: TokenRows, dtype: torch.dtype) -> ModelInputs:
         return {} if rows.images is None else {"pixel_values": self.normalise(rows.images, dtype)}
 
+    def tower_inputs(self, rows: TokenRows) -> ModelInputs:
+        """On the fast path: further inputs, which spare the vision tower work that `prepare` has done."""
+        return {}
+
 
 def _per_channel(values: Sequence[float], device: torch.device) -> torch.Tensor:
     """(3, 1, 1), filled on the device, as a copy from the CPU would wait for it."""
@@ -164,6 +170,8 @@ class Family:
     """The processor classes that it serves where there is no config to go by."""
     packs_with: ClassVar[tuple[str, ...]] = ()
     """The `model_type` of each language model with which a test shows that packed samples do not see each other."""
+    packs_on_cpu: ClassVar[bool] = True
+    """False where only a GPU's kernels keep packed samples apart."""
     weight_parts: ClassVar[WeightParts] = WeightParts()
 
     processor: Any = None
@@ -199,7 +207,7 @@ class Family:
 
     @property
     def packing_is_proven(self) -> bool:
-        if self.config is None or self.config.model_type not in self.model_types:
+        if self.cannot_pack or self.config is None or self.config.model_type not in self.model_types:
             return False
         return self.config.get_text_config().model_type in self.packs_with
 

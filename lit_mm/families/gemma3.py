@@ -56,6 +56,8 @@ def _pairs_alike(values: torch.Tensor) -> torch.Tensor:
 class MaskedLayout(InputLayout):
     """Of a model whose attention is not plainly causal."""
 
+    needs_masks = True
+
     def inputs(self, rows: TokenRows, dtype: torch.dtype, flash_attention: bool = False) -> ModelInputs:
         if rows.packed_positions is not None and flash_attention:
             raise ConfigError(

@@ -11,6 +11,7 @@ from lit_mm.families.family import Family
 from lit_mm.families.processors import layout_values
 from lit_mm.families.qwen_patches import ClockedPatches, Patches
 from lit_mm.families.qwen_sizes import Sizing
+from lit_mm.families.qwen_tower import QwenTower
 from lit_mm.families.qwen_video import Qwen2Video, QwenVideo
 from lit_mm.families.serving import Serving
 from lit_mm.samples import Size
@@ -48,6 +49,7 @@ class Qwen2VL(Family):
             *_patch_shape(images),
             image_id=self.tokenizer.convert_tokens_to_ids(self.image_token),
             video_id=known.get(str(processor.video_token), -1),
+            tower=None if config is None else QwenTower.of(config.vision_config),
         )
 
     def layout_kind(self) -> Callable[..., Patches]:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from lit_mm.errors import ConfigError
 from lit_mm.families.qwen2_vl import Qwen2VL
-from lit_mm.families.qwen_patches import Patches, StampedPatches
+from lit_mm.families.qwen_patches import Patches, RecurrentPatches, StampedPatches
 from lit_mm.families.qwen_video import Qwen3Video
 
 
@@ -33,6 +33,19 @@ class Qwen35(Qwen3VL):
 
     name = "qwen3_5"
     model_types = ("qwen3_5", "qwen3_5_moe")
-    packs_with = ()
+    packs_with = ("qwen3_5_text", "qwen3_5_moe_text")
     processors = ()
-    cannot_pack = "its linear-attention layers carry state from one sample into the next."
+    packs_on_cpu = False
+
+    def __init__(self, processor: Any, config: Any = None) -> None:
+        from transformers.utils import import_utils
+
+        if not (import_utils.is_flash_linear_attention_available() and import_utils.is_causal_conv1d_available()):
+            self.cannot_pack = (
+                "its linear-attention layers carry state from one sample into the next, "
+                "unless they run on a GPU with the packages flash-linear-attention and causal-conv1d."
+            )
+        super().__init__(processor, config)
+
+    def layout_kind(self) -> Callable[..., Patches]:
+        return StampedPatches if self.cannot_pack else RecurrentPatches

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lit_mm.families.family import InputLayout, ModelInputs, TokenRows, joined
+from lit_mm.families.qwen_tower import QwenTower
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling, Timing
 
@@ -26,6 +27,8 @@ class Patches(InputLayout):
     steps: int
     image_id: int
     video_id: int
+    tower: QwenTower | None
+    """None where the model's config is not known."""
 
     def _blocks(self, width: int, height: int) -> tuple[int, int]:
         """The rows and columns of a tile's tokens."""
@@ -69,16 +72,30 @@ class Patches(InputLayout):
         """0 for text, 1 for an image's token and 2 for a clip's."""
         return (ids == self.image_id) + 2 * (ids == self.video_id)
 
+    def _grids(self, tilings: Sequence[Tiling]) -> dict[str, list[list[int]]]:
+        """Under `image` and `video`, where there are some."""
+        grids: dict[str, list[list[int]]] = {}
+        for tiling in tilings:
+            grids.setdefault("video" if tiling.timing else "image", []).append(self._grid(tiling))
+        return grids
+
     def prepare(self, rows: TokenRows) -> dict[str, torch.Tensor]:
-        grids = {
-            "image_grid_thw": [self._grid(tiling) for tiling in rows.tilings if not tiling.timing],
-            "video_grid_thw": [self._grid(tiling) for tiling in rows.tilings if tiling.timing],
-        }
-        prepared = {name: torch.tensor(values) for name, values in grids.items() if values}
-        if rows.packed_positions is not None:
-            is_media = self._types(rows.input_ids) > 0
-            prepared["position_ids"] = self._positions(is_media, rows.packed_positions, rows.tilings)
-        return prepared
+        """Padded rows get their positions too, for the fast path makes one row of them."""
+        prepared = super().prepare(rows)
+        for medium, values in self._grids(rows.tilings).items():
+            prepared[f"{medium}_grid_thw"] = grids = torch.tensor(values)
+            if self.tower:
+                prepared |= {f"{medium}_{name}": index for name, index in self.tower.indexes(grids).items()}
+        plain = rows.packed_positions
+        if plain is None:
+            plain = torch.arange(rows.input_ids.shape[1]).expand_as(rows.input_ids)
+        return prepared | {"position_ids": self._positions(self._types(rows.input_ids) > 0, plain, rows.tilings)}
+
+    def tower_inputs(self, rows: TokenRows) -> ModelInputs:
+        inputs: ModelInputs = {}
+        for medium, grids in self._grids(rows.tilings).items():
+            inputs |= self.tower.inputs(medium, grids, rows.prepared) if self.tower else {}
+        return inputs
 
     def text_inputs(self, rows: TokenRows) -> ModelInputs:
         inputs = super().text_inputs(rows)
@@ -86,10 +103,6 @@ class Patches(InputLayout):
         if rows.packed_positions is not None:
             inputs["position_ids"] = rows.prepared["position_ids"].reshape(4, *rows.input_ids.shape)
         return inputs
-
-    def sample_boundaries(self, rows: TokenRows) -> ModelInputs:
-        """None, as the model would pass them on to its vision tower. It finds them from the positions."""
-        return {}
 
     def image_inputs(self, rows: TokenRows, dtype: torch.dtype) -> ModelInputs:
         if rows.images is None:
@@ -144,7 +157,7 @@ class ClockedPatches(Patches):
     """Qwen2.5-VL's: a clip's positions on the time axis follow its seconds."""
 
     positions_per_second: int | None
-    """None where the model's config is not known, and then clips are not packed."""
+    """None where the model's config is not known. Clips are then not packed, so their positions go unused."""
 
     def _seconds_per_patch(self, timing: Timing) -> float:
         return self.steps / timing.sampled_fps
@@ -160,9 +173,8 @@ class ClockedPatches(Patches):
         return inputs
 
     def _times(self, timing: Timing) -> list[torch.Tensor]:
-        assert self.positions_per_second is not None
         # In float32 and in the model's order of products, which decide where a time falls next to a whole number.
-        interval = self.positions_per_second * torch.tensor(self._seconds_per_patch(timing))
+        interval = (self.positions_per_second or 1) * torch.tensor(self._seconds_per_patch(timing))
         return [(times * interval).long() for times in super()._times(timing)]
 
 
@@ -172,3 +184,17 @@ class StampedPatches(Patches):
 
     def _times(self, timing: Timing) -> list[torch.Tensor]:
         return [torch.arange(1)] * math.ceil(len(timing.indexes) / self.steps)
+
+
+@dataclass(frozen=True)
+class RecurrentPatches(StampedPatches):
+    """Qwen3.5's: the kernels of its linear attention keep samples apart only in one flat row, by their boundaries."""
+
+    def inputs(self, rows: TokenRows, dtype: torch.dtype, flash_attention: bool = False) -> ModelInputs:
+        return super().inputs(rows, dtype, flash_attention=True)
+
+    def sample_boundaries(self, rows: TokenRows) -> ModelInputs:
+        ends = rows.prepared["sample_ends"]
+        places = torch.arange(rows.input_ids.numel(), dtype=ends.dtype, device=ends.device)
+        samples = torch.searchsorted(ends[1:], places, right=True, out_int32=True)
+        return super().sample_boundaries(rows) | {"seq_idx": samples[None]}

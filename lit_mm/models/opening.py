@@ -17,6 +17,10 @@ from lit_mm.models.pages import release_pages
 
 def load_model(kind: str, name: str, mapped: bool, **options: Any) -> Any:
     """In float32 unless `mapped`. `model.new_weights` names the weights that the files lack, which are random."""
+    from transformers.utils.import_utils import is_env_variable_true
+
+    # By default transformers would fetch kernels from the Hub when the model on a GPU next changes its mode.
+    options["use_kernels"] = is_env_variable_true("USE_HUB_KERNELS")
     stored = _stored_tensors(name) if mapped else {}
     sizes = Counter[torch.dtype]()
     for tensor in stored.values():

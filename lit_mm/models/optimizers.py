@@ -15,9 +15,19 @@ Groups = list[dict[str, Any]]
 """torch's parameter groups."""
 
 
-def adamw(params: Groups, betas: Sequence[float] = (0.9, 0.98), eps: float = 1e-8, fused: bool = False) -> AdamW:
+def adamw(params: Groups, betas: Sequence[float] = (0.9, 0.98), eps: float = 1e-8, fused: bool | None = None) -> AdamW:
+    """By default it is fused where the weights are on a GPU, also if it resumes from a state that was not."""
     first, second = betas
-    return AdamW(params, betas=(first, second), eps=eps, foreach=not fused, fused=fused or None)
+    if fused is None:
+        fused = all(weight.is_cuda for group in params for weight in group["params"])
+    kernel: dict[str, Any] = {"foreach": not fused, "fused": fused or None}
+    optimizer = AdamW(params, betas=(first, second), eps=eps, **kernel)
+    optimizer.register_load_state_dict_pre_hook(partial(_with_options, kernel))
+    return optimizer
+
+
+def _with_options(options: dict[str, Any], optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    return state | {"param_groups": [group | options for group in state["param_groups"]]}
 
 
 OPTIMIZERS: components.Registry = {"adamw": adamw, "sgd": SGD, "adafactor": Adafactor}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from lit_mm.errors import ConfigError, check_choice, check_count, check_positive, check_share
+from lit_mm.errors import ConfigError, check_choice, check_count, check_flag, check_positive, check_share
 
 PARTS = ("vision", "projector", "language")
 REFERENCES = ("auto", "adapters_off", "stored")
@@ -28,6 +28,9 @@ class TuningOptions:
     """Where the schedule ends, as a share of each rate."""
     gradient_checkpointing: bool = False
     """Save memory by computing each layer again in the backward pass, which takes time."""
+    compile: bool | None = None
+    """Compile the model's repeated blocks and its loss for training. Default: on a GPU, in a run of at least 300
+    batches."""
     lora_rank: int = 0
     """Above 0, the language model trains through LoRA adapters of this rank on all its linear layers. The other
     parts train unless they are frozen."""
@@ -55,6 +58,8 @@ class TuningOptions:
         for name in ("lr", "vision_lr", "projector_lr"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
+        if self.compile is not None:
+            check_flag("compile", self.compile)
         check_count("lora_rank", self.lora_rank, 0)
         if self.feature_cache_gb != 0:
             check_positive("feature_cache_gb", self.feature_cache_gb)

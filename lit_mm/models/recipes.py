@@ -51,6 +51,8 @@ class Tiny:
     """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""
+    attention: str | None = None
+    """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
 
     @cached_property
     def processor(self) -> ModelSpec:
@@ -81,7 +83,10 @@ class Tiny:
             image_seq_length=self.processor.tokens_per_tile,
             vision_feature_layer=-1,
         )
-        return _without_idle_weights(LlavaForConditionalGeneration(config), self.image_size)
+        model = LlavaForConditionalGeneration(config)
+        if attention := _at_loading(self.attention):
+            model.set_attn_implementation({"text_config": attention})
+        return _without_idle_weights(model, self.image_size)
 
 
 @dataclass
@@ -91,7 +96,7 @@ class Pretrained:
     name: str
     """The model's name on the Hub, or its folder."""
     attention: str | None = None
-    """The language model's `attn_implementation`, such as `flash_attention_2`."""
+    """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
     tile_size: int | None = None
     """For SmolVLM and Idefics3: a smaller side for each tile, in pixels."""
 
@@ -136,7 +141,7 @@ class Composed:
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""
     attention: str | None = None
-    """The language model's `attn_implementation`, such as `flash_attention_2`."""
+    """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
 
     @cached_property
     def _vision_config(self) -> Any:
@@ -184,7 +189,8 @@ class Composed:
 
         spec = self.processor
         tower = load_model("AutoModel", self.vision, mapped, config=self._vision_config)
-        language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=self.attention)
+        attention = _at_loading(self.attention)
+        language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=attention)
         config = self._joined(tower.config, language.config)
         with torch.device("meta"):
             model = LlavaForConditionalGeneration._from_config(config, dtype=torch.float32, **_for_text(self.attention))
@@ -202,9 +208,14 @@ def opened(recipe: Recipe) -> Any:
     return build(mapped=True) if "mapped" in inspect.signature(build).parameters else build()
 
 
+def _at_loading(attention: str | None) -> str | None:
+    """`varlen` is put in for each training step. Between those, the model has its default."""
+    return None if attention == "varlen" else attention
+
+
 def _for_text(attention: str | None) -> dict[str, Any]:
     """LLaVA passes a packed row's lengths on to its vision tower, which FlashAttention there would take for its own."""
-    return {"attn_implementation": {"text_config": attention}} if attention else {}
+    return {"attn_implementation": {"text_config": attention}} if _at_loading(attention) else {}
 
 
 def _is_worth_reading(record: logging.LogRecord) -> bool:

@@ -1,19 +1,23 @@
 """Give a module another `forward` for a while. Its class, its hooks and the names of its weights stay as they are."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 
-@contextmanager
-def forward_replaced(module: torch.nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+def forward_replaced(module: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
     """accelerate gives a module a `forward` of its own, which is put back."""
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
+    return attribute_replaced(module, "forward", forward)
+
+
+@contextmanager
+def attribute_replaced(module: torch.nn.Module, name: str, value: object) -> Iterator[None]:
+    attributes = vars(module)
+    own = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+        del attributes[name]
+        attributes.update(own)

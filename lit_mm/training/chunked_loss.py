@@ -1,34 +1,36 @@
 """Cross-entropy over a large vocabulary, with the logits of only a few tokens in memory at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 CHUNK = 2**25
 """The most logits that are made at once: 134 MB in float32, of which the backward pass holds a few copies."""
+_FUSED_GAIN = 8
+"""A compiled loss on a GPU makes no such copies, and keeps the logits in 16 bits. It takes this many times more."""
 
 
-def tokens_per_chunk(vocabulary: int) -> int:
-    return max(1, CHUNK // vocabulary)
+def tokens_per_chunk(vocabulary: int, fused: bool = False) -> int:
+    return max(1, CHUNK * (_FUSED_GAIN if fused else 1) // vocabulary)
 
 
 def chunked_losses(
-    states: Tensor, targets: Tensor, head: torch.nn.Module, after_head: Callable[[Tensor], Tensor], vocabulary: int
+    states: Tensor, targets: Tensor, head: torch.nn.Module, of_logits: Callable[[Tensor, Tensor], Tensor], size: int
 ) -> Tensor:
-    """The loss of each token, whose logits are `after_head(head(states))`. The backward pass makes them again.
+    """`of_logits(head(states), targets)`, for at most `size` tokens at a time. The backward pass makes them again.
 
-    `states` is (tokens, width) and `targets` (tokens,). `after_head` takes and gives (1, tokens, vocabulary).
+    `states` is (tokens, width) and `targets` (tokens,).
     """
-    size = tokens_per_chunk(vocabulary)
-    chunks = list(zip(states.split(size), targets.split(size), strict=True))
+    count = math.ceil(len(states) / size)
+    chunks = list(zip(states.tensor_split(count), targets.tensor_split(count), strict=True))
     project = _SharedLinear(head, len(chunks)) if type(head) is torch.nn.Linear else head
 
     def losses(own_states: Tensor, own_targets: Tensor) -> Tensor:
-        return cross_entropy(after_head(project(own_states)[None])[0].float(), own_targets, reduction="none")
+        return of_logits(project(own_states), own_targets)
 
     if not torch.is_grad_enabled():
         return torch.cat([losses(*chunk) for chunk in chunks])

@@ -57,17 +57,12 @@ class StopOnDivergence(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = _Step(trainer.global_step + 1)
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if not _skips_steps(trainer):
-            self._step.gradient = _norm(weight.grad for weight in pl_module.parameters() if weight.grad is not None)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         step = self._step
         step.keys += [key for row in batch.keys for key in row]
         step.loss = step.loss + outputs["loss"].detach()
         if trainer.global_step == step.number:
+            step.gradient = 0.0 if _skips_steps(trainer) else pl_module.gradient_norm
             self._unread.append(step)
             self._step = _Step(step.number + 1)
             if step.number % logging_interval(trainer) == 0:

@@ -40,7 +40,7 @@ _FOR_TRAINING = {
     (): ("default_epochs", "validate_first", "early_stopping", "checkpoint", "optimizer", "schedule"),
     ("model",): (
         *("lr", "vision_lr", "projector_lr", "weight_decay", "warmup", "final_lr_ratio", "lora_dropout"),
-        "gradient_checkpointing",
+        *("gradient_checkpointing", "compile"),
     ),
     ("data",): ("packing", "max_row_tiles", "group_by_length", "temperature", "steps_per_epoch"),
     ("trainer",): (*_LENGTH_KEYS, "accumulate_grad_batches", "gradient_clip_val", "val_check_interval"),

@@ -37,7 +37,7 @@ from lit_mm.training.running_loss import add_by_entry
 from lit_mm.training.sample_losses import SampleLosses, trainable
 from lit_mm.training.scoring import Outcome, gathered, in_order
 from lit_mm.training.throughput import logging_interval
-from lit_mm.training.token_loss import TokenWeightedLoss
+from lit_mm.training.token_loss import WeightedAndClipped
 
 
 class VisionLanguageModule(LightningModule):
@@ -66,6 +66,8 @@ class VisionLanguageModule(LightningModule):
         """The latest scores, as `STAGE/NAME/METRIC`."""
         self.batch_losses: tuple[Tensor, Tensor] | None = None
         """Of the latest training batch, in the order of its keys: each sample's summed loss and its terms."""
+        self.gradient_norm: Tensor | None = None
+        """Of the latest optimizer step, before clipping."""
         self.outcomes: dict[str, list[Outcome]] = {}
         """Of the latest evaluation, over all ranks, by entry."""
         self._outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
@@ -122,7 +124,7 @@ class VisionLanguageModule(LightningModule):
         """Lightning's sharded strategy insists on this hook. `setup` has sharded the model by now."""
 
     def configure_callbacks(self) -> list[Callback]:
-        return [TokenWeightedLoss(), KeepPredictions()]
+        return [WeightedAndClipped(), KeepPredictions()]
 
     def configure_optimizers(self) -> Any:
         optimizer = self.tuning.optimizer(self.model, self.parts, self._optimizer_choice)
@@ -130,6 +132,13 @@ class VisionLanguageModule(LightningModule):
         factor = self.tuning.schedule(steps if steps > 0 else torch.inf, self._schedule_choice)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """`WeightedAndClipped` has clipped the norm."""
+        if gradient_clip_val and gradient_clip_algorithm == "value":
+            self.trainer.precision_plugin.clip_grad_by_value(optimizer, gradient_clip_val)
 
     def sample_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
@@ -183,7 +192,8 @@ class VisionLanguageModule(LightningModule):
         values |= {f"lr/{group['part']}": group["lr"] for group in self.trainer.optimizers[0].param_groups}
         loss = float(totals[:, 0].sum() / totals[:, 1].sum())
         self.results["train/loss"] = loss
-        self.log("train/loss", loss, prog_bar=True)
+        # Lightning would put a number on the GPU, and wait to read it back after every later batch.
+        self.log("train/loss", torch.tensor(loss), prog_bar=True)
         for logger in self.loggers:  # `self.log` would repeat an entry's old loss while it has no new one.
             logger.log_metrics(values, self.global_step)
 

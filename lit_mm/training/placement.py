@@ -16,6 +16,7 @@ from lit_mm.models.memory import MemoryEstimate, capacity, in_units
 from lit_mm.models.pages import return_freed_blocks
 from lit_mm.models.sharding import shard
 from lit_mm.models.tuning import Tuning
+from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.training.checkpoints import read_checkpoint
 from lit_mm.training.settings import Settings
 
@@ -41,6 +42,7 @@ def freeze_unless_training(model: Any, settings: Settings) -> None:
 def place_weights(model: Any, tuning: Tuning, trainer: Trainer, start: Start | None = None) -> None:
     """`start` comes after the weights that train are float32, and before any are quantized."""
     strategy = trainer.strategy
+    keep_attention_off_cudnn()
     if strategy.root_device.type == "cpu" and (tuning.quantize or tuning.frozen_type != torch.float32):
         return_freed_blocks()
     if isinstance(strategy, ModelParallelStrategy):

@@ -13,6 +13,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import AS_RELEASED, FAMILIES, family_of
 from lit_mm.models.holding import hold_weights
 from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, processor_of, recipe_of
+from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.text.codecs import CODECS
 from lit_mm.training.bases import at_stored_base, naming_keys
 from lit_mm.training.checkpoints import check_named_class, read_checkpoint, stored_family
@@ -43,6 +44,7 @@ def restore(
     By default it is in the run's `model.dtype`, and adapters stay beside weights of 16 bits, which would round them.
     """
     checkpoint = read_checkpoint(path)
+    keep_attention_off_cudnn()
     with located(str(path)):
         restored = untrained(checkpoint, trust, base)
         hold_weights(

@@ -27,6 +27,7 @@ from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.module_setup import build_module
 from lit_mm.training.monitor import Direction, direction_of
 from lit_mm.training.optimization import Optimization
+from lit_mm.training.out_of_memory import naming_the_fix
 from lit_mm.training.pasteable import short_path
 from lit_mm.training.settings import Keywords, Settings
 from lit_mm.training.summary import show_summary
@@ -138,6 +139,18 @@ def _run(settings: Settings) -> None:
     if settings["mode"] == "fit":
         _check_validation_interval(trainer, data, process_count(settings))
     module = build_module(settings, recipe, tuning, data)
+    with naming_the_fix(module, settings):
+        weights = _fit_and_score(trainer, module, data, settings)
+    if trainer.is_global_zero:
+        _write_metrics(module.results, settings)
+        best = getattr(trainer.checkpoint_callback, "best_model_score", None) if better else None
+        show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
+
+
+def _fit_and_score(
+    trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataModule, settings: Settings
+) -> str | None:
+    """All that the mode asks for. Returns the checkpoint that was scored."""
     weights = settings["ckpt"]
     if settings["mode"] == "fit":
         if settings["validate_first"] and data.names("val") and not weights:
@@ -153,10 +166,7 @@ def _run(settings: Settings) -> None:
             tested = weights or settings["init_from"]
             show(f"Testing {short_path(tested) if tested else 'the model as it was built'}")
         trainer.test(module, data, ckpt_path=weights, verbose=False)
-    if trainer.is_global_zero:
-        _write_metrics(module.results, settings)
-        best = getattr(trainer.checkpoint_callback, "best_model_score", None) if better else None
-        show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
+    return weights
 
 
 def _watched_direction(settings: Settings, data: MultimodalDataModule) -> Direction | None:

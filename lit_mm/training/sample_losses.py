@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from lit_mm.batches.batch import IGNORE, Batch
+from lit_mm.batches.flat_rows import flat_row
 from lit_mm.errors import ConfigError
+from lit_mm.models.fast_path import FastPath, token_losses
 from lit_mm.models.lora import unwrapped
 from lit_mm.models.replaced_forward import forward_replaced
+from lit_mm.models.varlen import uses_flash
 from lit_mm.training.chunked_loss import chunked_losses, tokens_per_chunk
 
 
@@ -20,7 +22,7 @@ class SampleLosses:
 
     def __init__(self, model: Any) -> None:
         self._model = unwrapped(model)
-        self._flash = "flash" in (self._model.config.get_text_config()._attn_implementation or "")
+        self._flash = uses_flash(self._model.config.get_text_config())
 
     def __call__(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
@@ -34,23 +36,31 @@ class SampleLosses:
     def of_tokens(self, wrapped: Any, batch: Batch) -> Tensor:
         """The loss of each supervised token. `loss_places` and `loss_samples` in `batch.prepared` say which it is."""
         batch.follow_labels()
-        inputs = {**batch.model_inputs(self._model.dtype, flash_attention=self._flash), "use_cache": False}
-        places = batch.prepared["loss_places"]
-        targets = inputs.pop("labels").flatten().index_select(0, places)
+        dtype, fast = self._model.dtype, getattr(self._model, "fast_path", None)
+        if fast and fast.flat:
+            inputs, places = flat_row(batch, dtype, fast.graphs_up_to)
+        else:
+            inputs, places = batch.model_inputs(dtype, flash_attention=self._flash), batch.prepared["loss_places"]
+        if fast and fast.flat_tower:
+            inputs |= batch.layout.tower_inputs(batch.token_rows(batch.images))
+        labels = inputs.pop("labels").flatten()
+        forward = _TokenLosses(self._model, places - 1, labels.index_select(0, places), len(labels), fast)
         # Inside the model's own call, where FSDP has gathered the head, and sees the losses as the output.
-        with forward_replaced(self._model, _TokenLosses(self._model, places - 1, targets, batch.labels.numel())):
-            return wrapped(**inputs)
+        with forward_replaced(self._model, forward):
+            return wrapped(**inputs | {"use_cache": False})
 
 
 class _TokenLosses:
     """One forward pass of a model that gives the loss of each target, and makes logits for no other position."""
 
-    def __init__(self, model: Any, places: Tensor, targets: Tensor, positions: int) -> None:
+    def __init__(self, model: Any, places: Tensor, targets: Tensor, positions: int, fast: FastPath | None) -> None:
         """`places` tells which of the batch's `positions`, row after row, predicts each target."""
         self._forward, self._places, self._targets, self._positions = model.forward, places, targets, positions
         self._head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self._body = getattr(model, "base_model", model)
-        self._vocabulary = getattr(self._head, "out_features", 1)
+        self._losses = fast.token_losses if fast else token_losses
+        fused = bool(fast and fast.compiler) and targets.is_cuda
+        self._chunk = tokens_per_chunk(getattr(self._head, "out_features", 1), fused)
         self._body_output: object = None
         self._states: Tensor | None = None
         self._in_chunks = False
@@ -62,11 +72,15 @@ class _TokenLosses:
                 hooks.enter_context(self._head.register_forward_pre_hook(self._before_head))
             logits = self._forward(**inputs).logits
         if self._states is None:  # The model has no head that it calls as a module.
-            return cross_entropy(self._supervised(logits).float(), self._targets, reduction="none")
+            return self._losses(self._supervised(logits), self._targets)
         if not self._in_chunks:
-            return cross_entropy(logits[0].float(), self._targets, reduction="none")
+            return self._losses(logits[0], self._targets)
         after_head = _AfterHead(self._forward, inputs, self._body, self._body_output, self._head)
-        return chunked_losses(self._states, self._targets, self._head, after_head, self._vocabulary)
+
+        def losses(logits: Tensor, targets: Tensor) -> Tensor:
+            return self._losses(after_head(logits[None])[0], targets)
+
+        return chunked_losses(self._states, self._targets, self._head, losses, self._chunk)
 
     def _after_body(self, body: torch.nn.Module, arguments: object, output: object) -> None:
         self._body_output = output
@@ -74,7 +88,7 @@ class _TokenLosses:
     def _before_head(self, head: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
         """The head gets the supervised positions. Where they are too many it gets one, whose logits are not used."""
         self._states = self._supervised(arguments[0])
-        self._in_chunks = self._body_output is not None and len(self._states) > tokens_per_chunk(self._vocabulary)
+        self._in_chunks = self._body_output is not None and len(self._states) > self._chunk
         return self._states[None, :1] if self._in_chunks else self._states[None]
 
     def _supervised(self, values: Tensor) -> Tensor:

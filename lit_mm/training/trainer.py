@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.training.checkpoints import AtomicCheckpointIO
+from lit_mm.training.fast_steps import FastSteps
 from lit_mm.training.inheritance import settings_to_store
 from lit_mm.training.last_checkpoint import survival_callbacks
 from lit_mm.training.lessons import Lesson
@@ -100,6 +101,7 @@ def build_trainer(
         RunRecord(settings, stored),
         *map(_instantiated, options.pop("callbacks", None) or ()),
         *_named(settings, "callbacks", Callback),
+        FastSteps(settings["model"].get("attention")),  # After the user's, which thus start a step on the plain model.
     ]
     if settings["mode"] == "fit":
         callbacks.append(LogSteps(folder, settings["ckpt"]))

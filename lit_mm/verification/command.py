@@ -18,7 +18,7 @@ _OF_THE_DATASETS = (*STAGES, "fewshot")
 
 def verify_settings(settings: Settings, name: str, weights: bool) -> Report:
     model = dict(settings["model"])
-    if attention := model.pop("attention", None):
+    if (attention := model.pop("attention", None)) not in (None, "varlen"):
         warn(f"model.attention={attention} is not checked. The checks use the model's default, on the CPU.")
     recipe, tuning = recipe_of(model)
     options = {key: value for key, value in settings["data"].items() if key not in _OF_THE_DATASETS}

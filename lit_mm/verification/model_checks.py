@@ -7,19 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_mm.batches.batch import Batch, Encoded
+from lit_mm.batches.batch import Batch, Collator, Encoded
 from lit_mm.batches.isolation import packing_gaps
 from lit_mm.batches.probes import probe
+from lit_mm.models.compiling import Compiler
+from lit_mm.models.fast_path import FastPath, why_not_flat
 from lit_mm.models.four_bits import quantize
 from lit_mm.models.holding import hold_weights
 from lit_mm.models.idle import freeze_idle_weights
 from lit_mm.models.options import PARTS
 from lit_mm.models.states import gap, recording, states_of
+from lit_mm.training.path_check import path_gaps
 from lit_mm.training.sample_losses import SampleLosses
 from lit_mm.verification.examples import ONE_IMAGE, SEVERAL_TURNS, TEXT_ONLY
-from lit_mm.verification.trial import Failed, Refused, Trial, require_same
+from lit_mm.verification.trial import Failed, Refused, Skipped, Trial, require_same
 
 _NEW_TOKENS = 3
+_ONLY_ON_A_GPU = "its kernels keep samples apart on a GPU only, where a run tries them before it trains"
 
 
 def causal(trial: Trial) -> str:
@@ -57,6 +61,8 @@ def batched(trial: Trial) -> str:
 def packed(trial: Trial) -> str:
     if trial.family.cannot_pack:
         raise Refused(trial.family.cannot_pack)
+    if not trial.family.packs_on_cpu:
+        raise Skipped(_ONLY_ON_A_GPU)
     gaps = packing_gaps(trial.model, trial.chat_format, list(trial.samples.values()))
     names = (example.name for example in trial.samples)
     return require_same(dict(zip(names, gaps, strict=True)), "sharing a row changes the output")
@@ -115,10 +121,28 @@ def _generated(trial: Trial, samples: Sequence[Encoded]) -> Tensor:
     return torch.stack([step[:, -1] for step in steps], dim=1)
 
 
+def fast_path(trial: Trial) -> str:
+    """Compare its loss and gradients, also on packed rows if the run has them. `model.compile=true` adds compiling."""
+    model, family, samples = trial.tuned_model, trial.family, list(trial.samples.values())
+    if not (family.packs_on_cpu or family.cannot_pack):
+        raise Skipped(_ONLY_ON_A_GPU)
+    path = FastPath(model, family, varlen=True, compiler=Compiler() if trial.tuning.compile else None)
+    if not path.uses:
+        raise Skipped(f"no flat rows: {why_not_flat(model, family)}")
+    batches = {"padded": trial.batch(samples)}
+    if trial.packs and not family.cannot_pack:
+        batches["packed"] = Collator.of(trial.chat_format, multiple=8)([samples[:-1], samples[-1:]], packed=True)
+    try:
+        found = {rows: path_gaps(model, family.weight_parts, batch, path) for rows, batch in batches.items()}
+    except NotImplementedError as lack:  # A run meets it in its trial, and goes without.
+        raise Skipped(f"no flat rows: {lack}") from None
+    gaps = {f"{what} of {rows} rows": off for rows, own in found.items() for what, off in own.items()}
+    return f"{path.uses}: {require_same(gaps, 'the fast path changes it')}"
+
+
 def gradients(trial: Trial) -> str:
-    """On several ranks, each weight that trains needs a gradient from every batch. This prepares the model to train."""
-    model, tuning, parts = trial.model, trial.tuning, trial.family.weight_parts
-    tuning.apply(model, parts)
+    """On several ranks, each weight that trains needs a gradient from every batch."""
+    model, tuning, parts = trial.tuned_model, trial.tuning, trial.family.weight_parts
     # As a run on several devices does.
     idle = freeze_idle_weights(model, trial.alone(probe(trial.chat_format, [(320, 240)], max_tiles=1)).model_inputs())
     names = dict(model.named_parameters())

@@ -50,7 +50,7 @@ class Trial:
     """Set once the pipeline has accepted the model, and has added its tokens."""
 
     def __init__(self, folder: Path, processor: Any, config: Any, options: Mapping[str, Any], tuning: Tuning) -> None:
-        self.tuning, self.cap = tuning, options.get("max_tiles")
+        self.tuning, self.cap, self.packs = tuning, options.get("max_tiles"), bool(options.get("packing"))
         self.family = family_of(processor, config, options.get("family"))
         self.refused: dict[str, str] = {}
         """By the example's name: why the pipeline refuses it, as it would in a run."""
@@ -80,6 +80,11 @@ class Trial:
             with suppress(ConfigError):
                 return random_model(shrunken(self.model.config))
         return self.model
+
+    @cached_property
+    def tuned_model(self) -> Any:
+        """The model itself, which from now on has the adapters and the frozen parts of a run."""
+        return self.tuning.apply(self.model, self.family.weight_parts)
 
     @cached_property
     def samples(self) -> dict[Example, Encoded]:

@@ -53,7 +53,12 @@ CHECKS = {
         model_checks.generation,
         "Set data.eval_batch_size=1. If generation differs from training, register a family.",
     ),
-    # It comes last, as it adds the adapters and freezes weights.
+    # These come last, as they add the adapters and freeze weights.
+    "fast": Check(
+        "the fast path equals the plain one",
+        model_checks.fast_path,
+        "Set model.attention=sdpa and model.compile=false.",
+    ),
     "gradients": Check(
         "every trainable weight gets a gradient",
         model_checks.gradients,
@@ -113,7 +118,7 @@ def verify(processor: Any, model: Any, *, tuning: Tuning | None = None, **option
             model if built else random_model(shrunken(config)), trial.pipeline.tokenizer
         ).eval()
         results = {
-            name: Result(name, *_outcome(check, trial), used=name != "packed" or bool(options.get("packing")))
+            name: Result(name, *_outcome(check, trial), used=name != "packed" or trial.packs)
             for name, check in CHECKS.items()
         }
     return Report(trial.family.name or type(trial.family).__name__, results, trial.refused)

@@ -70,6 +70,7 @@ OTHER = {
     "model.warmup": 1,
     "model.final_lr_ratio": 0.5,
     "model.gradient_checkpointing": True,
+    "model.compile": False,
     "model.lora_rank": 4,
     "model.lora_alpha": 3,
     "model.lora_dropout": 0.25,

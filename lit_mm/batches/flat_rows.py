@@ -1,0 +1,60 @@
+"""A batch as one row: its samples end to end, without the padding between them."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lit_mm.batches.batch import IGNORE, Batch
+
+_LEAST_STEP = 128
+_BOUNDARIES_STEP = 16
+
+
+class FlatRow(NamedTuple):
+    inputs: dict[str, Any]
+    """The keyword arguments of the model, for an attention that takes the samples' boundaries."""
+    loss_places: Tensor
+    """Where the batch's supervised tokens are in the row."""
+
+
+def bucket(tokens: int) -> int:
+    """The next of a few lengths: 128, 256, ... 1024, 1280, 1536, 1792, 2048, 2560, four for each doubling."""
+    step = max(_LEAST_STEP, 2 ** (tokens.bit_length() - 3))
+    return -(-tokens // step) * step
+
+
+def flat_row(batch: Batch, dtype: torch.dtype, fixed_up_to: int | None = None) -> FlatRow:
+    """Gather the row on the batch's device, without waiting for it.
+
+    Where shapes must recur, as for CUDA graphs, `fixed_up_to` is the most tokens of a sample. The row is then padded
+    to its `bucket`, and its boundaries to a round number.
+    """
+    places, ends = batch.prepared["flat_places"], batch.prepared["flat_ends"]
+    length, longest = len(places), max(batch.spans)
+    if fixed_up_to:
+        length = bucket(length)
+        longest = max(longest, min(length, max(fixed_up_to, length // 4, _LEAST_STEP)))
+        ends = pad(ends, (0, _BOUNDARIES_STEP - len(ends) % _BOUNDARIES_STEP), value=length)
+
+    def flat(values: Tensor, padding: int = 0) -> Tensor:
+        """From (..., rows, width) to (..., 1, length)."""
+        return pad(values.flatten(-2).index_select(-1, places), (0, length - len(places)), value=padding).unsqueeze(-2)
+
+    prepared = {**batch.prepared, "sample_ends": ends}
+    if "position_ids" in prepared:
+        prepared["position_ids"] = flat(prepared["position_ids"])
+    rows = replace(
+        batch.token_rows(batch.images),
+        input_ids=flat(batch.input_ids, batch.pad_id),
+        attention_mask=flat(batch.attention_mask),
+        labels=flat(batch.labels, IGNORE),
+        packed_positions=flat(batch.position_ids),
+        lengths=[batch.spans],
+        prepared=prepared,
+    )
+    inputs = batch.layout.inputs(rows, dtype)
+    inputs |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+    return FlatRow(inputs, torch.searchsorted(places, batch.prepared["loss_places"]))

@@ -1,0 +1,133 @@
+"""The fast way through a transformers model: flat rows and compiled blocks. Its classes and weights do not change."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear
+
+from lit_mm.families.architecture import why_state_leaks
+from lit_mm.families.family import Family
+from lit_mm.families.qwen_patches import Patches
+from lit_mm.models.compiling import Compiler, compiler_settings, repeated_blocks, unrecorded
+from lit_mm.models.four_bits import adapted_layers
+from lit_mm.models.replaced_forward import attribute_replaced, forward_replaced
+from lit_mm.models.towers import outermost
+from lit_mm.models.varlen import attending_by_boundaries
+
+
+def why_not_flat(model: Any, family: Family) -> str | None:
+    """Why the samples of a batch cannot lie in one row, with nothing but their boundaries between them."""
+    if family.layout.needs_masks:
+        return "the model's attention needs masks"
+    if reason := family.cannot_pack or (family.video and family.video.cannot_pack):
+        return reason.rstrip(".")
+    if family.packing_is_proven:
+        return None
+    if reason := why_state_leaks(model.config):
+        return reason.rstrip(".")
+    return None if model.get_decoder().is_backend_compatible() else "the model's attention cannot be exchanged"
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return cross_entropy(logits.float(), targets, reduction="none")
+
+
+class FastPath:
+    """Changes a model for the time of a `with` block. `SampleLosses` then finds it as `model.fast_path`."""
+
+    def __init__(
+        self,
+        model: Any,
+        family: Family,
+        *,
+        varlen: bool = False,
+        compiler: Compiler | None = None,
+        graphs_up_to: int | None = None,
+        in_tower: bool = True,
+    ) -> None:
+        """Without options, only the adapters' needless casts go.
+
+        Args:
+            varlen: Make one row of a batch's samples, and one of its images, each where the model can take it.
+            compiler: For the blocks and the loss.
+            graphs_up_to: Turns on CUDA graphs for the language model's blocks. It is the most tokens of a sample.
+            in_tower: False leaves the vision tower as it is.
+        """
+        self.compiler, self.graphs_up_to = compiler, graphs_up_to
+        self.flat = varlen and not why_not_flat(model, family)
+        self.flat_tower = varlen and in_tower and isinstance(family.layout, Patches)
+        self.token_losses = compiler.function(token_losses, "the loss") if compiler else token_losses
+        self._model, self._language, self._adapters = model, model.get_decoder(), adapted_layers(model).values()
+        towers = outermost(model, lambda name: family.weight_parts.of(name) == "vision")
+        self._towers: list[Any] = list(towers.values()) if in_tower else []
+        self._forwards: dict[torch.nn.Module, Callable[..., Any]] = {}
+        if compiler:
+            for block in (block for tower in self._towers for block in repeated_blocks(tower)):
+                self._forwards[block] = compiler.block(block, unrecorded(block.forward))
+            for block in repeated_blocks(self._language):
+                self._forwards[block] = compiler.block(block, block.forward, graphs=bool(graphs_up_to))
+
+    @cached_property
+    def weights_in_graphs(self) -> list[Tensor]:
+        """Those that train."""
+        blocks = repeated_blocks(self._language) if self.graphs_up_to else ()
+        return [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
+
+    @property
+    def uses(self) -> str:
+        """In words. It is empty for the plain path."""
+        used = {
+            "flat rows" if self.flat else "flat images": self.flat or self.flat_tower,
+            "compiled blocks": self.compiler,
+            "CUDA graphs": self.graphs_up_to,
+        }
+        return ", ".join(name for name, is_used in used.items() if is_used)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The changes that also suit generation. Under autocast only, if the frozen weights have 16 bits."""
+        with ExitStack() as changes:
+            for layer in self._adapters:  # peft would cast each input to float32, and autocast would cast it back.
+                changes.enter_context(attribute_replaced(layer, "cast_input_dtype_enabled", False))
+            for tower in self._towers if self.flat_tower else ():
+                changes.enter_context(attending_by_boundaries(tower.config))
+                projection = tower.patch_embed.proj
+                changes.enter_context(forward_replaced(projection, partial(_as_a_product, projection)))
+            yield
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """For one forward pass and its backward pass, in which gradient checkpointing runs the blocks again."""
+        with self.evaluating(), attribute_replaced(self._model, "fast_path", self), ExitStack() as changes:
+            if self.flat:
+                changes.enter_context(attending_by_boundaries(self._language.config))
+                changes.enter_context(attribute_replaced(self._language, "_deepstack_process", _with_deep_features))
+            if self.flat_tower:
+                changes.enter_context(self._language.register_forward_pre_hook(_without_the_towers, with_kwargs=True))
+            if self.compiler:
+                changes.enter_context(compiler_settings())
+            for block, forward in self._forwards.items():
+                changes.enter_context(forward_replaced(block, forward))
+            if self.graphs_up_to:
+                torch.compiler.cudagraph_mark_step_begin()
+            yield
+
+
+def _as_a_product(convolution: torch.nn.Conv3d, patches: Tensor) -> Tensor:
+    """Qwen's kernel is as large as a patch. As a convolution, cuDNN would plan it anew for each number of patches."""
+    return linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
+
+
+def _with_deep_features(states: Tensor, is_image: Tensor, features: Tensor) -> Tensor:
+    """Qwen3-VL adds a tower's early features to the image tokens. Its own way waits for the device to find them."""
+    places = torch.nonzero_static(is_image[0], size=len(features))[:, 0]
+    return states.index_add(1, places, features[None].to(states.dtype))
+
+
+def _without_the_towers(language: torch.nn.Module, positional: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    """Qwen hands the tower's indexes on to the language model, whose blocks would be compiled again without them."""
+    return positional, {name: value for name, value in named.items() if not name.startswith(("image_", "video_"))}

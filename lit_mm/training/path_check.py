@@ -1,0 +1,66 @@
+"""Compare the fast path with the plain one, in the loss of each token and in the gradients."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_mm.batches.batch import Batch
+from lit_mm.families.family import WeightParts
+from lit_mm.models.fast_path import FastPath
+from lit_mm.models.holding import local_part
+from lit_mm.models.replaced_forward import attribute_replaced
+from lit_mm.training.sample_losses import SampleLosses
+
+Precision = Callable[[], AbstractContextManager[Any]]
+"""Gives the context that a forward pass runs in, such as autocast."""
+
+LOSS = "the loss"
+_VALUES_PER_WEIGHT = 4096
+"""So many of each gradient are compared. A second copy of all might not fit on the device."""
+_PASSES_UNTIL_A_REPLAY = 3
+"""With CUDA graphs, the first pass warms up and the second is recorded."""
+
+
+def path_gaps(
+    model: Any, parts: WeightParts, batch: Batch, fast: FastPath, precision: Precision = nullcontext
+) -> dict[str, float]:
+    """For the loss and for each part's gradient: the norm of the paths' difference over that of the plain one's.
+
+    Under `no_grad` it compares the loss alone, on the path that evaluation takes.
+    """
+    with ExitStack() as changes:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):  # The two paths would drop other values.
+                changes.enter_context(attribute_replaced(module, "p", 0.0))
+        plain = _results(model, parts, batch, precision)
+        for _ in range(_PASSES_UNTIL_A_REPLAY if fast.graphs_up_to else 1):
+            with fast.training() if torch.is_grad_enabled() else fast.evaluating():
+                ours = _results(model, parts, batch, precision)
+    return {name: _gap(ours.get(name), expected) for name, expected in plain.items()}
+
+
+def _results(model: Any, parts: WeightParts, batch: Batch, precision: Precision) -> dict[str, Tensor]:
+    found: defaultdict[str, list[Tensor]] = defaultdict(list)
+    try:
+        with precision():
+            losses = SampleLosses(model).of_tokens(model, batch)
+        if torch.is_grad_enabled():
+            losses.mean().backward()
+        for name, weight in model.named_parameters():
+            if weight.grad is not None:
+                values = local_part(weight.grad).flatten()
+                stride = len(values) // _VALUES_PER_WEIGHT | 1  # Odd, so that it does not keep to a few columns.
+                found[f"the {parts.of(name)} part's gradient"].append(values[::stride])
+        return {LOSS: losses.detach(), **{name: torch.cat(values) for name, values in found.items()}}
+    finally:
+        model.zero_grad()
+
+
+def _gap(ours: Tensor | None, expected: Tensor) -> float:
+    if ours is None or ours.shape != expected.shape:  # A weight has got no gradient.
+        return 1.0
+    return float(((ours - expected).norm() / expected.norm().clamp(min=1e-12)).nan_to_num(nan=torch.inf))

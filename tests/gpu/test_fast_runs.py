@@ -1,0 +1,211 @@
+"""Whole runs on the fast path end as those on the plain one do, and take the plain one where the fast one is wrong."""
+
+import json
+import warnings
+from functools import cache
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+from lit_mm.errors import LitMMWarning
+from lit_mm.models import compiling, varlen
+from lit_mm.training.fast_steps import FastSteps
+from tests.support import captions, command, on_ranks, picture, refusal
+from tests.training.pairs import pair_file
+
+pytestmark = pytest.mark.slow
+
+SGD = "optimizer=sgd", "model.lr=0.1", "model.vision_lr=0.1", "trainer.max_steps=6"
+"""Its steps follow the size of the gradient, which AdamW's would hide."""
+PLAIN, FAST = ("model.attention=sdpa", "model.compile=false"), ("model.attention=varlen", "model.compile=true")
+LORA = "model.lora_rank=4", "model.freeze=[vision,projector]"
+QUIET = "trainer.enable_progress_bar=false", "data.num_workers=0"
+
+
+class NotesThePath(Callback):
+    """On the CPU it leaves out the C++ compiler, which is most of the time and none of our code."""
+
+    def __init__(self, path, inductor=False):
+        self.path, self.inductor = path, inductor
+
+    def setup(self, trainer, pl_module, stage):
+        torch.compiler.reset()
+        if trainer.strategy.root_device.type == "cpu" and not self.inductor:
+            compiling.Compiler.backend = "aot_eager"
+
+    def on_train_end(self, trainer, pl_module):
+        compiling.Compiler.backend = "inductor"
+        (path,) = (callback.path for callback in trainer.callbacks if isinstance(callback, FastSteps))
+        with open(self.path, "w") as file:
+            json.dump([path.uses, *(path.compiler.failed if path.compiler else ())], file)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return {"captions": captions(folder, 24)["path"], "pairs": pair_file(folder, 12)}
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    """Gives the weights that a run ends with, and the path that it took."""
+
+    def finished(device, kind, *overrides, inductor=False):
+        folder = tmp_path_factory.mktemp("run")
+        notes = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{folder}/path',inductor:{inductor}}}"
+        own = f"trainer.accelerator={device}", f"run_dir={folder}/run", notes
+        on_ranks(data[kind], "data.batch_size=4", *SGD, *QUIET, *own, *overrides)
+        weights = torch.load(folder / "run/checkpoints/last.ckpt", "cpu")["state_dict"]
+        return torch.cat([weight.float().flatten() for weight in weights.values()]), json.loads(
+            (folder / "path").read_text()
+        )
+
+    return finished
+
+
+@pytest.fixture(scope="module")
+def assert_as_plain(run):
+    """Within a share of what the plain run has learnt."""
+
+    @cache
+    def plain(device, kind, *overrides):
+        start = run(device, kind, *overrides, *PLAIN, "model.lr=1e-12", "model.vision_lr=1e-12", "trainer.max_steps=1")
+        return start[0], run(device, kind, *overrides, *PLAIN)[0]
+
+    def check(weights, device, kind, *overrides):
+        start, end = plain(device, kind, *overrides)
+        assert (weights - end).norm() < (0.1 if device == "cuda" else 1e-3) * (end - start).norm()
+
+    return check
+
+
+def all_of_it(device, graphs=True):
+    return ["flat rows, compiled blocks" + ", CUDA graphs" * (graphs and device == "cuda")]
+
+
+def test_lora_with_checkpointing_and_accumulation_learns_the_same_when_compiled(run, assert_as_plain, device):
+    settings = *LORA, "model.gradient_checkpointing=true", "trainer.accumulate_grad_batches=3"
+    weights, path = run(device, "captions", *settings, *FAST, inductor=True)
+    assert path == all_of_it(device)
+    assert_as_plain(weights, device, "captions", *settings)
+
+
+def test_dpo_learns_the_same_when_compiled(run, assert_as_plain, device):
+    settings = *LORA, "data.task=preference"
+    weights, path = run(device, "pairs", *settings, *FAST)
+    assert path == all_of_it(device, graphs=False)
+    assert_as_plain(weights, device, "pairs", *settings)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_learn_on_packed_rows_what_one_plain_process_does(run, assert_as_plain, device, strategy):
+    """On two ranks, or on one where there is only one GPU."""
+    ranks, packed = 2 if device == "cpu" else min(2, torch.cuda.device_count()), "data.packing=true"
+    shared = f"trainer={strategy}", f"trainer.devices={ranks}", f"data.batch_size={4 // ranks}"
+    weights, path = run(device, "captions", packed, "data.max_length=128", *shared, *FAST)
+    assert path == all_of_it(device, graphs=strategy == "ddp")
+    assert_as_plain(weights, device, "captions", packed, "data.max_length=128")
+
+
+def test_by_default_a_gpu_has_flat_rows_and_a_short_run_is_not_compiled(run, device):
+    assert run(device, "captions")[1] == ["flat rows" if device == "cuda" else ""]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [(), ("model.quantize=nf4",), ("model.dtype=float16",)], ids=str)
+def test_a_long_run_on_a_gpu_is_compiled_by_default_and_ends_with_the_plain_ones_loss(data, tmp_path, settings):
+    losses = []
+    for name, path in (("plain", PLAIN), ("fast", ())):
+        torch.compiler.reset()
+        own = f"data.test={data['captions']}", "trainer.max_steps=300", f"run_dir={tmp_path / name}"
+        printed = command("train", data["captions"], *LORA, *QUIET, *own, *settings, *path)
+        losses.append(json.loads((tmp_path / name / "metrics.json").read_text())["test/captions/loss"])
+    assert f"Training with {all_of_it('cuda')[0]}." in printed
+    assert losses[1] == pytest.approx(losses[0], rel=0.03)
+
+
+def samples_see_each_other(right):
+    def attention(layer, query, *more, cu_seq_lens_q, max_length_q, **options):
+        whole = {"cu_seq_lens_q": cu_seq_lens_q[[0, -1]], "max_length_q": query.shape[2]}
+        return right(layer, query, *more, **whole, **options)
+
+    return attention
+
+
+def values_get_no_gradient(right):
+    return lambda layer, query, key, value, *more, **options: right(layer, query, key, value.detach(), *more, **options)
+
+
+def gradients_are_doubled(right):
+    def attention(*arguments, **options):
+        attended = right(*arguments, **options)[0]
+        return 2 * attended - attended.detach(), None
+
+    return attention
+
+
+def the_kernel_crashes(right):
+    return lambda *_, **__: 1 / 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (samples_see_each_other, "differs from the plain path's by"),
+        (values_get_no_gradient, "gradient differs"),
+        (gradients_are_doubled, "gradient differs"),
+        (the_kernel_crashes, "fails with ZeroDivisionError"),
+    ],
+)
+def test_a_planted_fault_makes_the_run_say_so_and_take_the_plain_path(
+    run, assert_as_plain, device, monkeypatch, fault, said
+):
+    monkeypatch.setattr(varlen, "attention", fault(varlen.attention))
+    with pytest.warns(LitMMWarning, match=f"takes a plainer path: in a trial with flat rows, .*{said}"):
+        weights, path = run(device, "captions", "model.attention=varlen")
+    assert path == [""]
+    assert_as_plain(weights, device, "captions")
+
+
+def test_blocks_that_do_not_compile_are_named_and_run_as_they_are(run, assert_as_plain, monkeypatch):
+    monkeypatch.setattr(compiling.Compiler, "backend", staticmethod(lambda graph, inputs: 1 / 0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LitMMWarning)
+        weights, _ = run("cpu", "captions", *FAST, inductor=True)
+    named = [str(item.message).split(" runs uncompiled")[0] for item in caught if "uncompiled" in str(item.message)]
+    assert named == ["CLIPEncoderLayer", "LlamaDecoderLayer", "the loss"]
+    assert_as_plain(weights, "cpu", "captions")
+
+
+class LacksMemory(Callback):
+    """For more than so many tokens. On a GPU the allocator itself refuses."""
+
+    steps = 0
+
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def on_fit_start(self, trainer, pl_module):
+        LacksMemory.steps = 0
+        pl_module.model.get_input_embeddings().register_forward_pre_hook(self.allocate)
+
+    def allocate(self, layer, inputs):
+        if inputs[0].numel() > self.tokens and inputs[0].is_cuda:
+            inputs[0].new_empty(2**40)
+        elif inputs[0].numel() > self.tokens:
+            raise torch.OutOfMemoryError
+
+    def on_train_batch_start(self, *_):
+        LacksMemory.steps += 1
+
+
+def test_a_late_batch_that_will_not_fit_stops_the_run_before_its_first_step(device, tmp_path, capsys):
+    path = captions(tmp_path, 60)["path"]
+    with open(path, "a") as file:
+        print(json.dumps({"id": 60, "image": str(picture(tmp_path / "long.png")), "caption": "box " * 900}), file=file)
+    limit = f"+callbacks.m={{_target_:{__name__}.LacksMemory,tokens:800}}"
+    own = "model.attention=varlen", "data.batch_size=6", f"trainer.accelerator={device}", f"run_dir={tmp_path}/run"
+    line = refusal(capsys, "train", path, *QUIET, *own, limit, "default_epochs=2")
+    assert line.endswith("out of memory in training. Set data.batch_size=3 trainer.accumulate_grad_batches=2.")
+    assert LacksMemory.steps == 0

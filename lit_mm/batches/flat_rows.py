@@ -10,7 +10,9 @@ from torch.nn.functional import pad
 from lit_mm.batches.batch import IGNORE, Batch
 
 _LEAST_STEP = 128
-_BOUNDARIES_STEP = 16
+_LEAST_BOUNDARIES = 16
+_TOKENS_PER_BOUNDARY = 256
+"""With samples that are longer than this on average, a row's length alone decides the number of its boundaries."""
 
 
 class FlatRow(NamedTuple):
@@ -37,7 +39,8 @@ def flat_row(batch: Batch, dtype: torch.dtype, fixed_up_to: int | None = None) -
     if fixed_up_to:
         length = bucket(length)
         longest = max(longest, min(length, max(fixed_up_to, length // 4, _LEAST_STEP)))
-        ends = pad(ends, (0, _BOUNDARIES_STEP - len(ends) % _BOUNDARIES_STEP), value=length)
+        room = max(_LEAST_BOUNDARIES, length // _TOKENS_PER_BOUNDARY, 2 ** len(ends).bit_length())
+        ends = pad(ends, (0, room - len(ends)), value=length)
 
     def flat(values: Tensor, padding: int = 0) -> Tensor:
         """From (..., rows, width) to (..., 1, length)."""

@@ -1,7 +1,7 @@
 """`torch.compile` for a model's repeated blocks. Blocks of one kind share their code, which serves every length."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from lit_mm.errors import brief, warn
 
+PASSES_TO_RECORD = 2
+"""The first pass over a new shape warms up, and the second is recorded as a CUDA graph."""
 _SETTINGS = {
     "specialize_float": True,  # A layer's epsilon and scale are constants, also where lengths are not.
     "optimize_ddp": False,  # It would cut a block into pieces. DDP overlaps its work between the blocks anyway.
@@ -19,10 +21,15 @@ _SETTINGS = {
 }
 
 
-def compiler_settings() -> AbstractContextManager[Any]:
+@contextmanager
+def compiler_settings() -> Iterator[None]:
     from torch._dynamo import config
+    from torch.fx.experimental import _config as shapes
 
-    return config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)})
+    known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+    # With "duck shapes", two lengths that are equal in the first batch would be compiled as always equal.
+    with config.patch(known), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
 
 
 def repeated_blocks(part: torch.nn.Module) -> list[torch.nn.Module]:

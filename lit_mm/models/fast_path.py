@@ -108,6 +108,8 @@ class FastPath:
                 changes.enter_context(attribute_replaced(self._language, "_deepstack_process", _with_deep_features))
             if self.flat_tower:
                 changes.enter_context(self._language.register_forward_pre_hook(_without_the_towers, with_kwargs=True))
+                body = self._model.base_model
+                changes.enter_context(attribute_replaced(body, "get_placeholder_mask", partial(_uncounted, body)))
             if self.compiler:
                 changes.enter_context(compiler_settings())
             for block, forward in self._forwards.items():
@@ -126,6 +128,11 @@ def _with_deep_features(states: Tensor, is_image: Tensor, features: Tensor) -> T
     """Qwen3-VL adds a tower's early features to the image tokens. Its own way waits for the device to find them."""
     places = torch.nonzero_static(is_image[0], size=len(features))[:, 0]
     return states.index_add(1, places, features[None].to(states.dtype))
+
+
+def _uncounted(body: Any, input_ids: Tensor, inputs_embeds: Tensor, **features: Tensor) -> Any:
+    """Given the features, Qwen would wait to count their tokens. The worker has, as it made their positions."""
+    return type(body).get_placeholder_mask(body, input_ids, inputs_embeds)
 
 
 def _without_the_towers(language: torch.nn.Module, positional: Any, named: dict[str, Any]) -> tuple[Any, Any]:

@@ -14,13 +14,14 @@ from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.batches.probes import probe
 from lit_mm.console import show
 from lit_mm.errors import brief, warn
-from lit_mm.models.compiling import Compiler, repeated_blocks
+from lit_mm.models.compiling import PASSES_TO_RECORD, Compiler, repeated_blocks
 from lit_mm.models.fast_path import FastPath, why_not_flat
 from lit_mm.models.varlen import why_no_kernel
 from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.training.agreement import from_each_rank
 from lit_mm.training.coming_batches import ComingBatches
 from lit_mm.training.path_check import LOSS, path_gaps
+from lit_mm.training.preference_batches import pair_entries
 from lit_mm.training.sample_losses import trainable
 
 _BATCHES_TO_REPAY_COMPILING = 300
@@ -71,12 +72,12 @@ class FastSteps(Callback):
         if left <= 0 or not (uncompiled.uses or compiles or self._on_gpu):
             self.path = self._first_that_holds([uncompiled])
             return
-        coming = ComingBatches.of(pl_module.data.pipeline, loader, None if math.isinf(left) else int(left))
+        coming = ComingBatches(pl_module.data.pipeline, loader, None if math.isinf(left) else int(left))
         with _buffers_kept(pl_module.model):
             self.path = self._first_that_holds(self._with_compiled(uncompiled, coming) if compiles else [uncompiled])
             if self.path.uses:
-                self._tell(f"Training with {self.path.uses}. In a trial, the loss and the gradients were as without.")
-            self._try_longest(coming.longest.to(trainer.strategy.root_device))
+                self._tell(f"Training with {self.path.uses}. In a trial, they gave the plain path's results.")
+            self._rehearse(coming)
 
     def _with_compiled(self, uncompiled: FastPath, coming: ComingBatches) -> Iterator[FastPath]:
         """The paths to try, the fastest first."""
@@ -90,7 +91,7 @@ class FastSteps(Callback):
     def _graphs_up_to(self, coming: ComingBatches) -> int | None:
         """A graph needs its weights at fixed addresses, which FSDP's are not, and one forward pass to a step."""
         model = self._module.model
-        if not self._on_gpu or isinstance(model, FSDPModule) or isinstance(coming.longest, PairBatch):
+        if not self._on_gpu or isinstance(model, FSDPModule) or pair_entries(self._module.data.pipeline, "train"):
             return None
         # A frozen weight in 4 bits counts half, which suits it: unpacking it takes more launches.
         blocks = repeated_blocks(model.get_decoder())
@@ -121,19 +122,27 @@ class FastSteps(Callback):
         off = (name for name, gap in gaps.items() if gap > (of_loss if name == LOSS else of_gradient))
         return next((f"{name} differs from the plain path's by {gaps[name]:.1%}" for name in off), None)
 
-    def _try_longest(self, batch: Any) -> None:
-        """End now a run that will lack memory. Room is held for the optimizer's state, which the first step makes."""
-        module = self._module
+    def _rehearse(self, coming: ComingBatches) -> None:
+        """Try the longest batch, so that a run that will lack memory ends now. Record the graphs of all lengths."""
+        module, batches = self._module, coming.longest_of_each_bucket()
+        # The first step makes the optimizer's state, and with accumulation a forward pass meets earlier gradients.
         to_come = 0 if self._trainer.optimizers[0].state else module.memory.optimizer or 0
         to_come += module.memory.gradients * (self._trainer.accumulate_grad_batches > 1)
         room = torch.empty(to_come, dtype=torch.uint8, device=module.device)
+        for batch in batches if self.path.graphs_up_to else [next(batches)]:
+            for _ in range(PASSES_TO_RECORD if self.path.graphs_up_to else 1):
+                self._pass_without_step(batch.to(module.device))
+        del room
+
+    def _pass_without_step(self, batch: Any) -> None:
+        module = self._module
         with self.path.training():
             with self._trainer.precision_plugin.forward_context():
                 is_pair = isinstance(batch, PairBatch)
                 losses = module.pair_losses(batch).losses if is_pair else module.sample_losses(batch)[0]
+            self.on_before_backward()
             trainable(losses.sum(), module).backward()
         module.zero_grad()
-        del room
 
     def _tell(self, line: str) -> None:
         if self._trainer.is_global_zero:
@@ -144,9 +153,9 @@ class FastSteps(Callback):
             trainer.optimizers[0].zero_grad()  # Lightning would hold the last step's through the forward pass.
         self._changes.enter_context(self.path.training())
 
-    def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: torch.Tensor) -> None:
+    def on_before_backward(self, *_: Any) -> None:
         """A gradient that a graph has made is overwritten by the next batch, so sums need memory of their own."""
-        if trainer.accumulate_grad_batches > 1:
+        if self._trainer.accumulate_grad_batches > 1:
             for weight in self.path.weights_in_graphs:
                 if weight.grad is None:
                     weight.grad = torch.zeros_like(weight)

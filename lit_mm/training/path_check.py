@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_mm.batches.batch import Batch
 from lit_mm.families.family import WeightParts
+from lit_mm.models.compiling import PASSES_TO_RECORD
 from lit_mm.models.fast_path import FastPath
 from lit_mm.models.holding import local_part
 from lit_mm.models.replaced_forward import attribute_replaced
@@ -21,8 +22,6 @@ Precision = Callable[[], AbstractContextManager[Any]]
 LOSS = "the loss"
 _VALUES_PER_WEIGHT = 4096
 """So many of each gradient are compared. A second copy of all might not fit on the device."""
-_PASSES_UNTIL_A_REPLAY = 3
-"""With CUDA graphs, the first pass warms up and the second is recorded."""
 
 
 def path_gaps(
@@ -37,7 +36,7 @@ def path_gaps(
             if isinstance(module, torch.nn.Dropout):  # The two paths would drop other values.
                 changes.enter_context(attribute_replaced(module, "p", 0.0))
         plain = _results(model, parts, batch, precision)
-        for _ in range(_PASSES_UNTIL_A_REPLAY if fast.graphs_up_to else 1):
+        for _ in range(1 + PASSES_TO_RECORD * bool(fast.graphs_up_to)):  # With graphs, a replay is compared.
             with fast.training() if torch.is_grad_enabled() else fast.evaluating():
                 ours = _results(model, parts, batch, precision)
     return {name: _gap(ours.get(name), expected) for name, expected in plain.items()}

@@ -44,6 +44,7 @@ _NOISE = (
     r"Total length of `list`",  # There is no val entry.
     r"The `srun` command is available",  # One task is hidden from Lightning on purpose.
     r"the codec added",  # The model is resized here.
+    r"\s*Online softmax is disabled",  # The compiler's note to its own authors.
 )
 
 
@@ -110,6 +111,8 @@ def run(settings: Settings) -> None:
         warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
     for name in ("lightning.pytorch.utilities.rank_zero", "lightning.fabric.utilities.rank_zero"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # It would advise the few fixed lengths that the rows have.
+    logging.getLogger("torch._inductor.cudagraph_utils.__cudagraphs").addFilter(_is_not_on_distinct_sizes)
     # peft imports bitsandbytes for any adapter, which then reports the 4-bit kernels that it lacks.
     quantizes = settings["model"].get("quantize")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.NOTSET if quantizes else logging.ERROR)
@@ -120,6 +123,10 @@ def run(settings: Settings) -> None:
     finally:
         if wandb := sys.modules.get("wandb"):
             wandb.finish()  # Else a sweep's next job would log into this one's run.
+
+
+def _is_not_on_distinct_sizes(record: logging.LogRecord) -> bool:
+    return "distinct sizes" not in record.getMessage()
 
 
 def _run(settings: Settings) -> None:

@@ -167,7 +167,8 @@ def test_200_steps_of_mixed_lengths_compile_three_times(device, checkpointing, t
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 def test_the_waits_of_a_qwen_step_do_not_grow_with_its_images(device, name, tmp_path):
-    model, family, trial = set_up(name, device, tmp_path)
+    """With a frozen projector there are none. For one that trains, torch's backward pass waits once."""
+    model, family, trial = set_up(name, device, tmp_path, freeze=["vision", "projector"])
     path, counts = FastPath(model, family, varlen=True), []
     for images in (1, 1, 6):  # The first step sets things up.
         batch = trial.batch([probe(trial.chat_format, [(90 + 30 * n, 120)], 4) for n in range(images)]).to(device)
@@ -176,7 +177,8 @@ def test_the_waits_of_a_qwen_step_do_not_grow_with_its_images(device, name, tmp_
                 losses = SampleLosses(model)(model, batch)[0]
             losses.sum().backward()
         counts.append([place for place in found if "models/varlen.py" not in place])  # The CPU's loop reads.
-    assert counts[1] == counts[2] and len(counts[2]) <= 3 and ours(counts[2]) == []
+    assert counts[1] == counts[2] and ours(counts[2]) == []
+    assert len(counts[2]) <= (0 if device == "cuda" else 1)  # On the CPU, reading the host's grids looks like a wait.
 
 
 def test_qwen3_5_packs_where_its_kernels_keep_samples_apart(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from lit_mm.errors import LitMMWarning
 from lit_mm.models import compiling, varlen
 from lit_mm.training.fast_steps import FastSteps
+from tests.families.zoo import saved
 from tests.support import captions, command, on_ranks, picture, refusal
 from tests.training.pairs import pair_file
 
@@ -123,6 +124,21 @@ def test_a_long_run_on_a_gpu_is_compiled_by_default_and_ends_with_the_plain_ones
         losses.append(json.loads((tmp_path / name / "metrics.json").read_text())["test/captions/loss"])
     assert f"Training with {all_of_it('cuda')[0]}." in printed
     assert losses[1] == pytest.approx(losses[0], rel=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "uses"),
+    [
+        *((name, all_of_it("cuda")) for name in ("smolvlm", "llava", "qwen2_5_vl", "qwen3_vl")),
+        *((name, ["compiled blocks"]) for name in ("gemma3", "gemma4_small")),
+    ],
+)
+def test_the_main_families_learn_the_same_when_compiled_on_a_gpu(run, assert_as_plain, tmp_path, name, uses):
+    settings = "model=hf", f"model.name={saved(name, tmp_path)}", "model.lora_rank=4", "checkpoint.all_weights=true"
+    weights, path = run("cuda", "captions", *settings, "model.compile=true")
+    assert path == uses
+    assert_as_plain(weights, "cuda", "captions", *settings)
 
 
 def samples_see_each_other(right):

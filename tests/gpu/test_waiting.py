@@ -1,5 +1,7 @@
 """lit_mm's part of a step never waits for the device. transformers' own model code does."""
 
+import linecache
+
 import pytest
 import torch
 
@@ -59,14 +61,23 @@ def test_no_familys_inputs_or_loss_wait(device, name, tmp_path, monkeypatch):
         assert {value.device for value in inputs.values() if torch.is_tensor(value)} == {elsewhere.input_ids.device}
 
 
+def line_of(place):
+    file, _, line = place.rpartition(":")
+    return file, int(line)
+
+
 @pytest.mark.slow
-def test_a_step_that_does_not_log_waits_only_inside_the_model(device, tmp_path):
+@pytest.mark.parametrize("freeze", ["[]", "[vision,projector]"])
+def test_a_step_that_does_not_log_waits_only_inside_the_model(device, tmp_path, freeze):
     entries = [f"+data.train.{name}.path={captions(tmp_path, 32, name)['path']}" for name in "ab"]
     watch = f"{{_target_:tests.gpu.waits.WatchSteps,path:'{tmp_path}/waits',after:3,until:7}}"
     steps = "trainer.max_steps=5", "trainer.accumulate_grad_batches=2", "data.batch_size=4", "data.num_workers=1"
-    train(tmp_path / "run", "data=custom", *entries, *steps, f"trainer.accelerator={device}", f"+callbacks.w={watch}")
+    own = f"trainer.accelerator={device}", f"+callbacks.w={watch}", f"model.freeze={freeze}"
+    train(tmp_path / "run", "data=custom", *entries, *steps, *own)
     found = (tmp_path / "waits").read_text().splitlines()
     assert any("/transformers/" in place for place in found), "nothing was watched"
     assert ours(found) == []
     if device == "cuda":  # On the CPU, the counters that Lightning and the optimizer keep there look like the device's.
-        assert [place for place in found if "/transformers/" not in place] == []
+        outside = [linecache.getline(*line_of(place)).strip() for place in found if "/transformers/" not in place]
+        # The model's `masked_scatter` waits in each backward pass for the gradient of an image's features.
+        assert outside == ["loss.backward(*args, **kwargs)"] * (4 if freeze == "[]" else 0)

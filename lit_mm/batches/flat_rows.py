@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from lit_mm.batches.batch import IGNORE, Batch
 
-_LEAST_STEP = 128
+_LEAST_STEP = 512
 _LEAST_BOUNDARIES = 16
 _TOKENS_PER_BOUNDARY = 256
 """With samples that are longer than this on average, a row's length alone decides the number of its boundaries."""
@@ -23,7 +23,7 @@ class FlatRow(NamedTuple):
 
 
 def bucket(tokens: int) -> int:
-    """The next of a few lengths: 128, 256, ... 1024, 1280, 1536, 1792, 2048, 2560, four for each doubling."""
+    """The next of a few lengths: a multiple of 512 up to 4,096, and four for each doubling from there."""
     step = max(_LEAST_STEP, 2 ** (tokens.bit_length() - 3))
     return -(-tokens // step) * step
 

@@ -29,21 +29,18 @@ class ComingBatches:
         self._plan = plan = lru_cache(maxsize=32 * loader.topology.global_batch)(self._stream.plan)
         progress, deadline = loader.progress, time.monotonic() + _SECONDS
         place = progress.steps_per_epoch, progress.batches, dict(progress.cursors)
-        self._planned: list[tuple[Cost, list[list[int]]]] = []
+        sized: list[tuple[Cost, list[list[int]]]] = []
         for planned in islice(TrainingBatches(self._stream, loader.topology, *place).rows(plan), most):
             costs = [plan(position).cost for row in planned.rows for position in row]
-            total = Cost(sum(cost.tokens for cost in costs), sum(cost.tiles for cost in costs))
-            self._planned.append((total, planned.rows))
-            if len(self._planned) >= _LEAST_BATCHES and time.monotonic() > deadline:
+            sized.append((Cost(sum(cost.tokens for cost in costs), sum(cost.tiles for cost in costs)), planned.rows))
+            if len(sized) >= _LEAST_BATCHES and time.monotonic() > deadline:
                 break
-
-    @property
-    def mean_tokens(self) -> float:
-        return fmean(cost.tokens for cost, _ in self._planned)
+        self.mean_tokens = fmean(cost.tokens for cost, _ in sized)
+        self._longest_by_bucket = {bucket(cost.tokens): rows for cost, rows in sorted(sized)}
+        self.buckets = len(self._longest_by_bucket)
 
     def longest_of_each_bucket(self) -> Iterator[AnyBatch]:
         """The longest of all comes first."""
-        longest = {bucket(cost.tokens): rows for cost, rows in sorted(self._planned)}
-        for rows in reversed(longest.values()):
+        for rows in reversed(self._longest_by_bucket.values()):
             rendered = [self._stream.render_row(row, list(map(self._plan, row)))[0] for row in rows]
             yield self._stream.entries[0].producer.collate(rendered, (), self._ranks)

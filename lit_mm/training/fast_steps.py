@@ -1,5 +1,6 @@
 """Choose the fastest path that gives the plain one's results on this device, and take each training step on it."""
 
+import gc
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,8 @@ from lit_mm.training.preference_batches import pair_entries
 from lit_mm.training.sample_losses import trainable
 
 _BATCHES_TO_REPAY_COMPILING = 300
+_BATCHES_TO_REPAY_A_BUCKET = 100
+"""CUDA graphs are recorded for each bucket of lengths, which takes seconds."""
 _GRAPHS_BELOW = 5e11
 """A batch's tokens times a block's weights. Below this, a GPU runs a block faster than Python can launch it."""
 _TOLERANCES = {32: (0.005, 0.02), 16: (0.05, 0.25)}
@@ -78,6 +81,8 @@ class FastSteps(Callback):
             if self.path.uses:
                 self._tell(f"Training with {self.path.uses}. In a trial, they gave the plain path's results.")
             self._rehearse(coming)
+        if self.path.compiler:
+            gc.collect()  # What the compiler has left would else stall one of the first steps for a second.
 
     def _with_compiled(self, uncompiled: FastPath, coming: ComingBatches) -> Iterator[FastPath]:
         """The paths to try, the fastest first."""
@@ -92,6 +97,9 @@ class FastSteps(Callback):
         """A graph needs its weights at fixed addresses, which FSDP's are not, and one forward pass to a step."""
         model = self._module.model
         if not self._on_gpu or isinstance(model, FSDPModule) or pair_entries(self._module.data.pipeline, "train"):
+            return None
+        too_short = _batches_of_the_run(self._trainer) < coming.buckets * _BATCHES_TO_REPAY_A_BUCKET
+        if too_short and self._module.tuning.compile is None:
             return None
         # A frozen weight in 4 bits counts half, which suits it: unpacking it takes more launches.
         blocks = repeated_blocks(model.get_decoder())

@@ -118,10 +118,10 @@ def test_a_stand_in_image_and_edited_labels_hold_in_a_flat_row(device, tmp_path)
         assert_near(*pair, device)
 
 
-def test_lengths_fall_into_a_few_buckets_that_add_under_a_quarter():
-    lengths = range(512, 8193)
-    assert all(length <= bucket(length) < 1.25 * length for length in lengths)
-    assert len(set(map(bucket, lengths))) == 17
+def test_lengths_fall_into_a_few_buckets_that_add_little():
+    lengths = range(1, 8193)
+    assert all(length <= bucket(length) < max(1.25 * length, length + 512) for length in lengths)
+    assert len(set(map(bucket, lengths))) == 12
 
 
 class Counting(Compiler):

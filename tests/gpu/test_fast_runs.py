@@ -58,9 +58,8 @@ def run(data, tmp_path_factory):
         own = f"trainer.accelerator={device}", f"run_dir={folder}/run", notes
         on_ranks(data[kind], "data.batch_size=4", *SGD, *QUIET, *own, *overrides)
         weights = torch.load(folder / "run/checkpoints/last.ckpt", "cpu")["state_dict"]
-        return torch.cat([weight.float().flatten() for weight in weights.values()]), json.loads(
-            (folder / "path").read_text()
-        )
+        values = torch.cat([weight.float().flatten() for weight in weights.values()])
+        return values[~values.isinf()], json.loads((folder / "path").read_text())  # Gemma 4 stores infinite bounds.
 
     return finished
 

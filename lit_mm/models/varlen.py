@@ -94,11 +94,12 @@ def _looped(
     """What the kernel computes, in the type of its inputs. Each tensor is (tokens, heads, width)."""
     attended = []
     for start, end in pairwise(dict.fromkeys(ends)):
-        own = [part[None, start:end].transpose(1, 2) for part in (query, key, value)]
+        own: Any = [part[None, start:end].transpose(1, 2) for part in (query, key, value)]
         seen = None
         if 0 <= behind < end - start:
             seen = query.new_ones((end - start, end - start), dtype=torch.bool).tril().triu(-behind)
-        attended.append(scaled_dot_product_attention(*own, seen, is_causal=seen is None and not ahead, scale=scale))
+        options: Any = {"attn_mask": seen, "is_causal": seen is None and not ahead, "scale": scale}
+        attended.append(scaled_dot_product_attention(*own, **options))
     return torch.cat(attended, dim=2)[0].transpose(0, 1).contiguous()
 
 

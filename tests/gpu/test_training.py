@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
 from tests.support import captions, on_ranks, train
 
@@ -93,3 +94,27 @@ def test_fsdp_in_bfloat16_trains_as_one_process_does_in_float32(common, referenc
     scores = json.loads((tmp_path / "run/metrics.json").read_text())
     assert scores["test/c/loss"] == pytest.approx(reference(*SGD)[1], rel=0.02)
     assert (facts(tmp_path)["computed"], facts(tmp_path)["trained"]) == (["torch.bfloat16"], ["torch.float32"])
+
+
+class NotesTheStep(Callback):
+    """The norm of each step's gradients as the optimizer took them, and as they were before."""
+
+    def __init__(self):
+        NotesTheStep.norms = []
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        gradients = [weight.grad.flatten() for weight in pl_module.parameters() if weight.grad is not None]
+        NotesTheStep.norms.append((float(torch.cat(gradients).norm()), float(pl_module.gradient_norm)))
+        NotesTheStep.fused = trainer.optimizers[0].param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize("fused", ["null", "true"])
+def test_adamw_is_fused_on_a_gpu_and_takes_clipped_gradients(common, tmp_path, device, fused):
+    notes = f"trainer.accelerator={device}", f"+callbacks.n._target_={__name__}.NotesTheStep", "trainer.max_steps=1"
+    own = *common, *notes, f"optimizer.fused={fused}", "trainer.precision=bf16-mixed"
+    train(tmp_path / "free", *own, "trainer.gradient_clip_val=0")
+    ((norm, measured),) = NotesTheStep.norms
+    assert measured == pytest.approx(norm, rel=1e-4) and norm > 0.25
+    train(tmp_path / "clipped", *own, "trainer.gradient_clip_val=0.25")
+    assert NotesTheStep.norms == [pytest.approx((0.25, norm), rel=1e-2)]
+    assert bool(NotesTheStep.fused) == (device == "cuda" or fused == "true")

@@ -133,15 +133,15 @@ def test_images_in_the_wrong_rows_fail_the_batched_check():
 @pytest.mark.parametrize("packing", [False, True])
 def test_packed_samples_that_see_each_other_are_a_fault_only_with_packing(packing):
     report = with_inputs(lambda rows, right: {"attention_mask": rows.attention_mask}, packing=packing)
-    assert set(failures(report)) == {"packed"}
-    assert [fault.check for fault in report.faults] == ["packed"] * packing
+    assert set(failures(report)) == {"packed", *["fast"] * packing}
+    assert [fault.check for fault in report.faults] == ["packed", "fast"] * packing
 
 
-def test_plain_positions_on_three_axes_fail_the_packed_check():
+def test_plain_positions_on_three_axes_fail_packed_and_flat_rows():
     def plain(rows, right):
         return rows.packed_positions is not None and {"position_ids": rows.packed_positions.expand(4, -1, -1)}
 
-    assert set(failures(with_inputs(plain, qwen2_vl, codec=None))) == {"packed"}
+    assert set(failures(with_inputs(plain, qwen2_vl, codec=None))) == {"packed", "fast"}
 
 
 def test_a_stand_in_that_crashes_the_model_is_that_checks_failure_in_one_line():
@@ -176,6 +176,14 @@ def test_generation_that_differs_from_training_fails_its_check():
         return rows.labels is None and rows.images is not None and {"pixel_values": right["pixel_values"] - 1}
 
     assert "differs from that in training" in failures(with_inputs(darker))["generation"]
+
+
+def test_a_model_whose_samples_meet_outside_attention_fails_the_fast_check():
+    def mix(model):
+        model.get_decoder().norm.register_forward_hook(lambda _, __, states: states + 0.1 * states.cumsum(dim=1))
+
+    found = with_model(mix)
+    assert set(found) == {"fast", "packed", "generation"} and "the fast path changes it" in found["fast"]
 
 
 def test_a_tower_that_is_cut_off_fails_the_gradients_unless_it_is_frozen():

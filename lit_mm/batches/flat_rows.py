@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lit_mm.batches.batch import IGNORE, Batch
+from lit_mm.families.family import boundary_inputs
 
 _LEAST_STEP = 512
 _LEAST_BOUNDARIES = 16
@@ -58,6 +59,5 @@ def flat_row(batch: Batch, dtype: torch.dtype, fixed_up_to: int | None = None) -
         lengths=[batch.spans],
         prepared=prepared,
     )
-    inputs = batch.layout.inputs(rows, dtype)
-    inputs |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+    inputs = batch.layout.inputs(rows, dtype) | boundary_inputs(ends, longest)
     return FlatRow(inputs, torch.searchsorted(places, batch.prepared["loss_places"]))

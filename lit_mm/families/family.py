@@ -119,8 +119,7 @@ class InputLayout:
 
     def sample_boundaries(self, rows: TokenRows) -> ModelInputs:
         """Where FlashAttention is to cut the flat row."""
-        ends, longest = rows.prepared["sample_ends"], max(_spans(rows))
-        return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+        return boundary_inputs(rows.prepared["sample_ends"], max(_spans(rows)))
 
     def image_inputs(self, rows: TokenRows, dtype: torch.dtype) -> ModelInputs:
         return {} if rows.images is None else {"pixel_values": self.normalise(rows.images, dtype)}
@@ -128,6 +127,11 @@ class InputLayout:
     def tower_inputs(self, rows: TokenRows) -> ModelInputs:
         """On the fast path: further inputs, which spare the vision tower work that `prepare` has done."""
         return {}
+
+
+def boundary_inputs(ends: torch.Tensor, longest: int) -> ModelInputs:
+    """How transformers is told where the samples of a flat row end."""
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
 
 
 def _per_channel(values: Sequence[float], device: torch.device) -> torch.Tensor:

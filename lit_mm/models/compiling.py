@@ -65,7 +65,9 @@ class Compiler:
 
     def function(self, plain: Callable[..., Any], kind: str, graphs: bool = False) -> Callable[..., Any]:
         """With `graphs`, a GPU records the kernels for each shape of the inputs, and replays them in one call."""
-        from torch._dynamo.exc import TorchDynamoException
+        from torch._dynamo import exc
+
+        failures = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
         mode = "reduce-overhead" if graphs else None
         compiled = torch.compile(plain, fullgraph=True, dynamic=True, backend=self.backend, mode=mode)
@@ -74,7 +76,7 @@ class Compiler:
             if kind not in self.failed:
                 try:
                     return compiled(*positional, **named)
-                except TorchDynamoException as error:
+                except failures as error:
                     self.failed.add(kind)
                     warn(f"{kind} runs uncompiled, as compiling it fails with {brief(error)}.")
             return plain(*positional, **named)

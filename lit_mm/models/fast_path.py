@@ -1,8 +1,8 @@
 """The fast way through a transformers model: flat rows and compiled blocks. Its classes and weights do not change."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,12 +70,8 @@ class FastPath:
                 self._forwards[block] = compiler.block(block, unrecorded(block.forward))
             for block in repeated_blocks(self._language):
                 self._forwards[block] = compiler.block(block, block.forward, graphs=bool(graphs_up_to))
-
-    @cached_property
-    def weights_in_graphs(self) -> list[Tensor]:
-        """Those that train."""
-        blocks = repeated_blocks(self._language) if self.graphs_up_to else ()
-        return [weight for block in blocks for weight in block.parameters() if weight.requires_grad]
+        recorded = repeated_blocks(self._language) if graphs_up_to else ()
+        self._weights_in_graphs = [weight for block in recorded for weight in block.parameters()]
 
     @property
     def uses(self) -> str:
@@ -99,9 +95,22 @@ class FastPath:
                 changes.enter_context(forward_replaced(projection, partial(_as_a_product, projection)))
             yield
 
+    def forward_pass(self) -> AbstractContextManager[None]:
+        """For all that a training batch computes before its backward pass."""
+        if self.graphs_up_to:
+            torch.compiler.cudagraph_mark_step_begin()
+        return self._training()
+
+    def backward_pass(self, accumulating: bool = False) -> AbstractContextManager[None]:
+        """Gradient checkpointing runs the blocks again in it."""
+        # The next batch overwrites a gradient that a graph has made, so a sum needs memory of its own.
+        for weight in self._weights_in_graphs if accumulating else ():
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        return self._training()
+
     @contextmanager
-    def training(self) -> Iterator[None]:
-        """For one forward pass and its backward pass, in which gradient checkpointing runs the blocks again."""
+    def _training(self) -> Iterator[None]:
         with self.evaluating(), attribute_replaced(self._model, "fast_path", self), ExitStack() as changes:
             if self.flat:
                 changes.enter_context(attending_by_boundaries(self._language.config))
@@ -114,8 +123,6 @@ class FastPath:
                 changes.enter_context(compiler_settings())
             for block, forward in self._forwards.items():
                 changes.enter_context(forward_replaced(block, forward))
-            if self.graphs_up_to:
-                torch.compiler.cudagraph_mark_step_begin()
             yield
 
 
@@ -131,7 +138,7 @@ def _with_deep_features(states: Tensor, is_image: Tensor, features: Tensor) -> T
 
 
 def _uncounted(body: Any, input_ids: Tensor, inputs_embeds: Tensor, **features: Tensor) -> Any:
-    """Given the features, Qwen would wait to count their tokens. The worker has, as it made their positions."""
+    """Qwen's masks of its image tokens, without its wait to count them. `Patches.prepare` fails if they are wrong."""
     return type(body).get_placeholder_mask(body, input_ids, inputs_embeds)
 
 

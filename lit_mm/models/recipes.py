@@ -84,8 +84,8 @@ class Tiny:
             vision_feature_layer=-1,
         )
         model = LlavaForConditionalGeneration(config)
-        if attention := _at_loading(self.attention):
-            model.set_attn_implementation({"text_config": attention})
+        if self.attention:
+            model.set_attn_implementation({"text_config": self.attention})
         return _without_idle_weights(model, self.image_size)
 
 
@@ -189,8 +189,7 @@ class Composed:
 
         spec = self.processor
         tower = load_model("AutoModel", self.vision, mapped, config=self._vision_config)
-        attention = _at_loading(self.attention)
-        language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=attention)
+        language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=self.attention)
         config = self._joined(tower.config, language.config)
         with torch.device("meta"):
             model = LlavaForConditionalGeneration._from_config(config, dtype=torch.float32, **_for_text(self.attention))
@@ -208,14 +207,9 @@ def opened(recipe: Recipe) -> Any:
     return build(mapped=True) if "mapped" in inspect.signature(build).parameters else build()
 
 
-def _at_loading(attention: str | None) -> str | None:
-    """`varlen` is put in for each training step. Between those, the model has its default."""
-    return None if attention == "varlen" else attention
-
-
 def _for_text(attention: str | None) -> dict[str, Any]:
     """LLaVA passes a packed row's lengths on to its vision tower, which FlashAttention there would take for its own."""
-    return {"attn_implementation": {"text_config": attention}} if _at_loading(attention) else {}
+    return {"attn_implementation": {"text_config": attention}} if attention else {}
 
 
 def _is_worth_reading(record: logging.LogRecord) -> bool:
@@ -269,6 +263,10 @@ def recipe_of(settings: Mapping[str, Any]) -> tuple[Recipe, Tuning]:
             Tuning, {key: values.pop(key) for key in TUNING_KEYS if key in values}, "model", {}
         )
         factory = components.factory_of(kind, RECIPES, "model kind")
+        # These two turn flat rows on and off in any model, which is built with its own attention all the same.
+        attention = values.get("attention")
+        if attention == "varlen" or (attention == "sdpa" and "attention" not in inspect.signature(factory).parameters):
+            del values["attention"]
         for key in values if factory in RECIPES.values() else ():
             owners = {preset: own for preset, own in _PRESETS.items() if key in (item.name for item in fields(own))}
             if owners and factory not in owners.values():

@@ -63,7 +63,6 @@ def attention(
     cu_seq_lens_q: Tensor,
     max_length_q: int,
     scaling: float | None = None,
-    sliding_window: int | None = None,
     dropout: float = 0.0,
     **more: Any,
 ) -> tuple[Tensor, None]:
@@ -73,12 +72,14 @@ def attention(
     """
     if dropout or attention_mask is not None or any(more.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("variable-length attention has no mask, dropout, soft-capping, sinks or bias")
+    if "sliding_window" not in more and getattr(getattr(layer, "config", None), "sliding_window", None):
+        raise NotImplementedError("the model's sliding window is only in its mask, which flat rows do not have")
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     query, key, value = (part[0].transpose(0, 1).to(dtype) for part in (query, key, value))
     if (queries_per_key := query.shape[1] // key.shape[1]) > 1:
         key, value = (part.repeat_interleave(queries_per_key, dim=1) for part in (key, value))
-    behind = sliding_window - 1 if sliding_window else -1
+    behind = (more.get("sliding_window") or 0) - 1
     window = (behind, 0) if layer.is_causal else (_UNBOUNDED, _UNBOUNDED)
     ends, longest = cu_seq_lens_q, max_length_q
     if kind == "cuda" and dtype != torch.float32:

@@ -38,6 +38,11 @@ class Options:
     prefetch_factor: int = 2
     multiprocessing_context: str | None = None
 
+    @property
+    def eval_rows(self) -> int:
+        """Of an evaluation batch that is not sized to the device."""
+        return self.eval_batch_size or self.batch_size
+
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_length", "prefetch_factor"):
             check_count(name, getattr(self, name))

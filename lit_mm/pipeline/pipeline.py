@@ -250,7 +250,7 @@ class Pipeline(TakesArguments):
     def _eval_loader(self, stage: str, name: str, process: Process) -> EvalLoader:
         options, entry, allowance = self.options, self.entries[stage][name], process.allowance
         asked = process.eval_batching(stage, name) if process.eval_batching else None
-        rows, row_bytes = asked or Batching(options.eval_batch_size or options.batch_size)
+        rows, row_bytes = asked or Batching(options.eval_rows)
         workers = workers_for(options, allowance)
         if row_bytes:
             workers = workers.holding(allowance.batches_ahead(rows * row_bytes))

@@ -45,7 +45,7 @@ def review_entry(
     evaluation = Evaluation(pipeline.validating_on(name), "val") if stage == "train" else Evaluation(pipeline, stage)
     entry = evaluation.pipeline.entry(name, evaluation.stage)
     judge = _judge_for(entry, every_label=stage == "train")
-    size = pipeline.options.eval_batch_size or pipeline.options.batch_size
+    size = pipeline.options.eval_rows
     skipped: list[Skipped] = []
     ranked = sorted(_scored(judge, model, dataset, size, skipped), key=lambda item: -item.sample.badness)
     worst = ranked[:most_generated]

@@ -79,6 +79,6 @@ def free_bytes(device: torch.device, needed_in_all: int) -> int | None:
     """What a GPU has left once this process holds `needed_in_all` bytes on it. None for any other device."""
     if device.type != "cuda":
         return None
-    torch.cuda.empty_cache()  # What torch reserves after this, as for CUDA graphs, an evaluation cannot use.
+    torch.cuda.empty_cache()  # Blocks that torch holds unused would else not count as free.
     still_to_come = max(0, needed_in_all - torch.cuda.memory_allocated(device))
     return max(0, torch.cuda.mem_get_info(device)[0] - still_to_come)

@@ -67,7 +67,7 @@ def _with_first_answers(trainer: Trainer, pl_module: Any, name: str) -> list[Out
     if entry.dataset.config.metrics is not None or evaluation.generates(name):
         return outcomes
     batching = pl_module.eval_batching("val", name)
-    rows = batching.rows if batching else pipeline.options.eval_batch_size or pipeline.options.batch_size
+    rows = batching.rows if batching else pipeline.options.eval_rows
     most_tokens = None if entry.dataset.config.max_new_tokens else _ANSWER_TOKENS
     first, sharded = [item.order for item in outcomes[:_ANSWERED] if item.error is None], isinstance(model, FSDPModule)
     own: dict[int, Prediction] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -10,13 +11,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from lit_mm.batches.batch import Batch, Collator
+from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
-from lit_mm.batches.probes import probe
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import warn
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.choice import Choice
+from lit_mm.models.fast_path import FastPath
 from lit_mm.models.idle import freeze_idle_weights
 from lit_mm.models.memory import MemoryEstimate
 from lit_mm.models.optimizers import ADAMW
@@ -29,6 +30,7 @@ from lit_mm.training.cached_features import CachedFeatures
 from lit_mm.training.evaluation import Evaluation, mean_loss
 from lit_mm.training.evaluation_rows import Row, free_bytes
 from lit_mm.training.kept_predictions import KeepPredictions
+from lit_mm.training.path_check import probe_batch
 from lit_mm.training.placement import Start, estimate_memory, place_weights, report_memory
 from lit_mm.training.preference import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
 from lit_mm.training.preference_batches import has_pairs, pair_entries
@@ -43,6 +45,8 @@ from lit_mm.training.token_loss import WeightedAndClipped
 class VisionLanguageModule(LightningModule):
     batch_kinds = ("conversation", "preference")
     """The kinds of batch that it can train on."""
+    path: FastPath
+    """How its batches go through the model. It is the plain path from the first set-up on, until one is chosen."""
 
     def __init__(
         self,
@@ -88,9 +92,15 @@ class VisionLanguageModule(LightningModule):
             report_memory(self.memory, trainer, training=stage == "fit")
         if not placed:
             place_weights(self.model, self.tuning, trainer, self._start)
-            self._start = None
+            self._start, self.path = None, self.new_path()
         if stage == "fit" and isinstance(trainer.strategy, DDPStrategy):
             self._freeze_idle_weights(trainer.strategy.root_device)
+
+    def new_path(self, **options: Any) -> FastPath:
+        """The feature cache has its own way through the tower."""
+        return FastPath(
+            self.model, self.data.pipeline.chat_format.family, in_tower=self.features.cache is None, **options
+        )
 
     def teardown(self, stage: str) -> None:
         self.features.report(self.trainer)
@@ -113,9 +123,7 @@ class VisionLanguageModule(LightningModule):
 
     def _freeze_idle_weights(self, device: torch.device) -> None:
         """DDP would wait for the gradients of weights that never run. The search runs on the model's device."""
-        pipeline = self.data.pipeline
-        template = next(iter(pipeline.entries["train"].values())).producer.setup.template
-        batch = Collator.of(pipeline.chat_format)([[probe(pipeline.chat_format, [(320, 240)], 1, template)]])
+        batch = probe_batch(self.data.pipeline, [(320, 240)])
         sixteen_bits = None if self.tuning.frozen_type == torch.float32 else self.tuning.frozen_type
         with torch.autocast(device.type, sixteen_bits, enabled=device.type == "cuda" or sixteen_bits is not None):
             freeze_idle_weights(self.model.to(device), batch.to(device).model_inputs(self.model.dtype))
@@ -164,13 +172,19 @@ class VisionLanguageModule(LightningModule):
         ):
             group["lr"] = base * factor(self.global_step)
 
+    def on_train_batch_start(self, batch: Batch | PairBatch, batch_idx: int) -> None:
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self.trainer.optimizers[0].zero_grad()  # Lightning would hold the last step's through the forward pass.
+
     def training_step(self, batch: Batch | PairBatch, batch_idx: int) -> Tensor:
         if isinstance(batch, PairBatch):
-            found = self.pair_losses(batch)
+            with self.path.forward_pass():
+                found = self.pair_losses(batch)
             losses, terms = found.losses, torch.ones_like(found.losses, dtype=torch.int64)
             add_by_entry(self._running, self._names, batch.chosen, losses, terms, *found.scores.values())
         else:
-            losses, terms = self.sample_losses(batch)
+            with self.path.forward_pass():
+                losses, terms = self.sample_losses(batch)
             add_by_entry(self._running, self._names, batch, losses, terms)
         self.batch_losses = losses.detach(), terms
         trainer, step = self.trainer, self.global_step + 1
@@ -178,6 +192,10 @@ class VisionLanguageModule(LightningModule):
         if due and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self._log_training()
         return trainable(losses.sum() / terms.sum(), self)
+
+    def backward(self, loss: Tensor, *positional: Any, **named: Any) -> None:
+        with self.path.backward_pass(accumulating=self.trainer.accumulate_grad_batches > 1):
+            super().backward(loss, *positional, **named)
 
     def _log_training(self) -> None:
         """Means per token, or per pair, since the last time and over all ranks."""
@@ -216,9 +234,11 @@ class VisionLanguageModule(LightningModule):
         pipeline, trainer = self.data.pipeline, self.trainer
         options, entry = pipeline.options, pipeline.entry(name, stage)
         # A fit asks before its first step, when gradients and the optimizer's state are still to come.
-        needed = self.memory.total if self.memory and trainer.state.fn == "fit" else 0
+        fitting = trainer.state.fn == "fit"
+        needed = self.memory.total if self.memory and fitting else 0
         if options.eval_batch_size or (free := free_bytes(trainer.strategy.root_device, needed)) is None:
-            return Batching(options.eval_batch_size or options.batch_size)
+            return Batching(options.eval_rows)
+        free //= 2 if fitting else 1  # CUDA graphs may yet take much of it.
         least_free, samples_per_rank = -largest(-free), math.ceil(len(entry.visited) / trainer.world_size)
         row = Row.of(entry, Evaluation(pipeline, stage).generates(name))
         return row.batching(self.model, least_free, options.batch_size, samples_per_rank)
@@ -239,8 +259,8 @@ class VisionLanguageModule(LightningModule):
             self._outcomes[name] += self._outcomes_of(stage, name, batch)
             return
         except torch.OutOfMemoryError:
-            users_rows = pipeline.options.eval_batch_size or pipeline.options.batch_size
-            if len(numbers) <= users_rows or isinstance(self.model, FSDPModule):  # Its ranks must stay in step.
+            # FSDP's ranks must stay in step.
+            if len(numbers) <= pipeline.options.eval_rows or isinstance(self.model, FSDPModule):
                 raise
         # Outside the handler, whose traceback holds the tensors of the failed attempt.
         warn(f"{stage}.{name}: a batch ran out of memory, and is scored in halves. data.eval_batch_size sets its rows.")
@@ -251,7 +271,11 @@ class VisionLanguageModule(LightningModule):
     def _outcomes_of(self, stage: str, name: str, batch: Batch | PairBatch) -> list[Outcome]:
         evaluation, sharded = Evaluation(self.data.pipeline, stage), isinstance(self.model, FSDPModule)
         generate = evaluation.generates(name)
-        with self.features.used_for(batch, training=False):
+        as_its_reference = isinstance(batch, PairBatch) and self.reference.kind == "stored"  # On the plain path.
+        with (
+            self.features.used_for(batch, training=False),
+            nullcontext() if as_its_reference else self.path.evaluating(),
+        ):
             if not isinstance(batch, PairBatch):
                 return list(evaluation.outcomes(self.model, name, batch, generate=generate, sharded=sharded))
             with one_tower_pass(self.model, self.parts):

@@ -8,6 +8,7 @@ import torch
 from lit_mm.errors import LitMMError
 from lit_mm.models.memory import capacity
 from lit_mm.training.module import VisionLanguageModule
+from lit_mm.training.precision import is_sharded
 from lit_mm.training.settings import Settings
 
 _LEFT_FOR_ACTIVATIONS = 0.15
@@ -25,7 +26,10 @@ def naming_the_fix(module: VisionLanguageModule, settings: Settings) -> Iterator
 
 
 def _for_scoring(settings: Settings) -> str:
-    if (rows := settings["data"]["eval_batch_size"] or settings["data"]["batch_size"]) > 1:
+    asked, least = settings["data"]["eval_batch_size"], settings["data"]["batch_size"]
+    if not asked and is_sharded(settings):  # Its batch was sized to the device, and cannot be halved.
+        return f"Set data.eval_batch_size={least}."
+    if (rows := asked or least) > 1:
         return f"Set data.eval_batch_size={rows // 2}."
     return "Lower data.max_tiles, or the entry's max_new_tokens."
 

@@ -63,7 +63,7 @@ class ComingPairs:
 
     def evaluation_batches(self, stage: str) -> Iterator[PairBatch]:
         trainer, options = self._trainer, self.pipeline.options
-        topology = Topology(options.eval_batch_size or options.batch_size, trainer.global_rank, trainer.world_size)
+        topology = Topology(options.eval_rows, trainer.global_rank, trainer.world_size)
         for entry in pair_entries(self.pipeline, stage).values():
             loader = EvalLoader(EvaluationBatches(entry, topology), workers_for(options, self._allowance), _uncounted)
             yield from cast(Iterator[PairBatch], iter(loader))

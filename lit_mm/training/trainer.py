@@ -14,11 +14,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.training.checkpoints import AtomicCheckpointIO
-from lit_mm.training.fast_steps import FastSteps
 from lit_mm.training.inheritance import settings_to_store
 from lit_mm.training.last_checkpoint import survival_callbacks
 from lit_mm.training.lessons import Lesson
 from lit_mm.training.monitor import Direction, RequireScore
+from lit_mm.training.path_choice import ChoosePath
 from lit_mm.training.precision import precision_of
 from lit_mm.training.progress_bar import PlainProgressBar
 from lit_mm.training.resumed import BestCheckpoint, EarlyStoppingWithOwnPatience, KeepRates
@@ -101,7 +101,7 @@ def build_trainer(
         RunRecord(settings, stored),
         *map(_instantiated, options.pop("callbacks", None) or ()),
         *_named(settings, "callbacks", Callback),
-        FastSteps(settings["model"].get("attention")),  # After the user's, which thus start a step on the plain model.
+        ChoosePath(settings["model"].get("attention")),  # After the user's, which may change what trains.
     ]
     if settings["mode"] == "fit":
         callbacks.append(LogSteps(folder, settings["ckpt"]))

@@ -47,7 +47,7 @@ _WITHOUT_EFFECT = {
 
 def agreeing_with(options: Options, args: TrainingArguments) -> TrainingArguments:
     """A copy of `args` that has the pipeline's batch sizes, and under which the Trainer skips no batch."""
-    decided = {**vars(options), "eval_batch_size": options.eval_batch_size or options.batch_size}
+    decided = {**vars(options), "eval_batch_size": options.eval_rows}
     if options.num_workers is None:
         decided["num_workers"] = args.dataloader_num_workers
     for name, value in _changed(args).items():

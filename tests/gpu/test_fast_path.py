@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import transformers
 from torch.nn.functional import cross_entropy
 
 from lit_mm.batches.batch import Collator
@@ -19,6 +20,7 @@ from lit_mm.models.varlen import attention
 from lit_mm.training.sample_losses import SampleLosses
 from lit_mm.verification.trial import Trial
 from tests.families.zoo import all_models, built
+from tests.families.zoo.released import text_config
 from tests.gpu.waits import ours, waits
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")]
@@ -62,9 +64,9 @@ def each_alone(model, trial, samples, device):
 
 
 def on_the_path(model, path, batch, device):
-    with path.training():
-        with computing(device):
-            losses = SampleLosses(model)(model, batch.to(device))[0]
+    with path.forward_pass(), computing(device):
+        losses = SampleLosses(model)(model, batch.to(device))[0]
+    with path.backward_pass():
         (losses.sum() / 64).backward()
     return losses.detach(), gradients(model)
 
@@ -115,6 +117,22 @@ def test_a_stand_in_image_and_edited_labels_hold_in_a_flat_row(device, tmp_path)
     plain, flat = (on_the_path(model, FastPath(model, family, varlen=on), batch, device) for on in (False, True))
     assert batch.images is not None and plain[0][1] > plain[0][0]
     for pair in zip(flat, plain, strict=True):
+        assert_near(*pair, device)
+
+
+@pytest.mark.parametrize(("language", "passes_its_window"), [("mistral", True), ("phimoe", False)])
+def test_a_sliding_window_holds_in_a_flat_row_or_the_model_is_refused(device, language, passes_its_window, tmp_path):
+    processor, config = MODELS["llava"]()
+    shape = text_config(processor.tokenizer, sliding_window=6, num_local_experts=2)
+    config.text_config = transformers.AutoConfig.for_model(language, **shape)
+    model, trial = built(config).to(device), Trial(tmp_path, processor, config, {}, Tuning())
+    samples, path = list(trial.samples.values()), FastPath(model, trial.family, varlen=True)
+    if not passes_its_window:
+        with pytest.raises(NotImplementedError, match="only in its mask"):
+            on_the_path(model, path, trial.batch(samples), device)
+        return
+    found = on_the_path(model, path, trial.batch(samples), device)
+    for pair in zip(found, each_alone(model, trial, samples, device), strict=True):
         assert_near(*pair, device)
 
 
@@ -172,7 +190,7 @@ def test_the_waits_of_a_qwen_step_do_not_grow_with_its_images(device, name, tmp_
     path, counts = FastPath(model, family, varlen=True), []
     for images in (1, 1, 6):  # The first step sets things up.
         batch = trial.batch([probe(trial.chat_format, [(90 + 30 * n, 120)], 4) for n in range(images)]).to(device)
-        with waits(device) as found, path.training():
+        with waits(device) as found, path.forward_pass():
             with computing(device):
                 losses = SampleLosses(model)(model, batch)[0]
             losses.sum().backward()
@@ -219,7 +237,7 @@ def test_adapters_get_their_inputs_without_a_cast_to_float32(device, tmp_path):
     adapter = model.get_decoder().layers[0].mlp.down_proj.lora_A["default"]
     adapter.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].dtype))
     with torch.autocast(device, torch.bfloat16):
-        with FastPath(model, family).training():
+        with FastPath(model, family).forward_pass():
             uncast = SampleLosses(model)(model, batch)[0]
         assert torch.equal(uncast, SampleLosses(model)(model, batch)[0])
     assert seen == [torch.bfloat16, torch.float32]

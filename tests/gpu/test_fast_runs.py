@@ -10,9 +10,10 @@ from lightning.pytorch import Callback
 
 from lit_mm.errors import LitMMWarning
 from lit_mm.models import compiling, varlen
-from lit_mm.training.fast_steps import FastSteps
+from lit_mm.models.recipes import Tiny
+from lit_mm.training import path_choice
 from tests.families.zoo import saved
-from tests.support import captions, command, on_ranks, picture, refusal
+from tests.support import captions, command, on_ranks, picture, refusal, train
 from tests.training.pairs import pair_file
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ class NotesThePath(Callback):
 
     def on_train_end(self, trainer, pl_module):
         compiling.Compiler.backend = "inductor"
-        (path,) = (callback.path for callback in trainer.callbacks if isinstance(callback, FastSteps))
+        path = pl_module.path
         with open(self.path, "w") as file:
             json.dump([path.uses, *(path.compiler.failed if path.compiler else ())], file)
 
@@ -138,6 +139,52 @@ def test_the_main_families_learn_the_same_when_compiled_on_a_gpu(run, assert_as_
     weights, path = run("cuda", "captions", *settings, "model.compile=true")
     assert path == uses
     assert_as_plain(weights, "cuda", "captions", *settings)
+
+
+@pytest.mark.gpu
+def test_graphs_that_leave_no_room_to_validate_are_given_up(run, assert_as_plain, monkeypatch):
+    monkeypatch.setattr(path_choice, "_ROOM_TO_VALIDATE", 1.0)
+    settings = *LORA, "data.holdout=4", "data.max_new_tokens=2"
+    with pytest.warns(LitMMWarning, match="the graphs leave too little memory to validate"):
+        weights, path = run("cuda", "captions", *settings, *FAST)
+    assert path == all_of_it("cuda", graphs=False)
+    assert_as_plain(weights, "cuda", "captions", *settings)
+
+
+class OwnKind:
+    processor = Tiny().processor
+
+    def build(self):
+        return Tiny().build()
+
+
+class AsksTheModel(Callback):
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.batch = batch
+
+    def on_before_backward(self, trainer, pl_module, loss=None):
+        with torch.no_grad(), trainer.precision_plugin.forward_context():
+            assert pl_module.model(**self.batch.model_inputs()).loss.isfinite()
+
+    on_after_backward = on_before_backward
+
+
+@pytest.mark.parametrize(("attention", "uses"), [("varlen", "flat rows"), ("sdpa", "")])
+def test_a_users_model_and_callbacks_work_on_either_path(data, device, tmp_path, attention, uses):
+    (tmp_path / "conf/model").mkdir(parents=True)
+    (tmp_path / "conf/model/own.yaml").write_text(f"# @package _global_\nmodel:\n  kind: {__name__}.OwnKind\n")
+    own = f"--config-dir={tmp_path}/conf", "model=own", f"+callbacks.a._target_={__name__}.AsksTheModel"
+    notes = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{tmp_path}/path'}}"
+    where = f"trainer.accelerator={device}", f"run_dir={tmp_path}/run", "trainer.max_steps=2"
+    command("train", data["captions"], *own, notes, *where, *QUIET, f"model.attention={attention}")
+    assert json.loads((tmp_path / "path").read_text()) == [uses]
+
+
+def test_a_model_that_equals_its_stored_reference_ties_on_every_pair(data, device, tmp_path):
+    model = "model=hf", f"model.name={saved('qwen3_vl', tmp_path / 'qwen')}", "model.attention=varlen"
+    pairs = data["pairs"], "data.task=preference", "mode=test", f"trainer.accelerator={device}"
+    scores = train(tmp_path / "run", *pairs, *model)
+    assert (scores["test/pairs/reward_accuracy"], scores["test/pairs/reward_margin"]) == (0.5, 0)
 
 
 def samples_see_each_other(right):

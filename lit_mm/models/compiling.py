@@ -22,13 +22,16 @@ _SETTINGS = {
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
+def compiler_settings(checkpointing: bool) -> Iterator[None]:
     from torch._dynamo import config
+    from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
     known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+    # Left to itself, torch 2.11 keeps the outputs of 4-bit layers in spite of gradient checkpointing.
+    kept = {"activation_memory_budget": 0.0} if checkpointing else {}
     # With "duck shapes", two lengths that are equal in the first batch would be compiled as always equal.
-    with config.patch(known), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+    with config.patch(known), autograd.patch(kept), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         yield
 
 

@@ -70,6 +70,7 @@ class FastPath:
                 self._forwards[block] = compiler.block(block, unrecorded(block.forward))
             for block in repeated_blocks(self._language):
                 self._forwards[block] = compiler.block(block, block.forward, graphs=bool(graphs_up_to))
+        self._checkpointing = any(vars(block).get("gradient_checkpointing") for block in self._forwards)
         recorded = repeated_blocks(self._language) if graphs_up_to else ()
         self._weights_in_graphs = [weight for block in recorded for weight in block.parameters()]
 
@@ -120,7 +121,7 @@ class FastPath:
                 body = self._model.base_model
                 changes.enter_context(attribute_replaced(body, "get_placeholder_mask", partial(_uncounted, body)))
             if self.compiler:
-                changes.enter_context(compiler_settings())
+                changes.enter_context(compiler_settings(self._checkpointing))
             for block, forward in self._forwards.items():
                 changes.enter_context(forward_replaced(block, forward))
             yield

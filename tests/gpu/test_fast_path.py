@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.functional import cross_entropy
 
 from lit_mm.batches.batch import Collator
@@ -14,6 +15,7 @@ from lit_mm.batches.probes import probe
 from lit_mm.families.registry import family_of
 from lit_mm.models.compiling import Compiler
 from lit_mm.models.fast_path import FastPath, why_not_flat
+from lit_mm.models.four_bits import quantize
 from lit_mm.models.holding import hold_weights
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.varlen import attention
@@ -181,6 +183,31 @@ def test_200_steps_of_mixed_lengths_compile_three_times(device, checkpointing, t
     assert len({sum(batch.spans) for batch in batches}) > 50
     assert (compiler.failed, compiler.graphs) == (set(), 3)
     assert list(model.state_dict()) == names
+
+
+def test_compiled_4_bit_blocks_keep_only_their_inputs_under_gradient_checkpointing(device, tmp_path):
+    tuning = {"lora_rank": 2, "freeze": ["vision", "projector"], "gradient_checkpointing": True}
+    model, family, trial = set_up("llava", device, tmp_path, **tuning)
+    quantize(hold_weights(model, torch.bfloat16), torch.bfloat16, torch.device(device))
+    batch, compiler, kept = trial.batch(trial.samples.values()).to(device), Compiler(), set()
+    compiler.backend = "aot_eager_decomp_partition"  # Inductor's choice of what to keep, without its kernels.
+    states = (1, sum(batch.spans), model.config.text_config.hidden_size)
+
+    def note(tensor):
+        kept.update([tensor.data_ptr()] * (tensor.shape == states))
+        return tensor
+
+    def states_kept(path):
+        kept.clear()
+        with path.forward_pass(), torch.autocast(device, torch.bfloat16), saved_tensors_hooks(note, lambda same: same):
+            SampleLosses(model)(model, batch)
+        return len(kept)
+
+    torch.compiler.reset()
+    compiled, uncompiled = (
+        FastPath(model, family, varlen=True, compiler=own, in_tower=False) for own in (compiler, None)
+    )
+    assert 0 < states_kept(compiled) <= states_kept(uncompiled) and not compiler.failed
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])

@@ -136,6 +136,8 @@ def test_a_long_run_on_a_gpu_is_compiled_by_default_and_ends_with_the_plain_ones
 )
 def test_the_main_families_learn_the_same_when_compiled_on_a_gpu(run, assert_as_plain, tmp_path, name, uses):
     settings = "model=hf", f"model.name={saved(name, tmp_path)}", "model.lora_rank=4", "checkpoint.all_weights=true"
+    if name == "gemma4_small":  # In bfloat16, even its eager and its sdpa attention end 41% of a run apart.
+        settings += ("trainer.precision=32-true",)
     weights, path = run("cuda", "captions", *settings, "model.compile=true")
     assert path == uses
     assert_as_plain(weights, "cuda", "captions", *settings)

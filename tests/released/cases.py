@@ -1,7 +1,7 @@
 """The runs that are pinned, and what is observed of each.
 
-write_fixtures.py stores these observations of release 0.1.0, and the tests make them again. So this file uses only
-what stays stable, and a case's settings never change: its checkpoint was trained with them.
+write_fixtures.py stores these observations of each case's release, and the tests make them again. So this file uses
+only what stays stable, and a case's settings never change: its checkpoint was trained with them.
 """
 
 import gzip
@@ -24,6 +24,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 ROOT = "/PLACEHOLDER"
 """Stands for the folder that holds `data`, `models` and `runs`, wherever a fixture or a setting has a path."""
 
+FIRST, SECOND = "d81e934", "a67a8b7"
+"""The commits that wrote checkpoints of version 1 and 2."""
 STOP_STEP, LAST_STEP = 23, 28
 """With 5 steps to an epoch, a run stops in mid-epoch and its resume goes on into the next one."""
 COMMON_DATA = {"batch_size": 2, "steps_per_epoch": 5, "max_length": 256}
@@ -37,6 +39,8 @@ class Case:
     model: dict = field(default_factory=lambda: TINY)
     overrides: tuple[str, ...] = ()
     export_options: tuple[str, ...] = ()
+    commit: str = FIRST
+    """Of the release that wrote its files."""
 
 
 def entry(file, **keys):
@@ -61,6 +65,7 @@ def generic_family(name):
 
 
 EPISODES = {"name": "fewshot_classification", "n_way": 2}
+WITHOUT_IDS = ("options", "flags")
 CASES = {
     "grouped": Case(
         {
@@ -143,6 +148,47 @@ CASES = {
         model={**TINY, "kind": "lit_mm.models.recipes.Tiny"},
         export_options=("--trust",),
     ),
+    # Its checkpoint leaves out the base's weights. Its records have no ids, and its exclude files name some of them.
+    "lora_2": Case(
+        {
+            "train": {name: entry(f"{name}.json", exclude=f"{ROOT}/data/exclude/{name}.json") for name in WITHOUT_IDS},
+            "test": {"options": scored("options.json", exclude=f"{ROOT}/data/exclude/options.json")},
+            "template": "chatml",
+        },
+        model={"name": f"{ROOT}/models/llava_next", "lr": 0.05, "lora_rank": 2, "freeze": ["vision", "projector"]},
+        overrides=("model=llava_next",),
+        commit=SECOND,
+    ),
+    "packed_2": Case(
+        {
+            "train": {"chats": entry("chats.json"), "captions": entry("captions.jsonl", holdout=2, metrics=[])},
+            "test": {"questions": scored("questions.json")},
+            "packing": True,
+            "max_length": 96,
+            "max_tiles": 1,
+        },
+        overrides=("trainer.accumulate_grad_batches=2",),
+        commit=SECOND,
+    ),
+    # All weights train, so the checkpoint stores the reference. Its image needs no resizing, which would vary by CPU.
+    "dpo_2": Case(
+        {
+            "train": {"pairs": entry("pairs.jsonl", task="preference")},
+            "test": {"pairs": scored("pairs.jsonl", task="preference")},
+            "max_tiles": 1,
+        },
+        model={**TINY, "lr": 0.005},
+        commit=SECOND,
+    ),
+    "fewshot_2": Case(
+        {
+            "train": {"shapes": entry("labels.csv", task=EPISODES)},
+            "test": {"shapes": scored("labels_test.csv", task=EPISODES)},
+            "fewshot": {"phase": "novel", "novel": ["cross", "ring"], "k_shot": 2, "seed": 7},
+            "max_tiles": 1,
+        },
+        commit=SECOND,
+    ),
 }
 
 
@@ -216,6 +262,8 @@ def command_line(name, root):
 
 def described(batch):
     """A batch as plain values. Of its pixels only the means are kept, as libraries round them differently."""
+    if hasattr(batch, "rejected"):
+        return described(batch.chosen) | {"rejected_ids": batch.rejected.input_ids.tolist()}
     images = batch.images.float() if batch.images is not None else torch.zeros(0)
     tiles = images if images.ndim == 4 else images[None]
     return {

@@ -1,4 +1,4 @@
-"""The checkpoints that release 0.1.0 wrote resume, test and export as they did then."""
+"""The checkpoints that earlier releases wrote resume, test and export as they did then."""
 
 import gzip
 import re

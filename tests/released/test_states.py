@@ -1,12 +1,13 @@
-"""The DataModule's states and the few-shot manifests that release 0.1.0 wrote."""
+"""The DataModule's states, the few-shot manifests and the exclude files that earlier releases wrote."""
 
 import json
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.released.cases import CASES, FIXTURES, datamodule, described, read_as_released, recorded
+from tests.released.cases import CASES, FIXTURES, WITHOUT_IDS, datamodule, described, read_as_released, recorded
 from tests.support import answers, batches
 
 FEWSHOT = CASES["fewshot"].data["fewshot"]
@@ -30,6 +31,7 @@ def test_a_state_resumes_to_the_same_tokens_and_pixels(name, root):
     for batch, released in following_batches(name, root):
         for field in ("input_ids", "labels", "position_ids"):
             assert batch[field] == released[field], field
+        assert batch.get("rejected_ids") == released.get("rejected_ids")
         assert batch["pixel_means"] == pytest.approx(released["pixel_means"], abs=2)
 
 
@@ -72,3 +74,21 @@ def test_the_same_seed_draws_the_same_shots(root):
 def test_a_manifest_and_its_details_give_their_shots_whatever_the_seed(root):
     assert shots_of(root, seed=8) != released_shots()
     assert shots_of(root, seed=8, manifest=str(FIXTURES / "fewshot/novel_sample_dict.json")) == released_shots()
+
+
+def images_of(data, name):
+    dataset = data.pipeline.datasets["train"][name]
+    return sorted(int(Path(dataset.visit(number).sample.image.path).stem) for number in range(len(dataset)))
+
+
+@pytest.mark.parametrize("name", WITHOUT_IDS)
+def test_an_exclude_file_over_records_without_ids_leaves_out_the_same_records(name, root):
+    assert images_of(datamodule("lora_2", root), name) == [0, 2, 3, 5, 6, 8, 9, 10, 11]
+
+
+def test_a_manifest_over_records_without_ids_gives_the_same_shots_whatever_the_seed(root):
+    def shots(**changes):
+        return images_of(datamodule("fewshot_2", root, fewshot=CASES["fewshot_2"].data["fewshot"] | changes), "shapes")
+
+    manifest = str(FIXTURES / "fewshot_2/novel_sample_dict.json")
+    assert shots(seed=9) != shots(seed=9, manifest=manifest) == [1, 2, 4, 8]

@@ -1,9 +1,9 @@
-"""Write fixtures/ with the code of release 0.1.0. From the repository's root:
+"""Write fixtures/ with the code of a case's release. From the repository's root:
 
-    git worktree add ../release d81e934
-    PYTHONPATH=../release:. python tests/released/write_fixtures.py [CASE ...]
+    git worktree add ../release COMMIT && rm -r ../release/tests
+    PYTHONPATH=../release:. python tests/released/write_fixtures.py CASE ...
 
-Name a new case to add it alone. A test that fails is no reason to write a case again: users hold such files.
+Name only new cases. A test that fails is no reason to write a case again: users hold such files.
 """
 
 import gzip
@@ -28,10 +28,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lit_mm
 from tests.released import cases
-from tests.released.cases import CASES, FIXTURES, LAST_STEP, ROOT, STOP_STEP
-from tests.support import batches, chat, picture, train, write_json
+from tests.released.cases import CASES, FIRST, FIXTURES, LAST_STEP, ROOT, STOP_STEP, WITHOUT_IDS
+from tests.support import batches, chat, dump, picture, train, write_json
 
-RELEASE = "d81e934"
 COLOURS, SHAPES = ("red", "green", "blue"), ("circle", "square", "cross", "ring")
 SIZES = ((32, 24), (24, 32), (48, 20))
 BATCHES_BEFORE, BATCHES_AFTER = 3, 6
@@ -58,6 +57,23 @@ def write_records(folder):
         write_json(folder / f"{name}.json", records)
     write_instances(folder / "instances.json", images[:9])
     write_instances(folder / "instances_test.json", images[9:])
+
+
+def write_second_records(folder):
+    """All without ids. Each exclude file names the records 1, 4 and 7 by the keys that the release gives them."""
+    pairs = [
+        {"image": "square.png", "prompt": f"Is it a {shape}?", "chosen": f"a {colour} {shape}", "rejected": "no"}
+        for shape in SHAPES
+        for colour in COLOURS[:2]
+    ]
+    write_json(folder / "pairs.jsonl", pairs)
+    for name, numbers in (("labels", range(10)), ("labels_test", range(10, 12))):
+        shapes = ("circle", "cross", "ring")
+        rows = [f"images/{n}.png,{shapes[n % 3]}\n" for n in numbers]
+        (folder / f"{name}.csv").write_text("image,label\n" + "".join(rows), encoding="utf-8")
+    for name in WITHOUT_IDS:
+        keys = [sample["key"] for sample in dump(folder / f"{name}.json")][1:8:3]
+        write_json(folder / "exclude" / f"{name}.json", {"version": 1, "entry": name, "keys": keys})
 
 
 def flagged_chat(image, shape, colour, flag, off, on):
@@ -157,11 +173,13 @@ def gemma3():
     return transformers.Gemma3ForConditionalGeneration(config), processor
 
 
-def write_inputs():
+def write_inputs(commit):
     """Datasets and models are made once: every case's fingerprints and weights depend on them."""
     if not (FIXTURES / "data").exists():
         write_records(FIXTURES / "data")
         write_clips(FIXTURES / "data")
+    if commit != FIRST and not (FIXTURES / "data/exclude").exists():
+        write_second_records(FIXTURES / "data")
     for make in (llava_next, gemma3):
         if not (folder := FIXTURES / "models" / make.__name__).exists():
             torch.manual_seed(0)
@@ -235,10 +253,11 @@ def write_own_module():
 
 def main(names):
     checkout = Path(lit_mm.__file__).parent.parent
-    if subprocess.run(["git", "diff", "--quiet", RELEASE, "--", "lit_mm", "conf"], cwd=checkout).returncode:
-        sys.exit(f"{checkout} differs from the release. Put a checkout of {RELEASE} first on PYTHONPATH.")
-    write_inputs()
-    for name in names or [*CASES, "own_module"]:
+    for name in names:
+        commit = CASES[name].commit if name in CASES else FIRST
+        if subprocess.run(["git", "diff", "--quiet", commit, "--", "lit_mm", "conf"], cwd=checkout).returncode:
+            sys.exit(f"{checkout} differs from the release of {name}. Put a checkout of {commit} first on PYTHONPATH.")
+        write_inputs(commit)
         (FIXTURES / name).mkdir(exist_ok=True)
         if name == "own_module":
             write_own_module()

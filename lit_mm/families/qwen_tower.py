@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -28,15 +29,9 @@ class QwenTower:
         """By the names that the tower takes them under. `grids` is (images, 3): patches in time, height and width."""
         from transformers import vision_utils
 
-        found = {
-            "cu_seqlens": vision_utils.get_vision_cu_seqlens(grids),
-            "position_ids": vision_utils.get_vision_position_ids(grids, self.merge),
-        }
-        if self.table_side:
-            interpolation = vision_utils.get_vision_interpolation_indices_and_weights(
-                grids, self.table_side, "bilinear", align_corners=True, spatial_merge_size=self.merge
-            )
-            found["interp_indices"], found["interp_weights"] = interpolation
+        of_each = [_patch_indexes(self, *grid) for grid in grids.tolist()]
+        found = {name: torch.cat([own[name] for own in of_each]) for name in of_each[0]}
+        found["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grids)
         if self.window:
             windows = vision_utils.get_vision_window_index(grids, self.merge, self.window, self.patch)
             found["window_index"], found["cu_window_seqlens"] = windows
@@ -52,3 +47,17 @@ class QwenTower:
         indexes = {name: value for name, value in prepared.items() if name.startswith(f"{medium}_")}
         bounds = {f"{medium}_{name}": bound for name, bound in self.bounds(grids).items()}
         return {**indexes, **bounds, f"{medium}_grid_thw": torch.tensor(grids)}
+
+
+@lru_cache(maxsize=64)
+def _patch_indexes(tower: QwenTower, *sides: int) -> dict[str, Tensor]:
+    """Those with a row for each patch of one grid. Most images of a dataset share a few grids."""
+    from transformers import vision_utils
+
+    grid = torch.tensor([sides])
+    found = {"position_ids": vision_utils.get_vision_position_ids(grid, tower.merge)}
+    if tower.table_side:
+        found["interp_indices"], found["interp_weights"] = vision_utils.get_vision_interpolation_indices_and_weights(
+            grid, tower.table_side, "bilinear", align_corners=True, spatial_merge_size=tower.merge
+        )
+    return found

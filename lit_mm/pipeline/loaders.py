@@ -82,7 +82,7 @@ class TrainLoader:
         _check_ranks(self.topology.ranks)
         # Workers that fail are not put back, so the next call starts new ones at the cursor.
         with self._watch.waiting(first=not self._running):
-            running = self._running.pop() if self._running else self._workers.run(self._batches())
+            running = self._running.pop() if self._running else self._workers.run(self.batches_from_here())
             batch, cursors = next(running)
         self._running.append(running)
         self.progress.batches += 1
@@ -95,7 +95,8 @@ class TrainLoader:
         self._renewal.if_due()
         return cast(Batch, batch)
 
-    def _batches(self) -> TrainingBatches:
+    def batches_from_here(self) -> TrainingBatches:
+        """Drawing from them does not move the loader."""
         progress, shared = self.progress, SharedCosts() if self._workers.count > 1 else None
         return TrainingBatches(
             self._stream, self.topology, progress.steps_per_epoch, progress.batches, dict(progress.cursors), shared
@@ -104,7 +105,7 @@ class TrainLoader:
     def skip(self, batches: int) -> None:
         """Move on without reading a pixel. Packed rows have to be planned on the way; others are a jump."""
         if self._options.packing:
-            for planned in islice(self._batches().rows(self._stream.plan), batches):
+            for planned in islice(self.batches_from_here().rows(self._stream.plan), batches):
                 self.progress.cursors |= planned.cursors
         self.progress.batches += batches
         self.close()

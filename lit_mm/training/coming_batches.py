@@ -9,8 +9,6 @@ from statistics import fmean
 from lit_mm.batches.flat_rows import bucket
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.pipeline.loaders import TrainLoader
-from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.pipeline.worker_batches import TrainingBatches, TrainingStream
 from lit_mm.stream.lanes import Cost
 
 _SECONDS = 3.0
@@ -21,16 +19,13 @@ _LEAST_BATCHES = 16
 class ComingBatches:
     """The `most` next ones, or as many as can be planned in a few seconds. Planning reads no pixel."""
 
-    def __init__(self, pipeline: Pipeline, loader: TrainLoader, most: int | None) -> None:
-        self._stream, self._ranks = (
-            TrainingStream.of(pipeline.entries["train"], pipeline.options),
-            loader.topology.ranks,
-        )
+    def __init__(self, loader: TrainLoader, most: int | None) -> None:
+        batches = loader.batches_from_here()
+        self._stream, self._ranks = batches.stream, loader.topology.ranks
         self._plan = plan = lru_cache(maxsize=32 * loader.topology.global_batch)(self._stream.plan)
-        progress, deadline = loader.progress, time.monotonic() + _SECONDS
-        place = progress.steps_per_epoch, progress.batches, dict(progress.cursors)
+        deadline = time.monotonic() + _SECONDS
         sized: list[tuple[Cost, list[list[int]]]] = []
-        for planned in islice(TrainingBatches(self._stream, loader.topology, *place).rows(plan), most):
+        for planned in islice(batches.rows(plan), most):
             costs = [plan(position).cost for row in planned.rows for position in row]
             sized.append((Cost(sum(cost.tokens for cost in costs), sum(cost.tiles for cost in costs)), planned.rows))
             if len(sized) >= _LEAST_BATCHES and time.monotonic() > deadline:

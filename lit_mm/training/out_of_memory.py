@@ -38,14 +38,14 @@ def _for_training(module: VisionLanguageModule, settings: Settings) -> str:
     """The first of the changes that keep the result, unless the weights alone are too many."""
     tuning, trainer, rows = module.tuning, module.trainer, settings["data"]["batch_size"]
     available = capacity(trainer.strategy.root_device, trainer.num_devices)
-    if not (module.memory and available and module.memory.total > (1 - _LEFT_FOR_ACTIVATIONS) * available):
-        if rows > 1:
-            parts = next(divisor for divisor in range(2, rows + 1) if rows % divisor == 0)
-            accumulation = parts * trainer.accumulate_grad_batches
-            if not settings["ckpt"] and trainer.global_step == 0:  # A resume cannot change the accumulation.
-                return f"Set data.batch_size={rows // parts} trainer.accumulate_grad_batches={accumulation}."
-        if not tuning.gradient_checkpointing:
-            return "Set model.gradient_checkpointing=true."
+    weights_fill_it = module.memory and available and module.memory.total > (1 - _LEFT_FOR_ACTIVATIONS) * available
+    starts_anew = not settings["ckpt"] and trainer.global_step == 0  # A resume cannot change the accumulation.
+    if not weights_fill_it and starts_anew and rows > 1:
+        parts = next(divisor for divisor in range(2, rows + 1) if rows % divisor == 0)
+        accumulation = parts * trainer.accumulate_grad_batches
+        return f"Set data.batch_size={rows // parts} trainer.accumulate_grad_batches={accumulation}."
+    if not weights_fill_it and not tuning.gradient_checkpointing:
+        return "Set model.gradient_checkpointing=true."
     if not tuning.lora_rank:
         return "Set model.lora_rank=16, or share the weights among several GPUs with trainer=fsdp."
     if not tuning.quantize:

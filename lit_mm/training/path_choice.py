@@ -54,7 +54,7 @@ class ChoosePath(Callback):
         left = batches - loader.progress.batches
         if left <= 0 or not (uncompiled.uses or compiles or self._on_gpu):
             return
-        self._coming = ComingBatches(pl_module.data.pipeline, loader, None if math.isinf(left) else int(left))
+        self._coming = ComingBatches(loader, None if math.isinf(left) else int(left))
         with _buffers_kept(pl_module.model):
             self._take_the_first_that_holds(self._with_compiled(uncompiled) if compiles else [uncompiled])
             if pl_module.path.uses:

@@ -19,9 +19,9 @@ from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
-from lit_mm.training.confidences import box_tokens
-from lit_mm.training.restoring import restore
-from lit_mm.training.token_probabilities import generated_with_log_probs
+from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.evaluation.confidences import box_tokens
+from lit_mm.training.evaluation.token_probabilities import generated_with_log_probs
 
 
 class Tokens(NamedTuple):

@@ -12,7 +12,7 @@ from lit_mm.errors import ConfigError
 from lit_mm.families.generic import Generic
 from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
-from lit_mm.verification.verify import verify
+from lit_mm.tools.verify.verify import verify
 from tests.families.zoo import all_models
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"

@@ -17,7 +17,7 @@ from lit_mm.families.family import Family
 from lit_mm.models.feature_cache import FeatureCache
 from lit_mm.models.recipes import Pretrained
 from lit_mm.models.tuning import Tuning
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses.sample_losses import SampleLosses
 
 ROUNDS, ROWS = 3, 2
 PROMPT = (

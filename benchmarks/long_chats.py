@@ -11,7 +11,7 @@ from transformers import AutoProcessor
 from benchmarks.running import SMOLVLM, medians
 from benchmarks.throughput import COCO, captioned
 from lit_mm import Pipeline
-from lit_mm.seeding import generator
+from lit_mm.runtime.seeding import generator
 
 TURNS, MAX_LENGTH = (200, 2_000, 20_000), 2048
 

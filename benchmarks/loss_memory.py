@@ -18,7 +18,7 @@ import transformers
 from lit_mm.batches.batch import Collator, Encoded
 from lit_mm.families.spec import tiny_spec
 from lit_mm.text.masking import Tokens
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses.sample_losses import SampleLosses
 
 TOKENS, VOCABULARY, WIDTH, ROW = 8192, 150_000, 1024, 256
 PLAIN_TOKENS = 1024

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.chromium import chromium
-from lit_mm.review.page import write_page
-from lit_mm.review.records import Curve, Review, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox, Token
 from lit_mm.samples import ImageRef
+from lit_mm.tools.review.page import write_page
+from lit_mm.tools.review.records import Curve, Review, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox, Token
 
 SAMPLES, STEPS, ROUNDS = 20_000, 20_000, 5
 Original = tuple[Path, str, tuple[ShownBox, ...]]

@@ -10,9 +10,9 @@ from unittest import mock
 
 from lit_mm.cli import main as lit_mm
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.review.spikes import spikes
+from lit_mm.tools.review.spikes import spikes
 from lit_mm.training import step_log
-from lit_mm.training.step_logging import LogSteps
+from lit_mm.training.callbacks.step_logging import LogSteps
 
 HOOKS = ("on_train_start", "on_train_batch_end", "on_validation_end", "on_save_checkpoint")
 

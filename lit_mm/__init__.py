@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from lit_mm.metrics.episodes import EpisodeAccuracy
     from lit_mm.pipeline.entry import Entry
     from lit_mm.pipeline.pipeline import Pipeline
-    from lit_mm.training.session import ChatSession
-    from lit_mm.training.token_loss import TokenWeightedLoss
+    from lit_mm.tools.chat import ChatSession
+    from lit_mm.training.losses.token_loss import TokenWeightedLoss
     from lit_mm.training.transformers_trainer import PipelineTrainer
 
 _HOMES = {
     "Batch": "batches.batch",
-    "ChatSession": "training.session",
+    "ChatSession": "tools.chat",
     "Entry": "pipeline.entry",
     "EpisodeAccuracy": "metrics.episodes",
     "EpisodeBatch": "batches.episodes.batch",
@@ -39,7 +39,7 @@ _HOMES = {
     "PairBatch": "batches.pairs.batch",
     "Pipeline": "pipeline.pipeline",
     "PipelineTrainer": "training.transformers_trainer",
-    "TokenWeightedLoss": "training.token_loss",
+    "TokenWeightedLoss": "training.losses.token_loss",
     "register_family": "families.registry",
 }
 __all__ = [

@@ -15,8 +15,8 @@ from typing_extensions import Self
 from lit_mm.batches.batch import Batch
 from lit_mm.errors import ConfigError
 from lit_mm.fewshot.study import Study
-from lit_mm.hyperparameters import read_lightning_checkpoint, state_in, storable, stored_arguments
 from lit_mm.pipeline.arguments import Arguments, TakesArguments
+from lit_mm.pipeline.hyperparameters import read_lightning_checkpoint, state_in, storable, stored_arguments
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.pipeline import GenerationOptions, Pipeline, Process, State, check_state
 from lit_mm.results import Prediction

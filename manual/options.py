@@ -18,7 +18,7 @@ from lit_mm.pipeline.arguments import TakesArguments
 from lit_mm.pipeline.entry import Entry
 from lit_mm.tasks import TASKS
 from lit_mm.text.codecs import CODECS
-from lit_mm.training.settings import CheckpointSettings, Settings
+from lit_mm.training.config.settings import CheckpointSettings, Settings
 from lit_mm.vision.augmentation import PHOTOMETRIC
 from lit_mm.vision.steps import STEPS
 from manual.docstrings import Undocumented, doc_of, listed, members_of, split_arguments, table

@@ -1,4 +1,4 @@
-from lit_mm.console import show, show_table
+from lit_mm.runtime.console import show, show_table
 
 
 def test_a_datasets_text_is_neither_markup_nor_a_command_to_the_terminal(capsys):

@@ -141,7 +141,7 @@ def test_a_live_object_is_not_stored_and_is_asked_for(tmp_path, argument):
         {"task": {"_target_": "planted.Thing"}},
         {"metrics": ["cider", {"name": "planted.Thing"}]},
         {"augment": {"photometric": [{"_target_": "planted.Thing"}]}},
-        {"augment": ["flip", "lit_mm.cache.os.getcwd"]},
+        {"augment": ["flip", "lit_mm.runtime.cache.os.getcwd"]},
         {"phases": {"novel": {"task": "planted.Thing"}}},
     ],
     ids=str,

@@ -12,11 +12,9 @@ import lit_mm
 from tests.support import ROOT, captions, module, python
 
 LAYERS = [
-    *("errors", "samples", "conversation", "results", "boxes", "seeding", "cache", "console", "components"),
-    *("shared_memory", "signals"),
+    *("errors", "samples", "conversation", "results", "boxes", "runtime", "migrations"),
     *("sources", "vision", "fewshot", "stream", "tasks", "text", "families", "models", "batches", "metrics"),
-    *("pipeline", "hyperparameters", "datamodule", "training", "verification", "inspection", "review"),
-    *("demo", "cli", "__main__"),
+    *("pipeline", "datamodule", "training", "tools", "demo", "cli", "__main__"),
 ]
 """A module may import from its own layer and from those before it."""
 FILES = {
@@ -85,7 +83,7 @@ def test_the_loaders_know_no_kind_of_batch_by_name():
     kinds = {"lit_mm.batches.conversation", "lit_mm.batches.episodes.producer", "lit_mm.batches.layout"}
     kinds.add("lit_mm.batches.pairs.producer")
     # The review takes the answers of each kind apart, and no loader calls it.
-    others = [name for name in TREES if name not in kinds and not name.startswith("lit_mm.review.")]
+    others = [name for name in TREES if name not in kinds and not name.startswith("lit_mm.tools.review.")]
     assert [name for name in others if imports(name) & kinds] == ["lit_mm.batches.kinds"]
 
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from lit_mm import signals
+from lit_mm.runtime import signals
 
 
 def test_the_first_signal_is_told_of_once_while_the_step_is_still_running():

@@ -60,4 +60,4 @@ def warm_ranks():
 
     if torch.cuda.is_available():
         return nullcontext()
-    return mock.patch("lit_mm.training.ranks.subprocess", SimpleNamespace(Popen=WarmPython))
+    return mock.patch("lit_mm.training.run.ranks.subprocess", SimpleNamespace(Popen=WarmPython))

@@ -14,14 +14,14 @@ from lit_mm.batches.producer import EntrySetup, Producer, Visit
 from lit_mm.batches.readable import conversation_cards
 from lit_mm.batches.safeguards import safeguarded
 from lit_mm.batches.views import ViewChooser
-from lit_mm.console import screen_size
 from lit_mm.conversation import Boxes, Conversation, Listing, assistant
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat, without_reasoning
 from lit_mm.results import Skipped, Target
+from lit_mm.runtime.console import screen_size
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Answer
-from lit_mm.seeding import generator
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
 from lit_mm.tasks.chat import Chat
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from lit_mm.batches.batch import Collator, Encoded, stand_in
 from lit_mm.batches.probes import mixed_probes
-from lit_mm.cache import cache_folder, mark_used, write_text
 from lit_mm.errors import ConfigError, StorageError, brief, warn
 from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.chat_format import ChatFormat
@@ -16,7 +15,8 @@ from lit_mm.families.spec import ModelSpec
 from lit_mm.models.recipes import fit_vocabulary
 from lit_mm.models.shrinking import random_model, shrunken
 from lit_mm.models.states import TOLERANCE, gap, states_of
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.cache import cache_folder, mark_used, write_text
+from lit_mm.runtime.seeding import stable_hash
 
 _VERSION = 1
 """Of a remembered result. It also goes up when the check or a family's packed inputs change."""

@@ -14,8 +14,8 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import InputLayout
 from lit_mm.fewshot.references import Reference
 from lit_mm.results import Skipped
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Box, ImageRef, Object, Sample, hull
-from lit_mm.seeding import generator
 from lit_mm.tasks.layout import Layout
 from lit_mm.vision import rendering
 from lit_mm.vision.augmentation import speaks_of_sides

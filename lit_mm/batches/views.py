@@ -8,8 +8,8 @@ from lit_mm.batches.clips import form_of, sampled
 from lit_mm.conversation import Boxes, Listing, Part, Picture, Points, Turn
 from lit_mm.errors import BadSample, OutsideImage
 from lit_mm.families.family import Family
+from lit_mm.runtime.seeding import generator, stable_hash
 from lit_mm.samples import ImageRef, Object, Polygon, Size, hull
-from lit_mm.seeding import generator, stable_hash
 from lit_mm.sources.headers import sized
 from lit_mm.text.codecs import NOTHING, Codec, Group
 from lit_mm.text.masking import Text

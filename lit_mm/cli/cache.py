@@ -1,9 +1,9 @@
 """`lit-mm cache`: show what lit_mm keeps in its cache, or prune it. What a running job uses is never removed."""
 
-from lit_mm.cache import cache_root
 from lit_mm.cli.help import parser_for
 from lit_mm.errors import ConfigError
-from lit_mm.inspection.cache_contents import prune_cache, show_cache
+from lit_mm.runtime.cache import cache_root
+from lit_mm.tools.cache_contents import prune_cache, show_cache
 
 
 def main() -> None:

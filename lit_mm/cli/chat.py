@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 
 from lit_mm.cli.help import parser_for
-from lit_mm.console import show
 from lit_mm.errors import ConfigError, LitMMError
-from lit_mm.sources.records import as_numbers
+from lit_mm.runtime.console import show
+from lit_mm.sources.parsing.records import as_numbers
 
 _PLACE = re.compile(r"\b(box|point)\(([^()]*)\)")
 
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
     arguments = parser.parse_args()
     from lit_mm.models.generation import check_generation
-    from lit_mm.training.session import ChatSession
+    from lit_mm.tools.chat import ChatSession
 
     check_generation(arguments.generation)
     session = ChatSession(arguments.checkpoint, task=arguments.task, trust=arguments.trust, base=arguments.base)

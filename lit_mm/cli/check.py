@@ -18,7 +18,7 @@ def main() -> None:
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()
     settings = compose(arguments.overrides, arguments.config_dir)
-    from lit_mm.inspection.check import check, place_paths_alone
+    from lit_mm.tools.check import check, place_paths_alone
 
     placed = place_paths_alone(settings, arguments.overrides)
     if check(settings, arguments.json, near_copies=not arguments.no_near_copies, placed=placed):

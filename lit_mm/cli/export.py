@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lit_mm.cli.help import parser_for
-from lit_mm.console import show
+from lit_mm.runtime.console import show
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     )
     parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
     arguments = parser.parse_args()
-    from lit_mm.training.export import export
+    from lit_mm.training.export.exporting import export
 
     options = {"adapter": arguments.adapter, "base": arguments.base, "dtype": arguments.dtype}
     export(arguments.checkpoint, arguments.folder, arguments.trust, **options)

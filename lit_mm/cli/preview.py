@@ -34,7 +34,7 @@ def main() -> None:
         [item for item in overrides if item.lstrip("+").partition("=")[0] not in own], arguments.config_dir
     )
 
-    from lit_mm.inspection.preview import write_preview
+    from lit_mm.tools.preview import write_preview
 
     count = numbers.get("steps", 1 if "step" in own else None)
     write_preview(settings, Path(own.get("out", "preview.html")), numbers.get("step", 0), count)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from lit_mm import signals
 from lit_mm.cli import heavy_imports, plain_messages
+from lit_mm.runtime import signals
 
 if __name__ == "__main__":
     if launcher := os.environ.pop("LIT_MM_LAUNCHER", None):
@@ -15,6 +15,6 @@ if __name__ == "__main__":
     # A Ctrl-C comes twice: from the terminal, and through the launcher. A real second one ends the launcher.
     with plain_messages(), signals.stopping_on_signals(second_interrupt_kills=False):
         with heavy_imports():
-            from lit_mm.training.run import run
+            from lit_mm.training.run.process import run
 
         run(yaml.safe_load(Path(sys.argv[1]).read_text(encoding="utf-8")))

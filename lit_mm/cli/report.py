@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lit_mm.cli.help import parser_for
-from lit_mm.inspection.report import report
+from lit_mm.tools.report import report
 
 
 def main() -> None:

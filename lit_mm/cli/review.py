@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from lit_mm.cache import is_writable
 from lit_mm.cli.help import parser_for
-from lit_mm.console import show
 from lit_mm.errors import ConfigError, check_count
+from lit_mm.runtime.cache import is_writable
+from lit_mm.runtime.console import show
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,11 +53,11 @@ def _check_writable(path: Path, flag: str, start: bytes) -> None:
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
     check_count("--generate", arguments.generate, least=0)
-    from lit_mm.review.gathering import review_run
-    from lit_mm.review.json_file import write_json
-    from lit_mm.review.opening import open_run
-    from lit_mm.review.page import write_page
-    from lit_mm.training.pasteable import short_path
+    from lit_mm.tools.review.gathering import review_run
+    from lit_mm.tools.review.json_file import write_json
+    from lit_mm.tools.review.opening import open_run
+    from lit_mm.tools.review.page import write_page
+    from lit_mm.training.run.pasteable import short_path
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
     page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))

@@ -20,7 +20,6 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from lit_mm.cache.holds import hold
 from lit_mm.cli import plain_messages
 from lit_mm.cli.short_form import Start, written_out
 from lit_mm.cli.typed import typed_in
@@ -29,7 +28,8 @@ from lit_mm.demo import demo_folder
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.models.options import TuningOptions
 from lit_mm.pipeline.options import Options
-from lit_mm.training.settings import STAGE_OF_MODE, Key, Settings, leaves
+from lit_mm.runtime.cache.holds import hold
+from lit_mm.training.config.settings import STAGE_OF_MODE, Key, Settings, leaves
 
 _OPEN_SECTIONS = ("data", "model", "trainer", "optimizer", "schedule", "logger", "callbacks")
 """A new key needs no `+` here, because the class that takes the section refuses a wrong one."""

@@ -12,7 +12,7 @@ from lit_mm.cli import heavy_imports
 from lit_mm.cli.words import Word, WordReader, check_path, entry_name, may_be_path, quoted
 from lit_mm.errors import ConfigError, nearest, unknown, warn
 from lit_mm.pipeline.options import Options
-from lit_mm.training.settings import STAGE_OF_MODE, Key, leaves
+from lit_mm.training.config.settings import STAGE_OF_MODE, Key, leaves
 
 _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")

@@ -14,7 +14,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from lit_mm.cache import write_text
 from lit_mm.cli import heavy_imports, plain_messages, take_option
 from lit_mm.cli.help import train_parser
 from lit_mm.cli.settings import (
@@ -27,12 +26,13 @@ from lit_mm.cli.settings import (
     users_folder,
 )
 from lit_mm.cli.typed import as_written
-from lit_mm.console import show
 from lit_mm.errors import LitMMError
-from lit_mm.signals import Stopped
+from lit_mm.runtime.cache import write_text
+from lit_mm.runtime.console import show
+from lit_mm.runtime.signals import Stopped
 from lit_mm.sources.storage.remote import refuse_passwords
-from lit_mm.training.pasteable import command_line, short_path
-from lit_mm.training.settings import Settings
+from lit_mm.training.config.settings import Settings
+from lit_mm.training.run.pasteable import command_line, short_path
 
 _REPLACED_BY_A_RESUME = ("ckpt", "init_from", "run_dir", "hydra.run.dir")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NODE_RANK")
@@ -98,7 +98,7 @@ def _run_job(config: DictConfig, line: _Line) -> None:
     folder = _folder(config, state, line.words)
     with plain_messages():
         with heavy_imports():
-            from lit_mm.training.launch import launch
+            from lit_mm.training.run.launch import launch
 
         try:
             settings = resolved(config)

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from typing_extensions import is_typeddict
 
 from lit_mm.errors import nearest, warn
-from lit_mm.training.settings import Key, Settings, Typed, leaves, overlap
+from lit_mm.training.config.settings import Key, Settings, Typed, leaves, overlap
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]+)")
 

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.settings import Settings
+from lit_mm.training.config.settings import Settings
 
 _KEY = re.compile(r"[+~]*[\w$][\w$./@\[\]-]*\s*")
 _TEXT_KEYS = ("ckpt", "init_from", "run_dir", "path", "images", "exclude", "prompt", "instruction")

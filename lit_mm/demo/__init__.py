@@ -4,7 +4,7 @@ import shutil
 from hashlib import blake2b
 from pathlib import Path
 
-from lit_mm.cache import cache_folder, lock_for
+from lit_mm.runtime.cache import cache_folder, lock_for
 
 
 def demo_folder() -> Path:

@@ -6,8 +6,8 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from lit_mm.demo.scenes import COLOURS, KINDS, SIDE, Scene, random_scene
+from lit_mm.runtime.seeding import generator, pick
 from lit_mm.samples import corners
-from lit_mm.seeding import generator, pick
 
 SCENES = {"train": 3000, "val": 40, "test": 300}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numpy.random import Generator
 from PIL import Image, ImageDraw
 
-from lit_mm.seeding import pick
+from lit_mm.runtime.seeding import pick
 
 SIDE = 96
 COLOURS = {

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from lit_mm import components
-from lit_mm.components import Spec
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
 from lit_mm.families.spec import ModelSpec
 from lit_mm.results import Prediction, Target
+from lit_mm.runtime import components
+from lit_mm.runtime.components import Spec
 from lit_mm.samples import Object, hull
 from lit_mm.text.codecs import CODECS, Codec
 from lit_mm.text.masking import TextEncoder

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_mm.components import Spec
 from lit_mm.conversation import Part
 from lit_mm.families.serving import Serving
 from lit_mm.families.video_form import VideoForm
+from lit_mm.runtime.components import Spec
+from lit_mm.runtime.shared_memory import LEAST_BUFFER, own_lender
 from lit_mm.samples import Size
-from lit_mm.shared_memory import LEAST_BUFFER, own_lender
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling

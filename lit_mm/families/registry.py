@@ -7,7 +7,6 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, Protocol
 
-from lit_mm import components
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
 from lit_mm.families.gemma3 import Gemma3
@@ -24,6 +23,7 @@ from lit_mm.families.processors import config_beside, load
 from lit_mm.families.qwen2_vl import Qwen2VL, Qwen25VL
 from lit_mm.families.qwen3_vl import Qwen3VL, Qwen35
 from lit_mm.families.spec import tiny_spec
+from lit_mm.runtime import components
 
 FAMILIES: dict[str, type[Family]] = {
     family.name: family

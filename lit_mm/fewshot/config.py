@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lit_mm.errors import ConfigError, check_choice, check_count, unknown
-from lit_mm.sources.tables import fold
+from lit_mm.sources.parsing.tables import fold
 
 _NOVEL = {
     "voc1": "bird, bus, cow, motorbike, sofa",

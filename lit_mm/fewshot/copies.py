@@ -17,8 +17,8 @@ from lit_mm.fewshot.hamming import Hashes, close_pairs
 from lit_mm.fewshot.likeness import HASH_BYTES, TURNS, VERSION, hashes_of, is_same_picture
 from lit_mm.fewshot.memo import remembered
 from lit_mm.fewshot.pools import Pool
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 
 ADVICE = "Take one image of each pair out of its dataset, or the scores may flatter the model."

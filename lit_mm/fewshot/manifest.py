@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from lit_mm.cache import write_text
 from lit_mm.errors import ConfigError, DataError, located
 from lit_mm.fewshot.pools import Pool
 from lit_mm.fewshot.shots import Shot, Shots
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.cache import write_text
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
 from lit_mm.sources.index.table import box_hash
-from lit_mm.sources.jsonfiles import read_document
-from lit_mm.sources.records import Record, as_id, as_list, as_numbers
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_numbers
 from lit_mm.sources.textfiles import read_lines
 
 VERSION = 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from lit_mm.cache import cache_folder, mark_used, replacing, trim_cache
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.cache import cache_folder, mark_used, replacing, trim_cache
+from lit_mm.runtime.seeding import stable_hash
 
 _LIMIT = 1 << 30
 _SCHEMA = pa.schema({"key": pa.uint64(), "value": pa.binary()})

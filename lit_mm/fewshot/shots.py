@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.fewshot.pools import Pool
-from lit_mm.seeding import ranks, scramble
+from lit_mm.runtime.seeding import ranks, scramble
 
 
 class Shot(NamedTuple):

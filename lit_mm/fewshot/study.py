@@ -17,11 +17,11 @@ from lit_mm.fewshot.references import ReferenceTable
 from lit_mm.fewshot.restriction import OnlyCategories, OnlyShots
 from lit_mm.fewshot.shots import Shot, Shots, instance_hashes, sample_shots
 from lit_mm.fewshot.twins import find_twins
+from lit_mm.runtime.seeding import ranks
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.seeding import ranks
 from lit_mm.sources import storage
 from lit_mm.sources.index.table import place_hash
-from lit_mm.sources.tables import fold
+from lit_mm.sources.parsing.tables import fold
 
 
 class Portion(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torchmetrics import Metric, MetricCollection
 
-from lit_mm import components
 from lit_mm.metrics.answers import Accuracy, Anls, ExactMatch, VqaAccuracy
 from lit_mm.metrics.boxes import IouAccuracy, MeanAveragePrecision
 from lit_mm.metrics.captions import Bleu4, CiderD, RougeL
 from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
+from lit_mm.runtime import components
 
 METRICS: dict[str, type[Metric]] = {
     "accuracy": Accuracy,

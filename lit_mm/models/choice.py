@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_mm import components
 from lit_mm.errors import ConfigError
+from lit_mm.runtime import components
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from filelock import FileLock
 from safetensors.torch import load, save
 from torch import Tensor
 
-from lit_mm.cache import cache_folder, replacing, trim_cache
 from lit_mm.errors import warn
+from lit_mm.runtime.cache import cache_folder, replacing, trim_cache
 
 Features = dict[str, Tensor]
 

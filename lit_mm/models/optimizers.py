@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim import SGD, Adafactor, AdamW, Optimizer
 
-from lit_mm import components
 from lit_mm.errors import ConfigError
 from lit_mm.models.choice import Choice
+from lit_mm.runtime import components
 
 Groups = list[dict[str, Any]]
 """torch's parameter groups."""

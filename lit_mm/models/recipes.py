@@ -11,7 +11,6 @@ from typing import Any, Protocol
 
 import torch
 
-from lit_mm import components
 from lit_mm.errors import ConfigError, located
 from lit_mm.families.processors import config_beside, input_side, layout_values, load
 from lit_mm.families.registry import WithConfig
@@ -22,6 +21,7 @@ from lit_mm.models.opening import load_model, skeleton_of
 from lit_mm.models.options import TUNING_KEYS
 from lit_mm.models.pages import release_pages
 from lit_mm.models.tuning import Tuning
+from lit_mm.runtime import components
 
 
 class Recipe(Protocol):

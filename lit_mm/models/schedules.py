@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from lit_mm import components
 from lit_mm.errors import ConfigError, unknown
 from lit_mm.models.choice import Choice
+from lit_mm.runtime import components
 
 Decay = Callable[[float], float]
 """From the steps since the warm-up to a share of the full rate."""

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from lit_mm import shared_memory
 from lit_mm.pipeline.options import Options
+from lit_mm.runtime import shared_memory
 
 MOST_WORKERS = 8
 """Each costs memory and time to start, so more are taken only when the user asks."""

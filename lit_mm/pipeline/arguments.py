@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
-from lit_mm import components
 from lit_mm.errors import located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import ModelConfig, ProcessorArgument, family_of
 from lit_mm.fewshot.config import FewShot
 from lit_mm.pipeline.entry import STAGES, Entries, Entry, parse_entries
 from lit_mm.pipeline.options import Options
+from lit_mm.runtime import components
 from lit_mm.text.codecs import Codec
 
 Function = TypeVar("Function", bound=Callable[..., None])

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lit_mm.batches.producer import AnyBatch
-from lit_mm.cache import cache_folder, is_writable, lock_for
 from lit_mm.errors import BadSample, DataError, warn
 from lit_mm.results import Skipped
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.cache import cache_folder, is_writable, lock_for
+from lit_mm.runtime.seeding import stable_hash
 
 
 @dataclass

@@ -8,13 +8,13 @@ from itertools import permutations
 
 import numpy as np
 
-from lit_mm import components
 from lit_mm.batches.producer import Visit
 from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
 from lit_mm.pipeline.entry import STAGES, Entry
 from lit_mm.pipeline.exclusions import excluded_rows
+from lit_mm.runtime import components
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Sample
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import hub
 from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.headers import measure

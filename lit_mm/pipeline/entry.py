@@ -7,14 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from lit_mm import components
-from lit_mm.components import Spec
 from lit_mm.errors import ConfigError, check_count, check_positive, check_text, located, unknown
 from lit_mm.models.generation import check_generation
 from lit_mm.pipeline.exclusions import Exclude
-from lit_mm.sources.box_formats import BoxFormatSpec
+from lit_mm.runtime import components
+from lit_mm.runtime.components import Spec
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import HfDataset
+from lit_mm.sources.parsing.box_formats import BoxFormatSpec
 from lit_mm.tasks import TASKS
 
 STAGES = ("train", "val", "test", "predict")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_mm.errors import ConfigError, located
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.index.table import Index
-from lit_mm.sources.jsonfiles import read_values
-from lit_mm.sources.records import as_id
+from lit_mm.sources.parsing.jsonfiles import read_values
+from lit_mm.sources.parsing.records import as_id
 from lit_mm.sources.textfiles import first_line, read_lines
 from lit_mm.stream.selection import Rows
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from lit_mm.errors import warn
-from lit_mm.shared_memory import LEAST_BUFFER, Borrower, Bytes, Loan, bytes_of, own_lender
+from lit_mm.runtime.shared_memory import LEAST_BUFFER, Borrower, Bytes, Loan, bytes_of, own_lender
 
 MORE_SHARED_MEMORY = "Make it larger, as with `docker run --shm-size=8g`"
 _hand_overs: WeakValueDictionary[str, "HandOver"] = WeakValueDictionary()

@@ -15,8 +15,6 @@ import torch.distributed as dist
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
-from lit_mm.cache.holds import RENEW_SECONDS, renew_holds
-from lit_mm.console import show
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.options import Options
@@ -25,6 +23,8 @@ from lit_mm.pipeline.shared_costs import SharedCosts
 from lit_mm.pipeline.waiting import WaitWatch
 from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingBatch, TrainingBatches, TrainingStream
 from lit_mm.pipeline.workers import Workers
+from lit_mm.runtime.cache.holds import RENEW_SECONDS, renew_holds
+from lit_mm.runtime.console import show
 from lit_mm.stream.lanes import Cursor, Topology
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from lit_mm import components
-from lit_mm.console import show, show_table
 from lit_mm.fewshot.audit import HEADER, audit
 from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.datasets import Datasets
+from lit_mm.runtime import components
+from lit_mm.runtime.console import show, show_table
 
 
 def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run: float, span: str) -> None:

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
-from lit_mm.console import show
 from lit_mm.errors import ConfigError, check_choice, check_count, located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
@@ -32,6 +31,7 @@ from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import Batching, EvaluationBatches, TrainingStream
 from lit_mm.results import Prediction
+from lit_mm.runtime.console import show
 from lit_mm.stream.lanes import Topology
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torchmetrics import MetricCollection
 
-from lit_mm import components
 from lit_mm.batches.kinds import PRODUCERS
 from lit_mm.batches.producer import EntrySetup, Producer
 from lit_mm.errors import ConfigError, located, unknown
@@ -19,6 +18,7 @@ from lit_mm.pipeline.datasets import BundledDataset, Dataset
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.usable import usable_part
+from lit_mm.runtime import components
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import load_prompts

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.worker_batches import TrainingStream
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.stream.lanes import Cursor, Topology
 
 VERSION = 1

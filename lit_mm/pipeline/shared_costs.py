@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from lit_mm.seeding import scramble
+from lit_mm.runtime.seeding import scramble
 from lit_mm.stream.lanes import Cost
 
 _SLOTS = 1 << 16

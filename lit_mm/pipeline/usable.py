@@ -6,9 +6,9 @@ from hashlib import blake2b
 
 import numpy as np
 
-from lit_mm.cache import is_writable, replacing
 from lit_mm.errors import DataError
 from lit_mm.pipeline.datasets import Dataset
+from lit_mm.runtime.cache import is_writable, replacing
 from lit_mm.samples import Sample
 from lit_mm.tasks import TASKS
 

@@ -17,7 +17,7 @@ from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.pipeline.shared_costs import SharedCosts
 from lit_mm.results import Skipped
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.stream.lanes import (
     ByLength,
     Cost,

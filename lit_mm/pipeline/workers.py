@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lit_mm import shared_memory
 from lit_mm.errors import LitMMError, StorageError
 from lit_mm.pipeline.hand_over import MORE_SHARED_MEMORY, HandOver
 from lit_mm.pipeline.options import Options
-from lit_mm.signals import STOP_SIGNALS, end_with
+from lit_mm.runtime import shared_memory
+from lit_mm.runtime.signals import STOP_SIGNALS, end_with
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

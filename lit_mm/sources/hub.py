@@ -19,12 +19,13 @@ from urllib.parse import unquote
 
 import yaml
 
-from lit_mm.cache import cache_folder, lock_for, write_text
-from lit_mm.cache.holds import hold
 from lit_mm.errors import ConfigError, DataError, LitMMError, StorageError, nearest, warn
-from lit_mm.seeding import stable_hash
-from lit_mm.sources import columnar, storage
+from lit_mm.runtime.cache import cache_folder, lock_for, write_text
+from lit_mm.runtime.cache.holds import hold
+from lit_mm.runtime.seeding import stable_hash
+from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing import columnar
 from lit_mm.sources.source import in_split, is_note, is_split, path_split, split_name
 from lit_mm.sources.textfiles import read_text
 

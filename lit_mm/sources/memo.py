@@ -15,7 +15,7 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from lit_mm.cache import cache_folder, remove_drafts, trim_cache, write_text
+from lit_mm.runtime.cache import cache_folder, remove_drafts, trim_cache, write_text
 from lit_mm.sources.storage.local import SEPARATOR, answers_within, names_in
 from lit_mm.sources.storage.witness import Witness
 

@@ -4,23 +4,23 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from lit_mm import components
-from lit_mm.cache import cache_folder
 from lit_mm.errors import ConfigError, DataError, warn
+from lit_mm.runtime import components
+from lit_mm.runtime.cache import cache_folder
 from lit_mm.sources import storage
-from lit_mm.sources.doubts import REFUSED_SHARE, quotes_the_record
+from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE, quotes_the_record
+from lit_mm.sources.diagnostics.unused_files import possible_labels, summarised
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.llava import is_surely_chat, shows_media
 from lit_mm.sources.formats.preferences import Preferences
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.table import Index, Summary
-from lit_mm.sources.jsonfiles import read_values
 from lit_mm.sources.memo import Memo, Outcome
+from lit_mm.sources.parsing.jsonfiles import read_values
+from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.storage.witness import Witness
-from lit_mm.sources.tables import advice_on_tables, fold
-from lit_mm.sources.unused_files import possible_labels, summarised
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""

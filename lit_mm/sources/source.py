@@ -13,10 +13,10 @@ from typing import ClassVar, TypeVar
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.accounting import Ignore, UnusedFields, tracked, use_whole
-from lit_mm.sources.box_formats import BoxFormatSpec, parse_box_format
+from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.images import ImageFinder, is_image
-from lit_mm.sources.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
+from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
+from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
 from lit_mm.sources.storage.witness import Witness
 
 T = TypeVar("T")

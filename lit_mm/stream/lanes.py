@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import count
 from typing import NamedTuple, Protocol
 
-from lit_mm.seeding import scramble, shuffled, stable_hash
+from lit_mm.runtime.seeding import scramble, shuffled, stable_hash
 
 
 class Cost(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lit_mm.seeding import shuffled, stable_hash
+from lit_mm.runtime.seeding import shuffled, stable_hash
 
 
 class Draw(NamedTuple):

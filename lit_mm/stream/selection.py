@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, unknown
+from lit_mm.runtime.seeding import ranks, stable_hash
 from lit_mm.samples import Message, after_last_question
-from lit_mm.seeding import ranks, stable_hash
 from lit_mm.sources.index.table import Index
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.records import Record
 
 Rows = NDArray[np.int64]
 

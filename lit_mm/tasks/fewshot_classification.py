@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Part, Picture, assistant, user
 from lit_mm.errors import BadSample, check_count
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Object, Sample
-from lit_mm.seeding import pick
 from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import as_prompts, default_prompts
 

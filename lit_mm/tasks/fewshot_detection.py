@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, assistant, picture_of, user
 from lit_mm.errors import BadSample, check_share
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
-from lit_mm.seeding import pick
 from lit_mm.tasks.detection import draw_categories, listing_of
 from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import as_prompts, default_prompts

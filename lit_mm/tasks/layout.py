@@ -11,8 +11,8 @@ from numpy.random import Generator
 
 from lit_mm.errors import ConfigError, check_choice, check_count
 from lit_mm.fewshot.references import Reference, ReferenceTable
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Object, Sample
-from lit_mm.seeding import pick
 
 
 @dataclass

@@ -10,8 +10,8 @@ from numpy.random import Generator
 from lit_mm.boxes import is_hidden
 from lit_mm.conversation import Conversation, Picture, assistant, user
 from lit_mm.errors import check_choice, check_share
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Box, Sample, Word, hull
-from lit_mm.seeding import pick
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.tasks.prompts import as_prompts, default_prompts
 

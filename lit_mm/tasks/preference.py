@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation
 from lit_mm.errors import BadSample, EmptyAnswer
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Message, Sample, after_last_question
-from lit_mm.seeding import pick
 from lit_mm.tasks.chat import Chat
 from lit_mm.tasks.prompts import as_prompts, default_prompts
 

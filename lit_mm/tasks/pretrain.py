@@ -7,8 +7,8 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, assistant, picture_of, user
 from lit_mm.errors import BadSample, warn
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
-from lit_mm.seeding import pick
 from lit_mm.tasks.caption import Caption, captions_of
 
 

@@ -9,8 +9,8 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Boxes, Conversation, assistant, picture_of, user
 from lit_mm.errors import BadSample
+from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Object, Sample
-from lit_mm.seeding import pick
 from lit_mm.tasks.prompts import as_prompts, default_prompts
 
 

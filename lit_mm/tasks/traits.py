@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
-from lit_mm.components import Spec
 from lit_mm.errors import warn
+from lit_mm.runtime.components import Spec
 from lit_mm.samples import Sample
 
 

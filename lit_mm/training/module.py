@@ -25,21 +25,21 @@ from lit_mm.models.schedules import COSINE
 from lit_mm.models.tower_pass import one_tower_pass
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
-from lit_mm.training.agreement import largest
-from lit_mm.training.cached_features import CachedFeatures
-from lit_mm.training.evaluation import Evaluation, mean_loss
-from lit_mm.training.evaluation_rows import Row, free_bytes
-from lit_mm.training.kept_predictions import KeepPredictions
-from lit_mm.training.path_check import probe_batch
-from lit_mm.training.placement import Start, estimate_memory, place_weights, report_memory
-from lit_mm.training.preference import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
-from lit_mm.training.preference_batches import has_pairs, pair_entries
-from lit_mm.training.preference_reference import Reference
-from lit_mm.training.running_loss import add_by_entry
-from lit_mm.training.sample_losses import SampleLosses, trainable
-from lit_mm.training.scoring import Outcome, gathered, in_order
-from lit_mm.training.throughput import logging_interval
-from lit_mm.training.token_loss import WeightedAndClipped
+from lit_mm.training.callbacks.agreement import largest
+from lit_mm.training.callbacks.cached_features import CachedFeatures
+from lit_mm.training.callbacks.kept_predictions import KeepPredictions
+from lit_mm.training.callbacks.throughput import logging_interval
+from lit_mm.training.evaluation.evaluation_rows import Row, free_bytes
+from lit_mm.training.evaluation.evaluator import Evaluation, mean_loss
+from lit_mm.training.evaluation.scoring import Outcome, gathered, in_order
+from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
+from lit_mm.training.losses.dpo_batches import has_pairs, pair_entries
+from lit_mm.training.losses.dpo_reference import Reference
+from lit_mm.training.losses.running_loss import add_by_entry
+from lit_mm.training.losses.sample_losses import SampleLosses, trainable
+from lit_mm.training.losses.token_loss import WeightedAndClipped
+from lit_mm.training.speed.path_check import probe_batch
+from lit_mm.training.speed.placement import Start, estimate_memory, place_weights, report_memory
 
 
 class VisionLanguageModule(LightningModule):

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import empty as distributed_empty
 from torch.optim import Optimizer
 
-from lit_mm.cache import remove_drafts, replacing
 from lit_mm.errors import ConfigError
 from lit_mm.models.holding import copy_into, local_part, own_rows
 from lit_mm.models.pages import release_pages
-from lit_mm.training.checkpoints import save_draft
+from lit_mm.runtime.cache import remove_drafts, replacing
+from lit_mm.training.checkpoint.files import save_draft
 
 
 class ShardedStrategy(ModelParallelStrategy):

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lit_mm.cache import replacing, write_text
 from lit_mm.errors import DataError, StorageError, warn
 from lit_mm.pipeline.progress import Progress
-from lit_mm.training.prediction_files import plain_number
+from lit_mm.runtime.cache import replacing, write_text
+from lit_mm.training.evaluation.prediction_files import plain_number
 
 FILE, VERSION = "steps.jsonl", 1
 _HEADER = json.dumps({"version": VERSION}) + "\n"

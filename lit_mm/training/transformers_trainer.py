@@ -19,10 +19,10 @@ from lit_mm.families.spec import ModelSpec
 from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
-from lit_mm.training.evaluation import Evaluation, mean_loss
-from lit_mm.training.lessons import lesson_of
-from lit_mm.training.sample_losses import SampleLosses, trainable
-from lit_mm.training.scoring import Outcome, in_order
+from lit_mm.training.checkpoint.lessons import lesson_of
+from lit_mm.training.evaluation.evaluator import Evaluation, mean_loss
+from lit_mm.training.evaluation.scoring import Outcome, in_order
+from lit_mm.training.losses.sample_losses import SampleLosses, trainable
 from lit_mm.training.transformers_arguments import agreeing_with
 
 STATE_FILE = "pipeline_state.pt"
@@ -134,7 +134,9 @@ class PipelineTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also save the pipeline's processor, as `lit-mm export` does, unless a `processing_class` was given."""
-        from lit_mm.training.export import save_processor  # It imports Lightning, which training here does without.
+        from lit_mm.training.export.exporting import (
+            save_processor,  # It imports Lightning, which training here does without.
+        )
 
         super().save_model(output_dir, _internal_call)
         if _internal_call or self.processing_class is not None or not self.args.should_save:

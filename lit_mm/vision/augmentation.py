@@ -9,8 +9,8 @@ import torch
 from numpy.random import Generator
 from torchvision.transforms import v2
 
-from lit_mm import components
 from lit_mm.errors import ConfigError, check_choice
+from lit_mm.runtime import components
 from lit_mm.vision.colour import apply_step
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_mm.cache import cache_folder, trim_cache
+from lit_mm.runtime.cache import cache_folder, trim_cache
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Box, ImageRef
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View

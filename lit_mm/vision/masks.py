@@ -6,7 +6,7 @@ from PIL import Image
 
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Object, Polygon, Size, corners
-from lit_mm.sources.run_lengths import mask_size
+from lit_mm.sources.parsing.run_lengths import mask_size
 from lit_mm.vision.geometry import View, clip, transform
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lit_mm.batches.producer import AnyBatch, Producer
-from lit_mm.seeding import generator
+from lit_mm.runtime.seeding import generator
 from lit_mm.vision import rendering
 from lit_mm.vision.geometry import View
 

@@ -12,13 +12,13 @@ import pytest
 from filelock import FileLock
 
 from lit_mm import Pipeline
-from lit_mm.cache import cache_folder, holds, lock_for, trim_cache
 from lit_mm.fewshot.memo import remembered
-from lit_mm.inspection.cache_kinds import KINDS
+from lit_mm.runtime.cache import cache_folder, holds, lock_for, trim_cache
 from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
 from lit_mm.sources.storage import remote
+from lit_mm.tools.cache_kinds import KINDS
 from tests.support import ROOT, chat, coco, command, refusal, write_json
 
 FORK, DAY = multiprocessing.get_context("fork"), 24 * 3600

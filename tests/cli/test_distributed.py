@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning import Callback
 
-from lit_mm import signals
+from lit_mm.runtime import signals
 from tests.support import ROOT, captions, coco, free_port, on_ranks, train, unavailable, wait_for
 
 pytestmark = pytest.mark.slow

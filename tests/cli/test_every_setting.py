@@ -12,8 +12,8 @@ from lightning.pytorch.callbacks import EarlyStopping
 from lit_mm.cli.settings import compose
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.models.recipes import RECIPES
-from lit_mm.training.full_settings import full_settings, with_checkpoint
-from lit_mm.training.settings import leaves
+from lit_mm.training.config.full_settings import full_settings, with_checkpoint
+from lit_mm.training.config.settings import leaves
 from tests.families.zoo import saved
 from tests.released.cases import as_override
 from tests.support import captions, command, refusal, train, write_json

@@ -12,7 +12,7 @@ from lit_mm.cli.help import TRAIN_EXAMPLES
 from lit_mm.cli.settings import compose
 from lit_mm.models.recipes import recipe_of
 from lit_mm.pipeline.arguments import Arguments
-from lit_mm.training.trainer import check_options
+from lit_mm.training.run.trainer import check_options
 from tests.cli.test_own_project import write
 from tests.support import command, python
 
@@ -72,7 +72,7 @@ def test_the_choices_that_the_help_names_exist():
 
 def test_the_flags_of_the_help_stand_anywhere(monkeypatch):
     seeds = []
-    monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: seeds.append(settings["seed"]))
+    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda settings, **_: seeds.append(settings["seed"]))
     (sweep,) = (shlex.split(words) for words, _ in EXAMPLES if words.startswith("-"))
     printed = command("train", "data/captions.csv", *sweep, "run_dir=my sweep")
     assert seeds == [0, 1, 2] and printed.endswith(" report 'my sweep'\n")

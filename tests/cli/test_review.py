@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lit_mm import MultimodalDataModule
-from lit_mm.training.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore
 from tests.released import cases
 from tests.support import captions, chat, coco, command, jsonl, picture, refusal, train, write_json
 

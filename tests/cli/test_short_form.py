@@ -9,7 +9,7 @@ import yaml
 
 from lit_mm.cli.settings import compose, overrides_of
 from lit_mm.errors import ConfigError, LitMMWarning
-from lit_mm.training.full_settings import full_settings
+from lit_mm.training.config.full_settings import full_settings
 from tests.cli.test_own_project import write
 from tests.support import captions, command, refusal, train
 
@@ -241,7 +241,7 @@ def test_a_run_from_a_path_is_recorded_in_full_and_its_entry_can_be_changed(tmp_
 
 def test_a_resume_of_a_repeated_run_stays_out_of_the_first_runs_folder(tmp_path, monkeypatch):
     folders = []
-    monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: folders.append(settings["run_dir"]))
+    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda settings, **_: folders.append(settings["run_dir"]))
     record = command("train", "a.csv", "run_dir=first", "--cfg", "job")
     for name in ("first", "again"):
         write(f"{name}/config.yaml", record)
@@ -251,7 +251,7 @@ def test_a_resume_of_a_repeated_run_stays_out_of_the_first_runs_folder(tmp_path,
 
 @pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"])
 def test_only_the_first_rank_gives_hints(variable, monkeypatch):
-    monkeypatch.setattr("lit_mm.training.launch.launch", lambda settings, **_: None)
+    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda settings, **_: None)
     monkeypatch.setenv(variable, "1")
     assert "model=smolvlm" not in command("train", "a.csv")
     monkeypatch.setenv(variable, "0")

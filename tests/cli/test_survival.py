@@ -12,7 +12,7 @@ import torch
 import yaml
 from lightning import Callback
 
-from lit_mm.training import run_folder
+from lit_mm.training.run import folder as run_folder
 from tests.support import captions, command, refusal, train
 
 pytestmark = pytest.mark.slow

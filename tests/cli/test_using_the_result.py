@@ -8,7 +8,7 @@ from lit_mm import ChatSession
 from lit_mm.errors import ConfigError
 from lit_mm.models.recipes import Tiny
 from lit_mm.models.tuning import Tuning
-from lit_mm.training.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore
 from tests.support import (
     ROOT,
     chat,

@@ -7,7 +7,7 @@ from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.families.family import WeightParts
 from lit_mm.families.registry import AS_RELEASED, family_of
 from lit_mm.models.recipes import Pretrained
-from lit_mm.verification.verify import verify
+from lit_mm.tools.verify.verify import verify
 from tests.families.zoo import all_models, built, saved
 from tests.support import captions, chat, module, picture, refusal, train, write_json
 

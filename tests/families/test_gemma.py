@@ -11,7 +11,7 @@ from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.text.masking import Text
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import built, saved
 from tests.families.zoo.gemma import MODELS, gemma4
 from tests.support import answers, batches, chat, coco, module, picture, train, write_json

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lit_mm.errors import ConfigError
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import ImageRef
-from lit_mm.seeding import generator
 from lit_mm.vision import crop_cache
 from tests.support import answers, batches, coco, dump, keys_of, module, planned
 

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from torch.distributed.tensor import DTensor
 
 from lit_mm.metrics.mean import MeanScore
-from lit_mm.training import chunked_loss
+from lit_mm.training.losses import chunked_loss
 
 
 class NotesItsRank(MeanScore):

@@ -19,8 +19,8 @@ from lit_mm.models.four_bits import quantize
 from lit_mm.models.holding import hold_weights
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.varlen import attention
-from lit_mm.training.sample_losses import SampleLosses
-from lit_mm.verification.trial import Trial
+from lit_mm.tools.verify.trial import Trial
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 from tests.families.zoo.released import text_config
 from tests.gpu.waits import ours, waits

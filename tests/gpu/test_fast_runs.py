@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lit_mm.errors import LitMMWarning
 from lit_mm.models import compiling, varlen
 from lit_mm.models.recipes import Tiny
-from lit_mm.training import path_choice
+from lit_mm.training.speed import path_choice
 from tests.families.zoo import saved
 from tests.support import captions, command, on_ranks, picture, refusal, train
 from tests.training.pairs import pair_file

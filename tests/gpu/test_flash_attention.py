@@ -7,7 +7,7 @@ from transformers import AttentionInterface
 from transformers.utils import is_flash_attn_2_available
 
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.support import captions, module, rendered
 
 

@@ -8,9 +8,9 @@ import torch
 from lit_mm.batches.batch import Collator
 from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
-from lit_mm.training import chunked_loss
-from lit_mm.training.sample_losses import SampleLosses
-from lit_mm.verification.trial import Trial
+from lit_mm.tools.verify.trial import Trial
+from lit_mm.training.losses import chunked_loss
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 from tests.gpu.waits import ours, waits
 from tests.support import captions, train

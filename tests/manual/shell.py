@@ -168,7 +168,7 @@ def _check_training(arguments):
         parsed = OverridesParser.create().parse_overrides([word for word in overrides if word not in paths])
         jobs = [[*paths, *job] for job in BasicSweeper.split_arguments(parsed, None)[0]]
     for job in jobs:
-        with mock.patch("lit_mm.training.launch.launch", side_effect=_check_settings) as launch:
+        with mock.patch("lit_mm.training.run.launch.launch", side_effect=_check_settings) as launch:
             command("train", *job)
         launch.assert_called_once()
 
@@ -176,8 +176,8 @@ def _check_training(arguments):
 def _check_settings(settings, **_):
     from lit_mm import MultimodalDataModule
     from lit_mm.models.recipes import recipe_of
-    from lit_mm.training.optimization import Optimization
-    from lit_mm.training.trainer import check_options
+    from lit_mm.training.config.optimization import Optimization
+    from lit_mm.training.run.trainer import check_options
 
     check_options(settings)
     recipe_of(settings["model"])[1].check(*Optimization.of(settings))

@@ -16,7 +16,7 @@ from lit_mm.models.feature_cache import FeatureCache
 from lit_mm.models.holding import hold_weights
 from lit_mm.models.towers import TOWERS
 from lit_mm.models.tuning import Tuning
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 
 

@@ -5,7 +5,7 @@ from lit_mm import Pipeline
 from lit_mm.errors import ConfigError
 from lit_mm.models.generation import generated
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.evaluation import Evaluation
+from lit_mm.training.evaluation.evaluator import Evaluation
 from tests.support import captions
 
 

@@ -18,7 +18,7 @@ from lit_mm.models.holding import hold_weights
 from lit_mm.models.pages import release_pages
 from lit_mm.models.recipes import Composed, Pretrained, Tiny, opened
 from lit_mm.models.tuning import Tuning
-from lit_mm.verification.verify import verify
+from lit_mm.tools.verify.verify import verify
 from tests.families.zoo import all_models, built
 from tests.families.zoo.released import llava
 

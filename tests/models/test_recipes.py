@@ -8,7 +8,7 @@ from lit_mm.families.family import WeightParts
 from lit_mm.families.tiny import tiny_tokenizer
 from lit_mm.models.recipes import Composed, Tiny, fit_vocabulary, recipe_of
 from lit_mm.models.tuning import Tuning
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.training.module import VisionLanguageModule
 from tests.support import batches, captions, from_hub, module
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lit_mm import Entry, Pipeline
 from lit_mm.errors import ConfigError, DataError, LitMMError, LitMMWarning
-from lit_mm.hyperparameters import storable
+from lit_mm.pipeline.hyperparameters import storable
 from tests.support import captions, coco, keys_of, write_json
 
 

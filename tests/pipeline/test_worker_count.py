@@ -7,13 +7,14 @@ import warnings
 import psutil
 import pytest
 
-from lit_mm import MultimodalDataModule, Pipeline, shared_memory
+from lit_mm import MultimodalDataModule, Pipeline
 from lit_mm.errors import LitMMWarning
 from lit_mm.pipeline import allowance, waiting
 from lit_mm.pipeline.allowance import Allowance, cpu_quota
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.pipeline.workers import Workers
+from lit_mm.runtime import shared_memory
 from lit_mm.tasks import TASKS
 from tests.support import captions
 

@@ -5,7 +5,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from lit_mm.errors import DataError, LitMMError
-from lit_mm.sources.run_lengths import mask_size
+from lit_mm.sources.parsing.run_lengths import mask_size
 from tests.sources.examples import IMAGE
 from tests.sources.examples.tool_exports import COCO, MASKED
 from tests.sources.test_tool_exports import boxes, read

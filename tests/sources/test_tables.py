@@ -12,8 +12,8 @@ import yaml
 from PIL import Image
 
 from lit_mm.errors import ConfigError, DataError
-from lit_mm.sources.box_formats import parse_box_format
 from lit_mm.sources.opening import open_source, vouch_for
+from lit_mm.sources.parsing.box_formats import parse_box_format
 from lit_mm.sources.source import Source
 from lit_mm.tasks.prompts import default_prompts
 from tests.sources.examples import IMAGE, Example

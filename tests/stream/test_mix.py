@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_mm.seeding import shuffled
+from lit_mm.runtime.seeding import shuffled
 from lit_mm.stream.mix import Mix, quotas
 
 
@@ -13,7 +13,7 @@ def test_shuffling_is_a_permutation(size, key):
 
 
 def test_each_place_is_equally_likely():
-    from lit_mm.seeding import stable_hash
+    from lit_mm.runtime.seeding import stable_hash
 
     counts = Counter((shuffled(0, 5, key), shuffled(1, 5, key)) for key in map(stable_hash, range(10_000)))
     assert len(counts) == 20 and min(counts.values()) > 400 and max(counts.values()) < 600

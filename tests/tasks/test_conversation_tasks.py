@@ -4,8 +4,8 @@ import pytest
 
 from lit_mm.conversation import Picture
 from lit_mm.errors import BadSample, ConfigError
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Answer, ImageRef, Message, Sample
-from lit_mm.seeding import generator
 from lit_mm.tasks import Caption, Chat, Vqa
 from lit_mm.tasks.prompts import load_prompts
 from tests.support import batches, chat, module, picture, supervised, write_json

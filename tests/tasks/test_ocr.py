@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from lit_mm import ModelSpec
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import corners, hull
-from lit_mm.seeding import generator
 from lit_mm.vision.augmentation import Augmentation
 from lit_mm.vision.geometry import View, transform
 from tests.support import answers, dump, module, picture, write_json

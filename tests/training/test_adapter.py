@@ -6,8 +6,8 @@ from peft import PeftModel
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.export import export
-from lit_mm.training.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.export.exporting import export
 from tests.support import SMOLVLM, command, from_hub, picture
 from tests.training.pretrained import (
     LORA,

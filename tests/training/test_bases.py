@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file
 
 from lit_mm.errors import ConfigError, LitMMWarning
-from lit_mm.training.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore
 from tests.support import command, picture, refusal
 from tests.training.pretrained import LORA, held, on, run, saved_base
 from tests.training.test_export import card_of

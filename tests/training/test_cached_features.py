@@ -10,7 +10,7 @@ from lightning import Callback
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.families.family import Family
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.cached_features import CachedFeatures
+from lit_mm.training.callbacks.cached_features import CachedFeatures
 from lit_mm.training.sharded_strategy import ShardedStrategy
 from tests.support import captions, jsonl, refusal, train
 

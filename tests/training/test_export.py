@@ -12,9 +12,9 @@ from lit_mm.errors import LitMMWarning
 from lit_mm.families.registry import kind_for
 from lit_mm.families.spec import tiny_spec
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.export import save_export
-from lit_mm.training.lessons import lesson_of, lessons_in
-from lit_mm.training.restoring import Restored
+from lit_mm.training.checkpoint.lessons import lesson_of, lessons_in
+from lit_mm.training.checkpoint.restoring import Restored
+from lit_mm.training.export.exporting import save_export
 from tests.families.zoo import all_models, built, saved
 from tests.support import SMOLVLM, coco, command, from_hub, jsonl, module, picture, train, write_json
 

@@ -1,4 +1,4 @@
-from lit_mm.training.pasteable import command_line
+from lit_mm.training.run.pasteable import command_line
 from tests.manual.shell import words_of
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_mm.errors import LitMMWarning
 from lit_mm.models.recipes import Tiny
-from lit_mm.training import placement
+from lit_mm.training.speed import placement
 from tests.support import captions, refusal, train
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 from lit_mm.cli.settings import compose
 from lit_mm.errors import ConfigError
 from lit_mm.models.tuning import Tuning
-from lit_mm.training.precision import precision_of, with_types
+from lit_mm.training.config.precision import precision_of, with_types
 
 
 @pytest.fixture

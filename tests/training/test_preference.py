@@ -13,8 +13,8 @@ from PIL import Image
 from lit_mm.errors import ConfigError
 from lit_mm.models.recipes import Tiny
 from lit_mm.models.tuning import Tuning
+from lit_mm.training.losses.dpo import PairLogProbs, dpo_losses
 from lit_mm.training.module import VisionLanguageModule
-from lit_mm.training.preference import PairLogProbs, dpo_losses
 from tests.families.zoo import built
 from tests.families.zoo.released import llava
 from tests.support import QUIET, batches, module, picture

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText
 
 from lit_mm import Pipeline, PipelineTrainer
 from lit_mm.errors import ConfigError, LitMMWarning
-from lit_mm.training.preference import SCORES
+from lit_mm.training.losses.dpo import SCORES
 from tests.support import command, jsonl, train, write_json
 from tests.training.pairs import pair_file, pair_records
 from tests.training.pretrained import LORA, assert_same_training, on, saved_base

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from lit_mm import ChatSession
 from lit_mm.errors import LitMMWarning
-from lit_mm.training.export import export
-from lit_mm.training.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.export.exporting import export
 from tests.training.pretrained import LORA, WATCH, Watch, held, on, run, saved_base
 
 pytestmark = pytest.mark.slow

@@ -11,8 +11,8 @@ from lit_mm.batches.probes import mixed_probes
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.models.recipes import Tiny
-from lit_mm.training import chunked_loss
-from lit_mm.training.sample_losses import SampleLosses
+from lit_mm.training.losses import chunked_loss
+from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 
 MODELS = all_models()

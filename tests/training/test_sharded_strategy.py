@@ -9,7 +9,7 @@ import torch
 
 from lit_mm.cli.settings import compose
 from lit_mm.errors import ConfigError
-from lit_mm.training.module_setup import build_module
+from lit_mm.training.run.module_setup import build_module
 from lit_mm.training.sharded_strategy import ShardedStrategy
 from tests.families.zoo import built
 from tests.families.zoo.released import llava

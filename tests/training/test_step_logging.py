@@ -12,8 +12,8 @@ from lightning import Callback
 from torch.nn.functional import cross_entropy
 
 from lit_mm import Pipeline
-from lit_mm.review.curves import curves
-from lit_mm.review.replay import replay
+from lit_mm.tools.review.curves import curves
+from lit_mm.tools.review.replay import replay
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedPlace, LoggedScores, LoggedStep
 from tests.support import captions, chat, jsonl, on_ranks, picture, train, write_json
@@ -73,7 +73,7 @@ def options(tmp_path_factory):
 @pytest.fixture(scope="module")
 def whole(options, tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
-    with mock.patch("lit_mm.training.step_logging._STEPS_BETWEEN_PLACES", 4):
+    with mock.patch("lit_mm.training.callbacks.step_logging._STEPS_BETWEEN_PLACES", 4):
         results = train(folder, *options, "data.batch_size=2", f"+callbacks.witness._target_={__name__}.Witness")
     return SimpleNamespace(folder=folder, results=results, **vars(SEEN))
 

@@ -15,7 +15,7 @@ from lit_mm.cli.settings import compose
 from lit_mm.errors import LitMMWarning
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.training.summary import show_summary
+from lit_mm.training.run.summary import show_summary
 from tests.support import captions, command
 from tests.training.pairs import pair_file
 

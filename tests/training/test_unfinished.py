@@ -1,5 +1,5 @@
 from lit_mm.cli.settings import compose
-from lit_mm.training.unfinished import Unfinished
+from lit_mm.training.run.unfinished import Unfinished
 
 
 def test_the_limits_of_the_feature_cache_and_the_audit_make_no_other_run():

@@ -17,8 +17,8 @@ from lit_mm.conversation import Boxes, Conversation, assistant, user
 from lit_mm.errors import ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Target
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import ImageRef, Object, corners
-from lit_mm.seeding import generator
 from lit_mm.sources.headers import sized
 from lit_mm.text.codecs import Group
 from lit_mm.vision.augmentation import Augmentation

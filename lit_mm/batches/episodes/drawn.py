@@ -10,7 +10,7 @@ from lit_mm.batches.episodes.examples import Choice, Example, Instances, Shape, 
 from lit_mm.batches.producer import EntrySetup
 from lit_mm.errors import ConfigError, warn
 from lit_mm.fewshot.pools import Pool
-from lit_mm.seeding import generator
+from lit_mm.runtime.seeding import generator
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 
 _MOST_ATTEMPTS = 200

@@ -18,7 +18,7 @@ from lit_mm.batches.producer import Bundles, EntrySetup, Producer, Visit
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Skipped
-from lit_mm.seeding import generator, stable_hash
+from lit_mm.runtime.seeding import generator, stable_hash
 from lit_mm.sources.headers import measure
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 from lit_mm.vision import rendering

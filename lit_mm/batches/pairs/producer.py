@@ -11,10 +11,10 @@ from lit_mm.batches.pairs.batch import PairBatch, RejectedBatch
 from lit_mm.batches.pairs.fitting import plan_pair
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
 from lit_mm.batches.readable import conversation_cards
-from lit_mm.console import screen_size
 from lit_mm.errors import ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Skipped
+from lit_mm.runtime.console import screen_size
 from lit_mm.stream.lanes import Cost
 
 

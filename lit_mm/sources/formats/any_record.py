@@ -13,9 +13,9 @@ from lit_mm.sources.formats.llava import chat_samples, is_chat
 from lit_mm.sources.formats.ocr import ocr_samples
 from lit_mm.sources.formats.preferences import is_pair, pair_samples
 from lit_mm.sources.formats.vqa import is_question, vqa_sample
-from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, parsed_text
+from lit_mm.sources.parsing.records import Record, as_cell_list, as_list, as_text, parsed_text
+from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Source
-from lit_mm.sources.tables import fold
 
 TASKS = ("chat", "vqa", "ocr", "extract", "caption", "detection")
 PROVIDES = ("turns", "answers", "words", "document", "captions", "objects")

@@ -12,7 +12,7 @@ from itertools import product
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Polygon, Sample
 from lit_mm.sources.formats.coco_files import stated_size
-from lit_mm.sources.records import (
+from lit_mm.sources.parsing.records import (
     Record,
     as_cell_list,
     as_flag,
@@ -23,8 +23,8 @@ from lit_mm.sources.records import (
     as_texts,
     parsed_text,
 )
+from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Source
-from lit_mm.sources.tables import fold
 
 ANY_ORDER = ("xyxy", "xywh", "cxcywh")
 _CLASS_FIELDS = (

@@ -7,10 +7,10 @@ from statistics import median
 
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
-from lit_mm.sources.box_formats import FULL_SIDE, BoxFormat, as_corners, in_pixels, parse_box_format
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
 from lit_mm.sources.formats.shapes import make_object
 from lit_mm.sources.headers import sized
+from lit_mm.sources.parsing.box_formats import FULL_SIDE, BoxFormat, as_corners, in_pixels, parse_box_format
 from lit_mm.sources.source import Source
 
 _LARGEST_FRACTION = 1.5

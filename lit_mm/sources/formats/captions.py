@@ -11,7 +11,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.formats.coco_files import coco_kind
 from lit_mm.sources.formats.pairs import paired_files
 from lit_mm.sources.images import IMAGE_SUFFIXES
-from lit_mm.sources.records import Record, as_text, as_texts
+from lit_mm.sources.parsing.records import Record, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.sources import storage
-from lit_mm.sources.accounting import Ignore, tracked
+from lit_mm.sources.diagnostics.accounting import Ignore, tracked
 from lit_mm.sources.formats.choice_options import Options, as_open_question, options_of, possible_options
-from lit_mm.sources.records import RECORD_SUFFIXES, Record, as_cell_list, as_text, read_records
+from lit_mm.sources.parsing.records import RECORD_SUFFIXES, Record, as_cell_list, as_text, read_records
+from lit_mm.sources.parsing.tables import Cell, fold
 from lit_mm.sources.source import Source
-from lit_mm.sources.tables import Cell, fold
 
 LETTER, TEXT, FROM_0, FROM_1 = READINGS = ("option_letter", "option_text", "index_from_0", "index_from_1")
 _ANSWER_FIELDS = (

@@ -7,7 +7,7 @@ warning.
 from collections.abc import Mapping
 
 from lit_mm.errors import DataError
-from lit_mm.sources.doubts import REFUSED_SHARE
+from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE
 from lit_mm.sources.formats.choice_answers import (
     READINGS,
     answers_in_words,
@@ -18,7 +18,7 @@ from lit_mm.sources.formats.choice_answers import (
     survey_of,
 )
 from lit_mm.sources.formats.choice_options import Options, as_open_question, option_fields, options_of
-from lit_mm.sources.records import Record, as_list
+from lit_mm.sources.parsing.records import Record, as_list
 from lit_mm.sources.source import Source
 
 

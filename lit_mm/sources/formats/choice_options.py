@@ -11,8 +11,8 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.sources.images import is_image
-from lit_mm.sources.records import Record, as_id, as_text, parsed_text
-from lit_mm.sources.tables import fold
+from lit_mm.sources.parsing.records import Record, as_id, as_text, parsed_text
+from lit_mm.sources.parsing.tables import fold
 
 _LISTS = ("options", "choices", "answer_choices", "answer_options", "choice_list", "candidates", "endings")
 _COLUMN = re.compile(r"(option|choice|opt|op|ending|candidate|mcanswer|answer(?=[a-j]$)|a(?=\d)|)([a-j]|\d\d?)")

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lit_mm.sources.columnar import schema_of
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.columnar import schema_of
+from lit_mm.sources.parsing.records import Record
 
 
 def features_of(file: str) -> dict[str, object]:

@@ -11,9 +11,9 @@ from lit_mm.sources import storage
 from lit_mm.sources.formats.coco_files import annotated_images, coco_kind
 from lit_mm.sources.formats.shapes import make_object, turned_object
 from lit_mm.sources.headers import read_header
-from lit_mm.sources.jsonfiles import read_document
-from lit_mm.sources.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
-from lit_mm.sources.run_lengths import mask_size
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
+from lit_mm.sources.parsing.run_lengths import mask_size
 from lit_mm.sources.source import Reader, Source
 
 

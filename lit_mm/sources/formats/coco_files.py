@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
-from lit_mm.sources import jsonfiles, storage
-from lit_mm.sources.records import Record, as_id, as_list, as_number
+from lit_mm.sources import storage
+from lit_mm.sources.parsing import jsonfiles
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_number
 from lit_mm.sources.source import Source
 
 T = TypeVar("T")

@@ -10,14 +10,14 @@ import numpy as np
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Object, Sample, Size
 from lit_mm.sources import storage
-from lit_mm.sources.accounting import use_whole
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats import shapes
 from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.tool_exports import as_label, head, one_per_image, some_fit
-from lit_mm.sources.records import as_flag, as_number, as_numbers
-from lit_mm.sources.run_lengths import check_runs, checked_size
+from lit_mm.sources.parsing.records import as_flag, as_number, as_numbers
+from lit_mm.sources.parsing.run_lengths import check_runs, checked_size
+from lit_mm.sources.parsing.xmlfiles import Node, attribute, child, children, read_xml, text_of
 from lit_mm.sources.source import Reader, Source, in_split, path_split
-from lit_mm.sources.xmlfiles import Node, attribute, child, children, read_xml, text_of
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
 _WITHOUT_AREA = ("points", "polyline", "cuboid", "skeleton")

@@ -7,7 +7,7 @@ from typing import Any
 from lit_mm.errors import DataError
 from lit_mm.sources import storage
 from lit_mm.sources.formats.chats.turns import ROLES
-from lit_mm.sources.jsonfiles import read_values
+from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.source import Source
 
 _NAME = "dataset_info.json"

@@ -9,7 +9,7 @@ from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.pairs import paired_files
 from lit_mm.sources.formats.shapes import make_object
-from lit_mm.sources.records import as_flag, as_number
+from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line, read_lines
 

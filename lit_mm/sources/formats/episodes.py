@@ -10,8 +10,8 @@ from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.shapes import make_object
 from lit_mm.sources.images import is_image
-from lit_mm.sources.jsonfiles import read_document
-from lit_mm.sources.records import Record, as_id, as_list, as_numbers
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_numbers
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line, open_text, read_lines
 

@@ -6,16 +6,16 @@ from functools import partial
 from itertools import chain
 from typing import Protocol
 
-from lit_mm.cache import cache_folder, lock_for, replacing
-from lit_mm.cache.holds import hold
 from lit_mm.errors import ConfigError
+from lit_mm.runtime.cache import cache_folder, lock_for, replacing
+from lit_mm.runtime.cache.holds import hold
 from lit_mm.samples import Sample
 from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
 from lit_mm.sources.formats.box_rows import BoxRow
 from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.formats.class_labels import features_of, name_classes
 from lit_mm.sources.formats.img2dataset import is_sidecar, with_image_column
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Reader, Source
 
 

@@ -2,8 +2,8 @@
 
 import posixpath
 
-from lit_mm.sources.accounting import use_whole
-from lit_mm.sources.records import Record
+from lit_mm.sources.diagnostics.accounting import use_whole
+from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Source
 
 _IMAGE_COLUMNS = ("jpg", "jpeg", "png", "webp")

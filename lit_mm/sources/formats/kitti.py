@@ -9,7 +9,7 @@ from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.shapes import checked_box, ignored_region, make_object
 from lit_mm.sources.formats.tool_exports import as_label, head, some_fit, split_by_list
-from lit_mm.sources.records import as_number
+from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Reader, Source, path_split, split_name
 from lit_mm.sources.textfiles import read_lines
 

@@ -16,15 +16,15 @@ from urllib.parse import unquote
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Answer, ImageRef, Sample, Size
 from lit_mm.sources import storage
-from lit_mm.sources.accounting import use_whole
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.label_studio_regions import Region, is_region, objects_and_words, region_of
 from lit_mm.sources.formats.tool_exports import head, one_per_image, some_fit
 from lit_mm.sources.formats.words import from_text
 from lit_mm.sources.headers import read_header
 from lit_mm.sources.images import is_image
-from lit_mm.sources.jsonfiles import read_values
-from lit_mm.sources.records import Record, as_flag, as_id, as_list, as_text
+from lit_mm.sources.parsing.jsonfiles import read_values
+from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_text
 from lit_mm.sources.source import Reader, Source
 
 _SERVED = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=/?|(?=upload/))(.+)")

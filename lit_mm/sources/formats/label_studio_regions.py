@@ -7,7 +7,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import Object, Size, Word
 from lit_mm.sources.formats import shapes
 from lit_mm.sources.formats.tool_exports import as_label
-from lit_mm.sources.records import Record, as_list, as_number, as_numbers
+from lit_mm.sources.parsing.records import Record, as_list, as_number, as_numbers
 from lit_mm.sources.source import Source
 
 _PLACE = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points")

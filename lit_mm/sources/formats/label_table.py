@@ -20,9 +20,9 @@ from lit_mm.sources.formats.box_rows import (
     spare_fields,
 )
 from lit_mm.sources.formats.layout import has_other_labels
-from lit_mm.sources.records import Record, as_cell_list, read_records
+from lit_mm.sources.parsing.records import Record, as_cell_list, read_records
+from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Reader, Source, split_name
-from lit_mm.sources.tables import fold
 
 _NAMING = ("image", "image_id", "id_code", "id")
 _OTHER_KINDS = ("caption", "boxes", "quads", "points", "objects", "annotations", "answer", "video")

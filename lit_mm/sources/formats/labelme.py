@@ -20,8 +20,8 @@ from lit_mm.sources.formats import shapes
 from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.pairs import paired_files
 from lit_mm.sources.formats.tool_exports import as_label, head, one_per_image, some_fit
-from lit_mm.sources.jsonfiles import read_document
-from lit_mm.sources.records import Record, as_flag, as_id, as_list, as_numbers, as_text
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
 
 _POINT_COUNTS = {"rectangle": (2, 4), "oriented_rectangle": (4,), "rotation": (4,), "circle": (2,), "mask": (2,)}

@@ -8,8 +8,8 @@ from itertools import chain, islice
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
-from lit_mm.sources import columnar, jsonfiles, storage
-from lit_mm.sources.doubts import doubt
+from lit_mm.sources import storage
+from lit_mm.sources.diagnostics.doubts import doubt
 from lit_mm.sources.formats.chats.grounding import with_objects
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_of_turns, may_show_media, read_turns
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
@@ -23,7 +23,8 @@ from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
 from lit_mm.sources.formats.vqa_images import check_no_unread_image
 from lit_mm.sources.index.blocks import packed_values
 from lit_mm.sources.index.packed import PackedChats
-from lit_mm.sources.records import Record, as_texts, is_json, read_records
+from lit_mm.sources.parsing import columnar, jsonfiles
+from lit_mm.sources.parsing.records import Record, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
 
 __all__ = ["LITERAL", "Llava", "chat_sample", "chat_samples", "is_chat", "is_surely_chat", "shows_media"]

@@ -9,7 +9,7 @@ from itertools import islice
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample, Word, hull
 from lit_mm.sources import storage
-from lit_mm.sources.records import Record, as_flag, as_numbers, as_text
+from lit_mm.sources.parsing.records import Record, as_flag, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import open_text, read_lines
 

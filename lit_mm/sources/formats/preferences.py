@@ -12,7 +12,7 @@ from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.dataset_info import DatasetInfo
 from lit_mm.sources.formats.llava import chat_sample, doubt_unshown_parts
-from lit_mm.sources.records import Record, as_list, as_texts
+from lit_mm.sources.parsing.records import Record, as_list, as_texts
 from lit_mm.sources.source import Reader, Source
 
 _PARTS_OF_A_PROMPT = {"image": "images", "video": "videos", "audio": "audios", "tool": "tools", "object": "objects"}

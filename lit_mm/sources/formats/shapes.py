@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
-from lit_mm.sources import run_lengths
+from lit_mm.sources.parsing import run_lengths
 from lit_mm.sources.source import Source
 
 NO_AREA = "boxes of no area are left out"

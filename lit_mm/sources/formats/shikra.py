@@ -9,7 +9,7 @@ from lit_mm.sources.formats.chats.turns import index_lists
 from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.llava import chat_sample
 from lit_mm.sources.formats.shapes import checked_box, make_object
-from lit_mm.sources.records import Record, as_cell_list, as_id, as_numbers, as_text, as_texts
+from lit_mm.sources.parsing.records import Record, as_cell_list, as_id, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
 _GROUNDED_CAPTION = "Describe the image, and give the box of each object that you mention."

@@ -8,7 +8,7 @@ from lit_mm.errors import ConfigError, DataError, UnreadableFile
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
-from lit_mm.sources.records import as_text
+from lit_mm.sources.parsing.records import as_text
 from lit_mm.sources.source import Source
 from lit_mm.sources.textfiles import open_text, read_lines
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Answer, Sample
-from lit_mm.sources import jsonfiles, storage
+from lit_mm.sources import storage
 from lit_mm.sources.formats.choice_answers import READINGS
 from lit_mm.sources.formats.choice_guesses import read_choices
 from lit_mm.sources.formats.choice_options import GAP, has_option_fields
 from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
 from lit_mm.sources.formats.vqa_images import images_of, names_images, with_option_images
-from lit_mm.sources.records import Record, as_numbers, as_text, as_texts
+from lit_mm.sources.parsing import jsonfiles
+from lit_mm.sources.parsing.records import Record, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
 Answered = Mapping[str, tuple[tuple[Answer, ...], dict[str, Any]]]

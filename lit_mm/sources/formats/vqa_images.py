@@ -11,9 +11,9 @@ from lit_mm.sources.formats.choice_answers import survey_of
 from lit_mm.sources.formats.choice_guesses import doubt
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
 from lit_mm.sources.images import is_image
-from lit_mm.sources.records import Record, as_id, as_list, as_texts
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_texts
+from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Source
-from lit_mm.sources.tables import fold
 
 _MARKER = "<image>"
 _NUMBERED = re.compile(r"(?:image|img)(\d\d?)")

@@ -14,8 +14,8 @@ from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
 from lit_mm.sources.formats.box_rows import BoxRow
 from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.images import is_image
-from lit_mm.sources.jsonfiles import MAX_RECORD_CHARS
-from lit_mm.sources.records import Record, as_texts
+from lit_mm.sources.parsing.jsonfiles import MAX_RECORD_CHARS
+from lit_mm.sources.parsing.records import Record, as_texts
 from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
 from lit_mm.sources.storage.expansion import check_expansion
 

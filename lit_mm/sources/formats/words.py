@@ -8,10 +8,10 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Word, hull
-from lit_mm.sources import tables
-from lit_mm.sources.accounting import use_whole
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.shapes import checked_box
-from lit_mm.sources.records import Record, as_number, as_numbers, as_text
+from lit_mm.sources.parsing import tables
+from lit_mm.sources.parsing.records import Record, as_number, as_numbers, as_text
 from lit_mm.sources.source import Source
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 

@@ -15,8 +15,8 @@ from lit_mm.sources.formats.dota import dota_label_files
 from lit_mm.sources.formats.shapes import make_object
 from lit_mm.sources.headers import sized
 from lit_mm.sources.images import is_image
-from lit_mm.sources.jsonfiles import read_document
-from lit_mm.sources.records import Record, as_id, as_list, as_number, as_text
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_number, as_text
 from lit_mm.sources.source import Reader, Source, in_split
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from lit_mm.sources import storage
 from lit_mm.sources.index.assistants import assisted_map, idle_cores
-from lit_mm.sources.jsonfiles import DECODER, values_in
+from lit_mm.sources.parsing.jsonfiles import DECODER, values_in
 from lit_mm.sources.textfiles import open_text
 
 BLOCK_CHARS = 1 << 18

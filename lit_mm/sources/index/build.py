@@ -22,20 +22,20 @@ import pyarrow as pa
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from lit_mm.cache import cache_folder, lock_for, remove_drafts, replacing
 from lit_mm.errors import DataError
+from lit_mm.runtime.cache import cache_folder, lock_for, remove_drafts, replacing
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample, chat_features
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.doubts import doubts_about
+from lit_mm.sources.diagnostics.doubts import doubts_about
+from lit_mm.sources.diagnostics.stray_boxes import OUTSIDE, stray_objects
+from lit_mm.sources.diagnostics.unused_files import unused_files
 from lit_mm.sources.index.notes import remove_superseded, write_note
 from lit_mm.sources.index.packed import PackedChats, PacksChats, name_hashes, storable
 from lit_mm.sources.index.serialise import as_released, content_tag, location, pack, tag_of_packed
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
+from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.stray_boxes import OUTSIDE, stray_objects
-from lit_mm.sources.tables import WORKBOOK_ADVICE, is_workbook
-from lit_mm.sources.unused_files import unused_files
 
 _PARTS = (
     "images",

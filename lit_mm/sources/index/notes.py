@@ -12,8 +12,8 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from lit_mm.cache import write_text
-from lit_mm.cache.removal import mapped_files, remove_unless_in_use
+from lit_mm.runtime.cache import write_text
+from lit_mm.runtime.cache.removal import mapped_files, remove_unless_in_use
 from lit_mm.sources.source import Reader, Source
 
 VERSION = 1

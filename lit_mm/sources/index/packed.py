@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.index.serialise import pack_chat, tag_of_packed
 from lit_mm.sources.source import Source

@@ -8,8 +8,8 @@ from json.encoder import encode_basestring_ascii as _quoted
 from operator import attrgetter
 from typing import Any
 
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Message, Sample, Video
-from lit_mm.seeding import stable_hash
 from lit_mm.sources.index.table import NESTED, unpack
 
 _NOT_CONTENT = "path", "key", "span", "as_released"

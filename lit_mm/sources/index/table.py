@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_mm.cache.holds import hold
+from lit_mm.runtime.cache.holds import hold
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, ToolCall, Video, Word
-from lit_mm.seeding import stable_hash
 from lit_mm.sources import storage
 
 VERSION = 1

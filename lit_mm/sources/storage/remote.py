@@ -12,8 +12,8 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from lit_mm.cache import cache_folder, trim_cache
 from lit_mm.errors import ConfigError, StorageError, warn
+from lit_mm.runtime.cache import cache_folder, trim_cache
 from lit_mm.sources.storage.ranges import Span, open_ranges
 from lit_mm.sources.storage.witness import note_remote
 

@@ -1,8 +1,8 @@
 """Flags that say whether an answer is to be trained on."""
 
 from lit_mm.sources.formats.chats.refusals import refusal
-from lit_mm.sources.records import Record
-from lit_mm.sources.tables import fold
+from lit_mm.sources.parsing.records import Record
+from lit_mm.sources.parsing.tables import fold
 
 _TRAINS_IF = {
     **dict.fromkeys(("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),

@@ -7,10 +7,10 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Object, Sample
-from lit_mm.sources.doubts import doubt_field
+from lit_mm.sources.diagnostics.doubts import doubt_field
 from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.shapes import checked_box
-from lit_mm.sources.records import Record, as_list, as_number, as_numbers, as_text
+from lit_mm.sources.parsing.records import Record, as_list, as_number, as_numbers, as_text
 
 _REF, _BBOX = "<ref-object>", "<bbox>"
 _TAGS = re.compile(r"(<image>|<ref-object>|(?:<bbox>)+)")

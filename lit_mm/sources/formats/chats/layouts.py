@@ -9,7 +9,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import Message, after_last_question
 from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.chats.turns import Said, TurnReader, is_turn, is_turn_or_exchange
-from lit_mm.sources.records import Record, as_cell_list, as_list, as_text, parsed_text
+from lit_mm.sources.parsing.records import Record, as_cell_list, as_list, as_text, parsed_text
 
 _PROMPTS = "question", "prompt", "instruction", "input"
 CHOSEN = "chosen", "chosen_response"

@@ -13,7 +13,7 @@ from PIL import Image
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import ImageRef, Size, Video
 from lit_mm.sources.headers import header_of, read_header
-from lit_mm.sources.records import Record, as_number
+from lit_mm.sources.parsing.records import Record, as_number
 from lit_mm.sources.source import Source
 
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")

@@ -6,11 +6,11 @@ from string import ascii_uppercase
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message
-from lit_mm.sources.accounting import tracked
-from lit_mm.sources.doubts import doubt_field
+from lit_mm.sources.diagnostics.accounting import tracked
+from lit_mm.sources.diagnostics.doubts import doubt_field
 from lit_mm.sources.formats.chats.layouts import question_columns
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
-from lit_mm.sources.records import Record, as_cell_list
+from lit_mm.sources.parsing.records import Record, as_cell_list
 from lit_mm.sources.source import Source
 
 _LONE_LETTER = re.compile(r"\W*([A-Za-z])\W*")

@@ -11,13 +11,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lit_mm.errors import DataError
-from lit_mm.sources.accounting import Ignore
+from lit_mm.sources.diagnostics.accounting import Ignore
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS
 from lit_mm.sources.formats.chats.turns import SPEAKERS
 from lit_mm.sources.formats.choice_options import has_option_fields
 from lit_mm.sources.formats.vqa_images import check_no_unread_image
 from lit_mm.sources.index.packed import PackedChats
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.records import Record
 
 _PLAIN_ROLES = "id", "image", "turns"
 _OTHER_ROLES = (

@@ -1,7 +1,7 @@
 """The error for a field that would change what is trained on, and cannot be honoured."""
 
 from lit_mm.errors import DataError
-from lit_mm.sources.records import Record
+from lit_mm.sources.parsing.records import Record
 
 
 def refusal(record: Record, role: str, cause: str, without_it: str) -> DataError:

@@ -7,7 +7,7 @@ from typing import Any
 from lit_mm.samples import ImageRef, Message, Sample
 from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists, joined
-from lit_mm.sources.records import Record, as_list, as_text
+from lit_mm.sources.parsing.records import Record, as_list, as_text
 
 
 def with_released(sample: Sample, record: Record, listed: Sequence[ImageRef], media: Media) -> Sample:

@@ -5,9 +5,9 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ToolCall
-from lit_mm.sources.accounting import use_whole
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.chats.refusals import refusal
-from lit_mm.sources.records import Record, as_list, as_text, parsed_text
+from lit_mm.sources.parsing.records import Record, as_list, as_text, parsed_text
 
 _ARGUMENTS = "arguments", "args", "input", "parameters"
 

@@ -7,15 +7,16 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, ToolCall, Video
-from lit_mm.sources import columnar, storage
-from lit_mm.sources.accounting import use_whole
+from lit_mm.sources import storage
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.chats.flags import accept_untrained, is_trained
 from lit_mm.sources.formats.chats.media import Listed, Media, Slot, image_in, video_in
 from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.chats.tools import json_text, read_call, read_calls
 from lit_mm.sources.images import is_image
-from lit_mm.sources.records import Record, as_list, as_text, as_texts
-from lit_mm.sources.tables import fold
+from lit_mm.sources.parsing import columnar
+from lit_mm.sources.parsing.records import Record, as_list, as_text, as_texts
+from lit_mm.sources.parsing.tables import fold
 
 LITERAL = "<\ufdd6"
 """Stands for the `<` of `<image>` or `<video>` inside a typed text part, where that is text and not a marker."""

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from lit_mm.seeding import stable_hash
+from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.accounting import Ignore, tracked
-from lit_mm.sources.doubts import doubt_field
+from lit_mm.sources.diagnostics.accounting import Ignore, tracked
+from lit_mm.sources.diagnostics.doubts import doubt_field
 from lit_mm.sources.formats.chats.flags import ALIKE, as_switch
 from lit_mm.sources.formats.chats.refusals import refusal
-from lit_mm.sources.records import RECORD_SUFFIXES, Record, as_cell_list, read_records
+from lit_mm.sources.parsing.records import RECORD_SUFFIXES, Record, as_cell_list, read_records
+from lit_mm.sources.parsing.tables import Cell
 from lit_mm.sources.source import Source
-from lit_mm.sources.tables import Cell
 
 VERDICTS = "true", "false", "desirable", "undesirable"
 

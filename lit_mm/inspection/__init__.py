@@ -1,1 +1,0 @@
-"""Look at the data before a run, and at the scores after a sweep."""

@@ -1,0 +1,330 @@
+"""Records from JSON, JSON Lines, CSV and Parquet files, with fields found under their usual names."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from lit_mm.errors import DataError
+from lit_mm.sources import storage
+from lit_mm.sources.diagnostics.accounting import Fields, Ignore, tracked
+from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing import columnar, jsonfiles, tables
+from lit_mm.sources.textfiles import open_text
+
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", *columnar.SUFFIXES)
+
+FIELDS: dict[str, tuple[str, ...]] = {
+    "id": ("dataid", "question_id", "qid", "id", "uid", "key"),
+    "image": (
+        *("image", "images", "image_path", "image_name", "image_file", "file_name", "file_path"),
+        *("img", "img_path", "img_name", "file", "path"),
+    ),
+    "video": ("video", "videos", "video_path"),
+    "start": ("start", "start_time", "video_start"),
+    "end": ("end", "end_time", "video_end"),
+    "image_id": ("image_id",),
+    "caption": ("caption", "captions", "sentences", "text", "comment", "description", "title"),
+    "turns": ("conversations", "messages", "conversation"),
+    "system": ("system",),
+    "question": ("question", "query"),
+    "answer": ("answers", "answer", "multiple_choice_answer"),
+    "weights": ("answer_weights", "weights"),
+    **dict.fromkeys(("options", "hint", "option_letter", "option_text", "index_from_0", "index_from_1"), ()),
+    "split": ("split",),
+    "text": ("text", "ground_truth", "transcript", "transcription", "text_sequence"),
+    "words": ("words",),
+    "boxes": ("boxes", "bboxes", "bbox", "bndboxes"),
+    "quads": ("obboxes", "obbox", "quads", "oriented_boxes"),
+    "categories": ("categories", "labels", "category", "label"),
+    "parallels": ("parallels",),
+    "points": ("points",),
+    "phrase": ("expression", "phrase"),
+    "prompt": (),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+}
+"""For each role that `columns` can name, the fields that fill it by default, in order of preference."""
+
+_fold = lru_cache(maxsize=4096)(tables.fold)
+_FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
+_PLAIN_NUMBERS = frozenset((int, float))
+_WRAPPERS = ("data", "annotations", "questions", "records", "items", "samples", "rows", "images")
+
+
+@lru_cache(maxsize=4096)
+def _usual_names(role: str) -> tuple[str, ...]:
+    return _FOLDED.get(role) or (_fold(role),)
+
+
+class Record:
+    """A mapping whose keys match in any case, and by role. What `get` returns counts as used; see `accounting`."""
+
+    def __init__(self, values: object, columns: Mapping[str, str] | None = None) -> None:
+        if isinstance(values, DataError):
+            raise values
+        if not isinstance(values, (dict, Mapping)):  # The first is far quicker to tell.
+            raise DataError(f"expected an object with named fields, found {_shown(values)}.")
+        self.values = values if isinstance(values, Fields) else Fields(values)
+        self._keys = {_fold(key): key for key in values if key not in self.values.hidden}
+        self._columns = columns or {}
+
+    def _names(self, role: str) -> tuple[str, ...]:
+        return (_fold(self._columns[role]),) if role in self._columns else _usual_names(role)
+
+    def has(self, role: str) -> bool:
+        return not self._keys.keys().isdisjoint(self._names(role))
+
+    def is_named(self, role: str) -> bool:
+        """Whether `columns` says which field fills the role."""
+        return role in self._columns
+
+    def has_any(self, folded_names: frozenset[str]) -> bool:
+        """A quick way past many rare fields. The names are as `tables.fold` gives them."""
+        return not folded_names.isdisjoint(self._keys)
+
+    def field_for(self, *roles: str) -> Any:
+        """The name of the first field under these roles that is neither null nor empty text, or None."""
+        for role in roles:
+            for name in self._names(role):
+                if name in self._keys and dict.get(self.values, self._keys[name]) not in (None, ""):
+                    return self._keys[name]
+        return None
+
+    def get(self, *roles: str) -> Any:
+        """The value of that field, or None."""
+        name = self.field_for(*roles)
+        return None if name is None else self.values[name]
+
+    def look(self, *roles: str) -> Any:
+        """As `get`, but the field does not count as used: for telling what kind of record this is."""
+        name = self.field_for(*roles)
+        return None if name is None else dict.get(self.values, name)
+
+    def whole(self, *roles: str) -> Any:
+        """As `get`, and all inside the value counts as used."""
+        name = self.field_for(*roles)
+        return None if name is None else self.values.whole(name)
+
+    def opened(self, *roles: str) -> Any:
+        """As `get`, and a list or object that is written as JSON text, as in a table's cell, is parsed."""
+        name = self.field_for(*roles)
+        if name is None:
+            return None
+        if isinstance(text := self.values[name], str) and (parsed := parsed_text(text)) is not None:
+            self.values[name] = tracked(parsed, self.values.path_of(name), self.values.ignore)
+        return self.values[name]
+
+    def need(self, role: str) -> Any:
+        value = self.get(role)
+        if value is not None:
+            return value
+        name = self._columns.get(role, role)
+        if self.has(role):
+            raise DataError(f"the {name} is empty.")
+        hint = f" Name the right one with `columns: {{{role}: FIELD}}`." if role in FIELDS else ""
+        raise DataError(f"no {name!r} field among {', '.join(map(str, self.values)) or 'none'}.{hint}")
+
+    def key(self) -> str:
+        value = self.get("id")
+        return "" if value is None else as_id(value)
+
+    def others(self, *used: str) -> dict[str, Any]:
+        """The plain values that fill none of the `used` roles."""
+        taken = set().union(*map(self._names, used))
+        return {
+            str(key): value
+            for key, value in self.values.items()
+            if isinstance(value, str | int | float) and key != "" and _fold(key) not in taken
+        }
+
+
+def read_records(
+    path: str,
+    columns: Mapping[str, str],
+    beside: Callable[[Mapping[str, object]], None] | None = None,
+    parsed: Iterable[tuple[str, Any]] | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """Each raw record with its place in the file.
+
+    A list wrapped in an object, as in `{"data": [...]}`, is opened, and `beside` gets the object's other fields.
+    So is an object of records by their ids, as in `{"7": {...}}`.
+    With `parsed`, only those values of a JSON file are read, each given with its place.
+    """
+    if storage.suffix(path) in columnar.SUFFIXES:
+        yield from columnar.read_rows(path)
+    elif parsed is not None or is_json(path):
+        for place, value in jsonfiles.read_values(path) if parsed is None else parsed:
+            if keyed := _keyed(value, columns):
+                if beside is not None:
+                    beside({name: item for name, item in value.items() if name not in keyed})
+                yield from ((f"record {name!r}", item) for name, item in keyed.items())
+                continue
+            if (inner := _unwrapped(value)) is None:
+                yield place, value
+                continue
+            if beside is not None:
+                beside({name: item for name, item in value.items() if item is not inner})
+            yield from ((f"record {number}", item) for number, item in enumerate(inner, 1))
+    elif header := _header(path, columns):
+        yield from tables.read_rows(path, header)
+    else:
+        add_header = "Add a header, or name its columns with `columns: {image: FIELD, ...}`."
+        fix = tables.WORKBOOK_ADVICE if tables.is_workbook(path) else add_header
+        raise DataError(f"{path}: found neither JSON nor a header row with known column names. {fix}")
+
+
+def peek(path: str, columns: Mapping[str, str], ignore: Ignore | None = None) -> Record:
+    """The first record, for telling formats apart; an empty one if it cannot be had cheaply."""
+    value: Any = None
+    try:
+        if storage.suffix(path) in columnar.SUFFIXES:
+            value = next(columnar.read_rows(path), (None, None))[1]
+        elif is_json(path):
+            value = _first_json_record(path, columns)
+        elif header := _header(path, columns):
+            value = dict.fromkeys(header.names)
+    except DataError:
+        pass
+    return Record(Fields(value if isinstance(value, Mapping) else {}, "", ignore), columns)
+
+
+def _first_json_record(path: str, columns: Mapping[str, str]) -> Any:
+    value = jsonfiles.first_value(path)
+    if keyed := _keyed(jsonfiles.first_member(path) if value is None else value, columns):
+        return next(iter(keyed.values()))
+    return jsonfiles.first_wrapped(path, _WRAPPERS) if value is None else (_unwrapped(value) or [value])[0]
+
+
+def is_json(path: str) -> bool:
+    with open_text(path, sniffing=True) as file:
+        start = file.read(4096).lstrip("\ufeff \n\t")
+    return storage.suffix(path) in (".json", ".jsonl", ".ndjson") or start.lstrip("[ \n\t").startswith('{"')
+
+
+def _header(path: str, columns: Mapping[str, str]) -> tables.Header | None:
+    known = {*map(_fold, columns.values()), *(name for names in _FOLDED.values() for name in names)}
+    # A .txt is more often a note than a table, and prose may well hold one such word between commas.
+    return tables.find_header(path, known, least=2 if storage.suffix(path) == ".txt" else 1)
+
+
+def _unwrapped(value: object) -> list[Any] | None:
+    if not isinstance(value, dict) or value.keys().isdisjoint(_WRAPPERS):
+        return None
+    for name in _WRAPPERS:
+        inner = value.get(name)
+        if isinstance(inner, list) and inner and isinstance(inner[0], dict):
+            record = Record(value)
+            own = any(record.has(role) for role in ("turns", "question", "caption", "boxes", "rejected"))
+            return None if own and name != "data" else inner
+    return None
+
+
+def _keyed(value: object, columns: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """The records of an object that holds them by id or by image, each with its key as a field; else nothing."""
+    if not isinstance(value, dict) or not isinstance(first := next(iter(value.values()), None), dict):
+        return {}
+    outer, inner, name = Record(value, columns), Record(first, columns), next(iter(value))
+    if any(map(outer.has, ("id", "image", "turns", "question", "caption", "rejected"))):
+        return {}
+    by_image = is_image(name) and not inner.has("image")
+    captioned = inner.has("caption") and (by_image or inner.has("image"))
+    if not (captioned or any(map(inner.has, ("turns", "question", "rejected")))):
+        return {}
+    role = "image" if by_image else "id"
+    return {
+        name: item if Record(item, columns).has(role) else {columns.get(role, role): name, **item}
+        for name, item in value.items()
+        if isinstance(item, dict) and not first.keys().isdisjoint(item)
+    }
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def as_id(value: object) -> str:
+    """7, 7.0 and "7" are one id."""
+    if isinstance(value, tables.Cell) and re.fullmatch(r"\d+\.0", value):  # As pandas writes a column with gaps.
+        value = value[:-2]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise DataError(f"an id must be text or a number, not {_shown(value)}.")
+    return str(value).strip()
+
+
+def as_text(value: object, what: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if not isinstance(value, str | int | float):
+        raise DataError(f"the {what} must be text, not {_shown(value)}.")
+    return str(value)
+
+
+def as_number(value: Any, what: str) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise DataError(f"{what} must be a number, not {_shown(value)}.")
+    return number
+
+
+def as_flag(value: object, what: str) -> bool:
+    text = str(value).strip().lower()
+    if value is None or text in ("", "false", "no", "unspecified"):
+        return False
+    return text in ("true", "yes") or as_number(value, what) != 0
+
+
+def as_list(value: object) -> list[Any]:
+    """A list as it is, nothing as an empty list, and anything else as a list of one."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def parsed_text(text: str) -> list[Any] | dict[Any, Any] | None:
+    """The list or object that a text spells in JSON or in Python's manner, or None."""
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                value = parse(text)
+            except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                continue
+            if isinstance(value, list | dict):
+                return value
+    return None
+
+
+def as_cell_list(value: object) -> list[Any]:
+    """As `as_list`, and a list that a spreadsheet cell holds as text, `["a", "b"]` or `['a', 'b']`, is opened."""
+    parsed = parsed_text(value) if isinstance(value, str) else None
+    return parsed if isinstance(parsed, list) else as_list(value)
+
+
+def as_texts(value: object) -> list[Any]:
+    """One text or several. Only a table's cell is opened, and only if it is a list of quoted strings."""
+    items = as_cell_list(value) if isinstance(value, tables.Cell) else as_list(value)
+    return [value] if isinstance(value, str) and not (items and all(isinstance(i, str) for i in items)) else items
+
+
+def as_numbers(value: object, what: str, count: int | None = None) -> tuple[float, ...]:
+    if type(value) is list and count in (None, len(value)) and _PLAIN_NUMBERS.issuperset(map(type, value)):
+        with suppress(OverflowError):
+            if math.isfinite(sum(numbers := tuple(map(float, value)))):
+                return numbers
+    items = [number for item in as_cell_list(value) for number in as_list(item)]
+    if count is not None and len(items) != count:
+        raise DataError(f"{what} must be {count} numbers, not {_shown(value)}.")
+    return tuple(as_number(item, what) for item in items)

@@ -1,0 +1,132 @@
+"""Talk to a checkpoint."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw
+
+from lit_mm.batches.batch import Collator, Encoded
+from lit_mm.batches.encoder import Encoder
+from lit_mm.batches.views import ViewChooser
+from lit_mm.conversation import Boxes, Conversation, Part, Picture, Points, Turn, Verbatim, assistant, user
+from lit_mm.errors import ConfigError, check_choice
+from lit_mm.models.generation import check_generation, generated
+from lit_mm.results import Prediction, Target
+from lit_mm.samples import Box, ImageRef, Object, corners
+from lit_mm.sources import storage
+from lit_mm.sources.headers import sized
+from lit_mm.tasks import TASKS
+from lit_mm.tasks.traits import traits_of
+from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.vision import rendering
+from lit_mm.vision.augmentation import Augmentation
+from lit_mm.vision.geometry import View
+
+
+class ChatSession:
+    """Ask a checkpoint about images. Prompts go through the encoder that training used, so they cannot drift from
+    it.
+
+    session = ChatSession("runs/mine/checkpoints/last.ckpt")
+    print(session.ask("What is this?", "photo.jpg").text)
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        *,
+        task: str = "chat",
+        device: str | None = None,
+        trust: bool = False,
+        base: str | Sequence[str] = (),
+    ) -> None:
+        """Load the checkpoint.
+
+        Args:
+            task: The training task whose framing of the image to use; `ocr` and `extract` have their own.
+            device: Where the model runs, such as `cpu`.
+            trust: Import the classes outside lit_mm that the checkpoint names.
+            base: Where the checkpoint's base is now, if it has moved: one model, or a composed model's two.
+        """
+        check_choice("task", task, TASKS)
+        restored = restore(checkpoint, trust, [base] if isinstance(base, str) else base)
+        framing = Augmentation.of(traits_of(TASKS[task]).framing)
+        self._chat_format = restored.chat_format
+        self._model = restored.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        limits = {name: restored.data[name] for name in ("max_length", "max_tiles", "exact_pixels")}
+        self._encoder = Encoder(self._chat_format, ViewChooser(self._chat_format.family, framing, framing), **limits)
+        self._turns: list[Turn] = []
+        self._image: ImageRef | None = None
+
+    def reset(self) -> None:
+        """Forget the turns so far, and start a new conversation."""
+        self._turns, self._image = [], None
+
+    def ask(
+        self,
+        text: str,
+        image: str | os.PathLike[str] | None = None,
+        *,
+        boxes: Sequence[Box] = (),
+        points: Sequence[tuple[float, float]] = (),
+        max_new_tokens: int = 256,
+        generation: Mapping[str, object] | None = None,
+    ) -> Prediction:
+        """Each `<box>` and `<point>` in the text takes the next one given. All are in pixels of the latest image.
+
+        `generation` says how to decode, as an entry's does. The default is greedy.
+        """
+        check_generation(generation or {})
+        if (text.count("<box>"), text.count("<point>")) != (len(boxes), len(points)):
+            raise ConfigError(
+                f"the text must hold a <box> for each of the {len(boxes)} boxes, and a <point> for each of the "
+                f"{len(points)} points."
+            )
+        shown = None if image is None else sized(ImageRef(storage.normalise(image)))
+        regions: dict[str, Iterator[Part]] = {
+            "<box>": (Boxes((Object("", box),)) for box in boxes),
+            "<point>": (Points((point,)) for point in points),
+        }
+        parts: list[Part] = [Picture(shown)] if shown else []
+        parts += [next(regions[piece]) if piece in regions else piece for piece in re.split("(<box>|<point>)", text)]
+        conversation = Conversation(*self._turns, user(*parts), assistant("?"))
+        chat_format, plan = (
+            self._chat_format,
+            self._encoder.draft(conversation, conversation.turns, self._encoder.max_tiles, 0),
+        )
+        self._encoder.check_prompt(plan)
+        sample = Encoded(
+            "chat/", "chat", plan.tokens, self._encoder.render(plan), [framed.tiling for framed in plan.pictures]
+        )
+        inputs = Collator.of(chat_format)([[sample]]).to(self._model.device).generation_inputs(self._model.dtype)
+        stops = {"eos_token_id": chat_format.stop_ids(), "pad_token_id": chat_format.pad_id}
+        ids = generated(self._model, **inputs, **stops, max_new_tokens=max_new_tokens, **(generation or {}))
+        answer = chat_format.read(ids[0, plan.tokens.answer_start :].tolist(), plan.with_frame(Target("")))
+        said = answer.text.replace(chat_format.family.image_token, "").strip() or "..."
+        self._turns, self._image = [*conversation.turns[:-1], assistant(Verbatim(said))], shown or self._image
+        return answer
+
+    def draw(self, answer: Prediction) -> Image.Image:
+        """The latest image, with the answer's boxes and points on it."""
+        if self._image is None:
+            raise ConfigError("there is no image to draw on.")
+        view = View.of(self._image.size, self._image.size)
+        picture = Image.fromarray(rendering.render(rendering.load(self._image, view), view, (0, 0, 0)).copy())
+        pen, width = ImageDraw.Draw(picture), max(2, max(picture.size) // 300)
+        for item in answer.objects:
+            outline = item.quad or corners(item.box or (0, 0, 0, 0))
+            pen.line([*outline, *outline[:2]], "red", width)
+            pen.text(
+                (outline[0] + width, outline[1] + width),
+                item.category,
+                "white",
+                font_size=6 * width,
+                stroke_width=1,
+                stroke_fill="black",
+            )
+        for x, y in answer.points:
+            pen.ellipse((x - 2 * width, y - 2 * width, x + 2 * width, y + 2 * width), "red")
+        return picture

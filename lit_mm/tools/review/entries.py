@@ -1,0 +1,150 @@
+"""Review one entry: score every sample, rank them, and generate answers for the worst."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import Any, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from lit_mm.batches.conversation import ConversationProducer
+from lit_mm.batches.pairs.producer import PairProducer
+from lit_mm.errors import BadSample, ConfigError
+from lit_mm.pipeline.datasets import Dataset
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.results import Skipped
+from lit_mm.tasks.ocr import Reading
+from lit_mm.tools.review.caveats import caveats
+from lit_mm.tools.review.conversations import Conversations
+from lit_mm.tools.review.judge import Judge, Place
+from lit_mm.tools.review.pairs import Pairs
+from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
+from lit_mm.training.evaluation.evaluator import Evaluation
+from lit_mm.training.evaluation.scoring import Outcome
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class _Ranked:
+    number: int
+    sample: ReviewedSample
+    place: Place
+
+
+@torch.inference_mode()
+def review_entry(
+    model: Any, pipeline: Pipeline, stage: str, name: str, most_generated: int
+) -> tuple[ReviewedEntry, list[str]]:
+    """The entry, and what its reader should know of it."""
+    dataset = pipeline.entry(name, stage).dataset
+    evaluation = Evaluation(pipeline.validating_on(name), "val") if stage == "train" else Evaluation(pipeline, stage)
+    entry = evaluation.pipeline.entry(name, evaluation.stage)
+    judge = _judge_for(entry, every_label=stage == "train")
+    size = pipeline.options.eval_rows
+    skipped: list[Skipped] = []
+    ranked = sorted(_scored(judge, model, dataset, size, skipped), key=lambda item: -item.sample.badness)
+    worst = ranked[:most_generated]
+    outcomes = evaluation.with_own_scores(name, list(_generated(judge, model, evaluation, dataset, worst, size)))
+    samples = [_with_outcome(item.sample, outcome) for item, outcome in zip(worst, outcomes, strict=True)]
+    reviewed = ReviewedEntry(
+        stage,
+        name,
+        entry.producer.setup.task_name,
+        (*samples, *(item.sample for item in ranked[most_generated:])),
+        judge.ranked_by,
+        compares_characters=isinstance(entry.producer.setup.task, Reading),
+        excluded=excluded_keys(dataset),
+        exclude_setting=exclude_setting(dataset),
+        skipped=tuple(skipped),
+    )
+    notes = _notes(reviewed, len(samples), len(judge.shortened))
+    return reviewed, [*caveats(reviewed, entry.producer.setup.task), *notes]
+
+
+def excluded_keys(dataset: Dataset) -> tuple[str, ...]:
+    return tuple(map(dataset.index.key, dataset.excluded.tolist()))
+
+
+def exclude_setting(dataset: Dataset) -> str:
+    """Only train entries take `holdout`, so a val entry with that key was made from one."""
+    return f"data.{'train' if dataset.config.holdout else dataset.stage}.{dataset.name}.exclude"
+
+
+def _judge_for(entry: OpenEntry, every_label: bool) -> Judge[Any, Any]:
+    if isinstance(entry.producer, PairProducer):
+        return Pairs(entry, every_label)
+    if isinstance(entry.producer, ConversationProducer):
+        return Conversations(entry, every_label)
+    kind = entry.producer.setup.traits.batch_kind
+    raise ConfigError(f"{entry.dataset.name}: {kind} batches have no answers to review.")
+
+
+def _scored(
+    judge: Judge[Any, Any], model: Any, dataset: Dataset, size: int, skipped: list[Skipped]
+) -> Iterator[_Ranked]:
+    """Batches are full, though a sample may have any number of rows. Bad samples go into `skipped`."""
+
+    def rows() -> Iterator[tuple[int, object]]:
+        for number in _with_progress(range(len(dataset)), f"{dataset.label}: losses"):
+            try:
+                yield from [(number, row) for row in judge.rows(number)]
+            except BadSample as error:
+                skipped.append(Skipped(dataset.key(number), str(error)))
+
+    def scored_rows() -> Iterator[tuple[int, object, object]]:
+        for batch in _in_batches(rows(), size):
+            for (number, row), scored in zip(batch, judge.score(model, [row for _, row in batch]), strict=True):
+                yield number, row, scored
+
+    for number, own in groupby(scored_rows(), lambda item: item[0]):
+        yield _Ranked(number, *judge.sample(number, [(row, scored) for _, row, scored in own]))
+
+
+def _generated(
+    judge: Judge[Any, Any], model: Any, evaluation: Evaluation, dataset: Dataset, chosen: Sequence[_Ranked], size: int
+) -> Iterator[Outcome]:
+    for items in _in_batches(_with_progress(chosen, f"{dataset.label}: predictions"), size):
+        batch = judge.to_generate_from((item.number, item.place) for item in items).to(model.device)
+        for at, said in enumerate(evaluation.predictions(model, dataset.name, batch)):
+            yield Outcome(items[at].number, batch.targets[at], prediction=said)
+
+
+def _with_outcome(sample: ReviewedSample, outcome: Outcome) -> ReviewedSample:
+    if (said := outcome.prediction) is None:
+        return sample
+    sample = replace(sample, prediction=said.text, scores={**sample.scores, **outcome.scores})
+    if len(sample.images) != 1:  # The coordinates are those of the last image, and the review draws on the first.
+        return sample
+    confidences = said.confidences or [None] * len(said.objects)
+    boxes = (
+        ShownBox(item.category, item.box, item.quad, confidence=confidence)
+        for item, confidence in zip(said.objects, confidences, strict=True)
+        if item.box
+    )
+    return replace(sample, predicted_boxes=tuple(boxes), predicted_points=said.points)
+
+
+def _notes(entry: ReviewedEntry, generated: int, shortened: int) -> Iterator[str]:
+    if generated < len(entry.samples):
+        yield f"{entry.label}: the worst {generated:,} of {len(entry.samples):,} samples have a prediction and scores."
+    if shortened:
+        yield f"{entry.label}: {shortened:,} samples were shortened to fit max_length. What was cut off has no loss."
+    if entry.skipped:
+        first = entry.skipped[0]
+        yield f"{entry.label}: {len(entry.skipped):,} bad samples are not ranked, such as {first.key}: {first.cause}"
+
+
+def _in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def _with_progress(items: Sequence[T], what: str) -> Iterable[T]:
+    """A bar, on a terminal only."""
+    return track(items, what, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

@@ -1,0 +1,93 @@
+"""A run's weights and data, from its folder. Only the checkpoint is needed, so the folder may have moved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lit_mm.errors import ConfigError, LitMMError
+from lit_mm.models.recipes import processor_of
+from lit_mm.pipeline.arguments import Arguments
+from lit_mm.pipeline.entry import STAGES
+from lit_mm.pipeline.hyperparameters import foreign_classes
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint
+from lit_mm.training.checkpoint.restoring import restore
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    folder: Path
+    checkpoint: Path
+    step: int
+    model: Any
+    pipeline: Pipeline
+
+
+def locate(run: Path) -> tuple[Path, Path]:
+    """The run's folder and the checkpoint to review: `run` itself if it is one, else the best, else the last."""
+    run = run.expanduser().resolve()
+    if run.is_file():
+        return run.parent.parent if run.parent.name == "checkpoints" else run.parent, run
+    if not run.is_dir():
+        raise ConfigError(f"{run} does not exist. Give the folder of a run, or one of its checkpoints.")
+    folder = run.parent if run.name == "checkpoints" and not (run / "checkpoints").is_dir() else run
+    for name in ("best.ckpt", "last.ckpt"):
+        if (checkpoint := folder / "checkpoints" / name).is_file():
+            return folder, checkpoint
+    if inner := sorted(folder.glob("*/checkpoints/last.ckpt")):
+        raise ConfigError(f"{folder} holds runs, and is none itself. Give one of them, such as {inner[0].parents[1]}.")
+    raise ConfigError(
+        f"{folder} has no checkpoints/last.ckpt. Give the folder of a training run that has saved a checkpoint."
+    )
+
+
+def open_run(run: Path, overrides: Sequence[str] = (), trust: bool = False, base: Sequence[str] = ()) -> OpenRun:
+    """`overrides` change the stored data settings, as `data.train.cells.path=FOLDER` does for a moved dataset."""
+    folder, path = locate(run)
+    checkpoint = read_checkpoint(path)
+    data = _overridden({**checkpoint["lit_mm"]["data"], "predict": {}}, overrides)
+    for name in (name for key, value in data.items() for name in foreign_classes(key, value)):
+        check_named_class(name, {}, trust, "--trust")
+    restored = restore(path, trust, base)
+    data |= {"processor": data.get("processor") or (lambda: processor_of(restored.recipe)), "run_dir": None}
+    state = {**checkpoint["MultimodalDataModule"], "stream": None}
+    try:
+        pipeline = Pipeline.from_arguments(Arguments.parse(data), state)
+    except LitMMError as error:
+        raise type(error)(f"{error} A review takes other settings as in data.STAGE.NAME.path=PATH.") from None
+    model = restored.model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return OpenRun(folder, path, checkpoint["global_step"], model, pipeline)
+
+
+def _overridden(stored: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    data = dict(stored)
+    for stage in STAGES:
+        entries = (data.get(stage) or {}).items()
+        data[stage] = {name: {"path": entry} if isinstance(entry, str) else entry for name, entry in entries}
+    for override in overrides:
+        data = _merged(data, _parsed(override))
+    return data
+
+
+def _parsed(override: str) -> dict[str, Any]:
+    """The leading + or ++ of a training command is allowed, and not needed."""
+    if not override.lstrip("+").startswith("data.") or "=" not in override:
+        raise ConfigError(f"`{override}` is no setting of the data. Only data.KEY=VALUE can change a review.")
+    try:
+        parsed = OmegaConf.from_dotlist([override.lstrip("+").removeprefix("data.")])
+    except (OmegaConfBaseException, yaml.YAMLError):
+        raise ConfigError(f"cannot read `{override}`. Write data.KEY=VALUE, with VALUE as in YAML.") from None
+    return cast(dict[str, Any], OmegaConf.to_container(parsed))
+
+
+def _merged(stored: Any, given: Any) -> Any:
+    """OmegaConf's own merge would read a `${` in a stored prompt or template as its syntax."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return given
+    return stored | {key: _merged(stored.get(key), value) for key, value in given.items()}

@@ -1,0 +1,139 @@
+"""The steps whose loss stands far above that of the steps before, and the samples behind them."""
+
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from lit_mm.batches.cards import Card
+from lit_mm.errors import DataError, warn
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.tools.review.curves import TRAIN_LOSS, step_losses
+from lit_mm.tools.review.records import Spike, SpikeSample
+from lit_mm.tools.review.replay import replay
+from lit_mm.training import step_log
+from lit_mm.training.step_log import LoggedPlace, LoggedStep
+
+_WARM_UP = 5
+"""So many steps must have come before one that is judged."""
+_LEVEL_STEPS = 15
+"""The usual loss is the median of so many steps before."""
+_NOISE_STEPS, _NOISE_QUANTILE = 50, 0.9
+"""The noise is that quantile of the changes from step to step, among so many on either side."""
+_TIMES_THE_NOISE, _LEAST_SHARE, _LEAST_RISE = 4.0, 0.2, 0.1
+"""A spike rises above the usual loss by all three: a multiple of the noise, a share of that loss, and an amount."""
+_MOST_SPIKES, _REPLAYED_SPIKES, _REPLAYED_SAMPLES = 50, 10, 8
+
+
+@dataclass(frozen=True, slots=True)
+class Rise:
+    loss: float
+    usual: float
+
+    @property
+    def height(self) -> float:
+        return _badness(self.loss) - self.usual
+
+
+def _badness(loss: float) -> float:
+    return math.inf if math.isnan(loss) else loss
+
+
+def rises(losses: Mapping[int, float]) -> dict[int, Rise]:
+    """Of a series of losses by step, those that stand out. One that is not finite always does."""
+    steps = [step for step, loss in losses.items() if math.isfinite(loss)]
+    values = np.array([losses[step] for step in steps], float)
+    usual = _medians_before(values)
+    heights = values - usual[:-1]
+    high = np.flatnonzero(heights > np.maximum(_LEAST_RISE, _LEAST_SHARE * usual[:-1])).tolist()
+    found = {
+        steps[at]: Rise(float(values[at]), float(usual[at]))
+        for at in high
+        if at >= _WARM_UP and heights[at] > _TIMES_THE_NOISE * _noise_around(values, at)
+    }
+    lost = {step: Rise(math.nan, float(usual[bisect(steps, step)])) for step in losses.keys() - set(steps)}
+    return found | lost
+
+
+def _medians_before(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each place, and for that after the last. The first has nothing before it, and gets 0."""
+    first = [0.0, *(np.median(values[:count]) for count in range(1, min(len(values) + 1, _LEVEL_STEPS)))]
+    if len(values) < _LEVEL_STEPS:
+        return np.array(first)
+    return np.concatenate([first, np.median(sliding_window_view(values, _LEVEL_STEPS), axis=1)])
+
+
+def _noise_around(values: NDArray[np.float64], at: int) -> float:
+    """Changes are used, and not distances from a mean, so that a loss which falls fast is not taken for noise."""
+    others = np.concatenate([values[max(0, at - _NOISE_STEPS) : at], values[at + 1 : at + 1 + _NOISE_STEPS]])
+    return float(np.quantile(np.abs(np.diff(others)), _NOISE_QUANTILE, method="lower"))
+
+
+def spiking_steps(series: Mapping[str, Mapping[int, float]]) -> dict[int, Rise]:
+    """From the losses by curve and step.
+
+    A step that merely drew much from a hard entry is no spike: the loss of one of its entries must stand out too,
+    unless that entry came too seldom to have a usual loss.
+    """
+    backed: set[int] = set()
+    for name, losses in series.items():
+        if name != TRAIN_LOSS:
+            backed |= set(rises(losses) if len(losses) > _WARM_UP else losses)
+    return {step: rise for step, rise in rises(series.get(TRAIN_LOSS, {})).items() if step in backed}
+
+
+def spikes(run_folder: Path, pipeline: Pipeline, note: Callable[[str], None] = warn) -> tuple[Spike, ...]:
+    """The highest spikes, in the order of their steps. The worst samples of the very highest have their cards.
+
+    `pipeline` has the run's train entries and options. It is left where it is in its stream. `note` gets a sentence
+    for what cannot be shown.
+    """
+    series: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for record in step_log.read(run_folder):
+        if isinstance(record, LoggedStep):
+            for name, (loss, _) in step_losses(record).items():
+                series[name][record.step] = loss
+    rising = spiking_steps(series)
+    highest = sorted(rising, key=lambda step: -rising[step].height)[:_MOST_SPIKES]
+    if len(rising) > len(highest):
+        note(f"The loss has {len(rising)} spikes, of which the highest {len(highest)} are shown.")
+    found, place = [], None
+    for record in step_log.read(run_folder) if highest else ():
+        if isinstance(record, LoggedPlace):
+            place = record
+        elif isinstance(record, LoggedStep) and record.step in highest:
+            cards = {}
+            try:
+                if place and record.step in highest[:_REPLAYED_SPIKES]:
+                    cards = _cards(pipeline, place, record)
+            except DataError as error:
+                note(f"The samples of step {record.step} are named but not shown, as {error}")
+            found.append(_spike(record, rising[record.step], cards))
+    if not series:
+        note("The run has no step log, so spikes of its loss cannot be found.")
+    return tuple(found)
+
+
+def _worst_first(step: LoggedStep) -> list[int]:
+    """Places among the step's keys."""
+    return sorted(range(len(step.losses)), key=lambda at: -_badness(step.losses[at]))
+
+
+def _cards(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep) -> dict[int, Card]:
+    """Of the worst samples, by their places among the step's keys."""
+    seats = [(row, seat) for row, keys in enumerate(step.rows) for seat in range(len(keys))]
+    wanted = {at: seats[at] for at in _worst_first(step)[:_REPLAYED_SAMPLES]}
+    cards = replay(pipeline, place, step, {row for row, _ in wanted.values()})
+    return {at: replace(cards[row][seat], step=step.step) for at, (row, seat) in wanted.items()}
+
+
+def _spike(step: LoggedStep, rise: Rise, cards: Mapping[int, Card]) -> Spike:
+    keys = step.keys
+    samples = (SpikeSample(keys[at], step.losses[at], step.terms[at], cards.get(at)) for at in _worst_first(step))
+    return Spike(step.step, rise.loss, rise.usual, tuple(samples))

@@ -1,0 +1,137 @@
+"""`last.ckpt`: kept current, saved before a signal ends the run, and resumed just where the run was."""
+
+import copy
+import signal
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from lit_mm.runtime import signals
+from lit_mm.runtime.console import show
+from lit_mm.training.callbacks.agreement import largest
+from lit_mm.training.callbacks.divergence import StopOnDivergence
+from lit_mm.training.callbacks.whole_run import WholeRunResults
+
+_KEY, _VERSION = "lit_mm_stop", 1
+
+
+def survival_callbacks(last: Path, every_n_steps: int | None) -> list[Callback]:
+    """All that lets a run be stopped at any moment, and go on from `last`."""
+    return [StopOnDivergence(last), WholeRunResults(), SaveLast(last, every_n_steps)]
+
+
+class SaveLast(Checkpoint):
+    """Keeps `last.ckpt` current: every so many optimizer steps, after each epoch, and on a stop signal.
+
+    It also has the run's last step followed by a validation, and makes up for one that a stop cut short.
+    """
+
+    def __init__(self, path: Path, every_n_steps: int | None = None) -> None:
+        self.path, self.every_n_steps = path, every_n_steps
+        self._validation_due = self._in_mid_step = self._same_limits = False
+        self._before_validation: dict[str, Any] | None = None
+        self._reached_max_steps: int | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Lightning's handlers save or stop in mid-step, and on each rank at another moment. Its way to tell the other
+        # ranks also waits for the GPU at every step. It has no option to turn either off.
+        vars(trainer._signal_connector)["register_signal_handlers"] = _nothing
+        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = _nothing
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = trainer.global_step
+        if self._reached_max_steps is not None:
+            trainer.fit_loop.epoch_loop.max_steps = self._reached_max_steps
+        if self._validation_due:
+            _validate(trainer)
+            self._validation_due = False
+        elif self._same_limits and _stopped_early(trainer):
+            trainer.should_stop = True
+        signals.defer(_show_notice if trainer.is_global_zero else None)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        signals.stop_deferring()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        self._in_mid_step = trainer.global_step == self._step
+        if self._in_mid_step:
+            return
+        self._step = trainer.global_step
+        if self._step == trainer.max_steps:
+            trainer.should_stop = True
+        loop: Any = trainer.fit_loop
+        self._validation_due = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        self._stop_if_signalled(trainer)
+        if self.every_n_steps and self._step % self.every_n_steps == 0:
+            trainer.save_checkpoint(self.path, weights_only=False)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # In mid-step, a checkpoint would lack the gradients that have been accumulated.
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and not self._in_mid_step:
+            self._before_validation = copy.deepcopy(trainer.fit_loop.state_dict())
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        if self._before_validation is not None:
+            self._stop_if_signalled(trainer)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._before_validation, self._validation_due = None, False
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation_due = False
+        trainer.save_checkpoint(self.path, weights_only=False)
+
+    def _stop_if_signalled(self, trainer: Trainer) -> None:
+        if not (number := largest(next(iter(signals.received()), 0))):
+            return
+        signals.give_notice(number)
+        if trainer.is_global_zero:
+            show(f"Saving {self.path}")
+        trainer.save_checkpoint(self.path, weights_only=False)
+        if trainer.is_global_zero:
+            show(f"Stopped by {signal.Signals(number).name} after step {self._step}.")
+        raise signals.Stopped(number)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = {"version": _VERSION, "validation_due": self._validation_due, "limits": _limits(trainer)}
+        if self._before_validation is not None and "loops" in checkpoint:
+            checkpoint["loops"]["fit_loop"] = self._before_validation  # A resume must not score half a validation.
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint.get(_KEY, {})
+        if trainer.state.fn != "fit" or stored.get("version") != _VERSION:
+            return
+        self._validation_due, self._same_limits = stored["validation_due"], stored["limits"] == _limits(trainer)
+        if self._validation_due and checkpoint["global_step"] == trainer.max_steps:
+            # Else Lightning would see no step left, and never call `on_train_start`.
+            self._reached_max_steps = trainer.max_steps
+            trainer.fit_loop.epoch_loop.max_steps += 1
+
+
+def _show_notice(number: int) -> None:
+    caution = " A second Ctrl-C ends the run without saving." if number == signal.SIGINT else ""
+    show(f"Got {signal.Signals(number).name}: finishing the step, then saving.{caution}")
+
+
+def _nothing() -> None:
+    pass
+
+
+def _limits(trainer: Trainer) -> list[int | None]:
+    """A run that stopped early stays stopped, unless it is resumed with other limits."""
+    return [trainer.max_steps, trainer.max_epochs]
+
+
+def _stopped_early(trainer: Trainer) -> bool:
+    return any(stop.wait_count >= stop.patience for stop in trainer.early_stopping_callbacks)
+
+
+def _validate(trainer: Trainer) -> None:
+    """Lightning takes the validation after a checkpoint's step as done."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    trainer.validating, loop.restarting = True, False
+    loop.run()
+    trainer.training = True
+    loop._has_run = False  # Else a resumed epoch that has no batch left would never end.

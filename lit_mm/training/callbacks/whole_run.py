@@ -1,0 +1,43 @@
+"""Carry a run's scores and sample counts in its checkpoints, so that metrics.json covers all of a resumed run."""
+
+from collections import Counter
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_mm.training.callbacks.agreement import from_each_rank
+
+_KEY, _VERSION = "lit_mm_results", 1
+
+
+class WholeRunResults(Callback):
+    """For a `VisionLanguageModule`. The counts are sums over the ranks, so a resume may have any number of them."""
+
+    def __init__(self) -> None:
+        self._earlier_counts: dict[str, int] = {}
+        self._earlier_bad: list[str] = []
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        counts, bad = self._totals(pl_module)
+        scores = {name: value if type(value) is int else float(value) for name, value in pl_module.results.items()}
+        checkpoint[_KEY] = {"version": _VERSION, "scores": scores, "counts": counts, "bad": bad}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint.get(_KEY, {})
+        if trainer.state.fn == "fit" and stored.get("version") == _VERSION:
+            self._earlier_counts, self._earlier_bad = stored["counts"], stored["bad"]
+            pl_module.results = stored["scores"] | pl_module.results
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        """This is also called when a resume finds no step left to take."""
+        pl_module.results |= self._totals(pl_module)[0]
+
+    def _totals(self, pl_module: Any) -> tuple[dict[str, int], list[str]]:
+        """A bad sample counts once, however many ranks and legs have met it."""
+        counts, bad = Counter(self._earlier_counts), set(self._earlier_bad)
+        pipeline = pl_module.data.pipeline
+        for own_counts, own_bad in from_each_rank((pipeline.counts(), pipeline.bad_keys())):
+            counts.update(own_counts)
+            bad |= own_bad
+        distinct = Counter(f"train/{key.partition('/')[0]}/bad" for key in bad)
+        return {**counts, **distinct}, sorted(bad)

@@ -1,0 +1,216 @@
+"""The base of a model: the pretrained files that it is built from, and that its checkpoints therefore leave out."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from lit_mm.errors import ConfigError, StorageError, located, warn
+from lit_mm.models.recipes import RECIPES
+from lit_mm.runtime import components
+from lit_mm.runtime.cache import cache_folder, mark_used, write_text
+from lit_mm.training.checkpoint.files import read_checkpoint
+from lit_mm.training.config.settings import Settings
+
+_NAMING_KEYS = {"pretrained": ("name",), "composed": ("vision", "language")}
+"""The settings of each recipe that name a model. The last is the one whose type an export keeps."""
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""In the order in which transformers looks for them. Each may be an index of several files."""
+_PROCESSOR_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+_SETTINGS_FILES = (
+    *("config.json", "*processor_config.json", "chat_template.json", "chat_template.jinja"),
+    *("tokenizer*.json", "*.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("added_tokens.json", "special_tokens_map.json"),
+)
+"""With the weights, they decide what a model computes and what it is shown."""
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str
+    """A hub name, or an absolute folder."""
+    revision: str | None
+    """The hub's commit. None for a folder."""
+    sha256: dict[str, str]
+    """Of each file of its config, weights, tokenizer, chat template and processor."""
+    dtype: str
+    """The type that most of its weights are stored in."""
+
+
+def naming_keys(model: Mapping[str, Any]) -> tuple[str, ...]:
+    """None for the tiny model and for a user's own recipe: what they build cannot be had again from a name."""
+    kind = components.name_of(model["kind"])
+    return next((keys for short, keys in _NAMING_KEYS.items() if components.is_ours(kind, {short: RECIPES[short]})), ())
+
+
+def with_absolute_names(model: Mapping[str, Any]) -> dict[str, Any]:
+    """For a checkpoint, which may be used from another folder."""
+    folders = {key: Path(model[key]) for key in naming_keys(model) if Path(str(model.get(key))).is_dir()}
+    return {**model, **{key: str(folder.absolute()) for key, folder in folders.items()}}
+
+
+def stored_base(checkpoint: Mapping[str, Any] | None) -> dict[str, BaseModel]:
+    """By the setting that names each model. Empty for version 1, and where the base has no name."""
+    stored = checkpoint["lit_mm"].get("base") or {} if checkpoint else {}
+    return {key: BaseModel(**value) for key, value in stored.items()}
+
+
+def find_base(model: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> dict[str, BaseModel]:
+    """The base of the `model` settings as it is now. A hub model stays at the revision of the `earlier` checkpoint."""
+    model, stored, found = with_absolute_names(model), stored_base(earlier), {}
+    for key in naming_keys(model):
+        folder, revision = _folder_of(model[key], stored.get(key))
+        if not (files := _weight_files(model[key], folder, revision)):
+            return {}
+        hashes = {file.name: _sha256(file) for file in (*_settings_files(folder), *files)}
+        found[key] = BaseModel(model[key], revision, hashes, _stored_type(files))
+    return found
+
+
+def at_stored_base(
+    model: Mapping[str, Any], checkpoint: Mapping[str, Any], option: str = "model.{}="
+) -> dict[str, Any]:
+    """The `model` settings that build the checkpoint's base. `option` is how the user names another folder for it."""
+    model = with_absolute_names(model)
+    for key, stored in stored_base(checkpoint).items():
+        name = model[key]
+        was = stored.name + (f" at revision {stored.revision}" if stored.revision else "")
+        fix = f"Put back the files of {was} as they were in training, or name a copy with {option.format(key)}FOLDER."
+        try:
+            folder, revision = _folder_of(name, stored)
+        except ConfigError:
+            raise ConfigError(f"its base, {name}, cannot be found. {fix}") from None
+        needs_weights = bool(checkpoint["lit_mm"]["from_base"])
+        if changed := _changed_files(name, folder, revision, stored, needs_weights):
+            fault = f"{changed[0]} of {name} is not the file that it was trained on"
+            if needs_weights:
+                raise ConfigError(f"it holds only what differs from its base, and {fault}. {fix}")
+            warn(f"the checkpoint holds every weight, but {fault}, so its answers may differ. {fix}")
+        if revision and revision != _latest_revision(name):
+            model[key] = str(folder)
+    return model
+
+
+def _changed_files(name: str, folder: Path, revision: str | None, stored: BaseModel, weights: bool) -> list[str]:
+    """The names of the base's files that differ, are gone or are new; with `weights`, of those files too."""
+    then = {file: digest for file, digest in stored.sha256.items() if weights or _is_settings_file(file)}
+    # The hub's cache holds only what was asked for, so there a file may be unfetched now, or have been so then.
+    files = [_found(name, folder, revision, file) for file in then if _is_settings_file(file)]
+    files += [] if stored.revision else _settings_files(folder)
+    files += _weight_files(name, folder, revision) if weights else []
+    now = {file.name: _sha256(file) for file in files if file}
+    return sorted({file for file, _ in now.items() ^ then.items()})
+
+
+def model_settings(settings: Settings) -> Mapping[str, Any]:
+    """A run's `model` settings, for building. They lead to the base of its `ckpt` or `init_from`, if it has one."""
+    if not (path := settings["ckpt"] or settings["init_from"]):
+        return settings["model"]
+    checkpoint = read_checkpoint(path)
+    with located(str(path)):
+        return at_stored_base(settings["model"], checkpoint)
+
+
+def base_dtype(checkpoint: Mapping[str, Any]) -> torch.dtype:
+    """The type of the base's files; of the language model's, where there are two. Without a base, float32."""
+    base = stored_base(checkpoint)
+    return getattr(torch, base[naming_keys(checkpoint["lit_mm"]["model"])[-1]].dtype) if base else torch.float32
+
+
+def _hub_file(name: str, file: str, revision: str | None = None) -> Path | None:
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, file, revision=revision)
+    except (OSError, ValueError):
+        return None
+    return Path(path) if path else None
+
+
+def _latest_revision(name: str) -> str | None:
+    """The hub's cache keeps each revision's files in a folder that is named after it."""
+    config = _hub_file(name, "config.json")
+    return config.parent.name if config else None
+
+
+def _folder_of(name: str, stored: BaseModel | None) -> tuple[Path, str | None]:
+    """Where the files of `name` are, and their revision."""
+    if Path(name).is_dir():
+        return Path(name), None
+    config = _hub_file(name, "config.json")
+    if stored and stored.name == name and stored.revision and (not config or config.parent.name != stored.revision):
+        from huggingface_hub import snapshot_download
+
+        wanted = [*_PROCESSOR_FILES, *stored.sha256]
+        with suppress(OSError, ValueError):
+            folder = snapshot_download(name, revision=stored.revision, allow_patterns=wanted, ignore_patterns="*/*")
+            return Path(folder), stored.revision
+    elif config:
+        return config.parent, config.parent.name
+    raise ConfigError(f"cannot find the files of {name}. Give a hub name or a model's folder.")
+
+
+def _is_settings_file(file: str) -> bool:
+    return any(map(Path(file).match, _SETTINGS_FILES))
+
+
+def _settings_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if _is_settings_file(file.name) and file.is_file())
+
+
+def _found(name: str, folder: Path, revision: str | None, file: str) -> Path | None:
+    """A file of a hub model is fetched if need be."""
+    if (folder / file).is_file():
+        return folder / file
+    return _hub_file(name, file, revision) if revision else None
+
+
+def _weight_files(name: str, folder: Path, revision: str | None) -> list[Path]:
+    """The files that transformers loads."""
+    found = partial(_found, name, folder, revision)
+    for file in _WEIGHT_FILES:
+        if whole := found(file):
+            return [whole]
+        if index := found(f"{file}.index.json"):
+            parts = sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
+            return [path for path in map(found, parts) if path]
+    return []
+
+
+def _sha256(file: Path) -> str:
+    """Remembered until the file is touched, as a large model takes many seconds to read."""
+    status = file.stat()
+    identity = f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    note = cache_folder("hashes") / hashlib.sha256(identity.encode()).hexdigest()
+    mark_used(note)
+    with suppress(OSError):
+        return note.read_text(encoding="utf-8")
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 22):
+            digest.update(block)
+    with suppress(StorageError):
+        write_text(note, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def _stored_type(files: list[Path]) -> str:
+    counts = Counter[torch.dtype]()
+    for file in files:
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as tensors:
+                for part in map(tensors.get_slice, tensors.keys()):
+                    counts[_FLOATS.get(part.get_dtype(), torch.uint8)] += torch.Size(part.get_shape()).numel()
+        else:
+            for tensor in torch.load(file, map_location="meta", weights_only=True).values():
+                counts[tensor.dtype] += tensor.numel()
+    return str(max(_FLOATS.values(), key=counts.__getitem__)).removeprefix("torch.")

@@ -1,0 +1,83 @@
+"""A trained model and its language, from a checkpoint alone."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_mm.errors import ConfigError, LitMMWarning, located
+from lit_mm.families.chat_format import ChatFormat
+from lit_mm.families.registry import AS_RELEASED, FAMILIES, family_of
+from lit_mm.models.holding import hold_weights
+from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, processor_of, recipe_of
+from lit_mm.models.varlen import keep_attention_off_cudnn
+from lit_mm.text.codecs import CODECS
+from lit_mm.training.checkpoint.bases import at_stored_base, naming_keys
+from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint, stored_family
+from lit_mm.training.checkpoint.lessons import Lesson, lessons_in
+from lit_mm.training.checkpoint.stored_weights import load_weights
+
+_ATTENTION_EVERYWHERE = ("eager", "sdpa")
+"""Any other kind, such as FlashAttention, computes the same with a kernel that this machine may lack."""
+_KEEP_ALL = "To keep all of it, export with --dtype float32."
+
+
+@dataclass(frozen=True)
+class Restored:
+    model: Any
+    chat_format: ChatFormat
+    recipe: Recipe
+    data: Mapping[str, Any]
+    """The run's data settings."""
+    lessons: Mapping[str, Lesson]
+    """By train entry."""
+
+
+def restore(
+    path: str | Path, trust: bool = False, base: Sequence[str] = (), dtype: torch.dtype | None = None
+) -> Restored:
+    """`base` names where the base is now. With a `dtype`, the model is all in its weights: adapters are merged in.
+
+    By default it is in the run's `model.dtype`, and adapters stay beside weights of 16 bits, which would round them.
+    """
+    checkpoint = read_checkpoint(path)
+    keep_attention_off_cudnn()
+    with located(str(path)):
+        restored = untrained(checkpoint, trust, base)
+        hold_weights(
+            restored.model.requires_grad_(False), dtype or recipe_of(checkpoint["lit_mm"]["model"])[1].frozen_type
+        )
+        load_weights(restored.model, checkpoint, merge=dtype is not None, fix=_KEEP_ALL)
+    return restored
+
+
+def untrained(checkpoint: Mapping[str, Any], trust: bool, base: Sequence[str]) -> Restored:
+    """As `restore`, but the model has its base's weights, mapped and in the types of their files."""
+    model, data = checkpoint["lit_mm"]["model"], checkpoint["lit_mm"]["data"]
+    check_named_class(model["kind"], RECIPES, trust, "--trust")
+    check_named_class(data["codec"], CODECS, trust, "--trust")
+    if data.get("family") != AS_RELEASED:
+        check_named_class(data.get("family"), FAMILIES, trust, "--trust")
+    if model.get("attention") not in (None, *_ATTENTION_EVERYWHERE):
+        model = {**model, "attention": None}
+    recipe = recipe_of(at_stored_base(_with_base(model, base), checkpoint, "--base "))[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LitMMWarning)  # Of added tokens, which the next line makes room for.
+        family = family_of(data.get("processor") or processor_of(recipe), choice=stored_family(checkpoint))
+        chat_format = ChatFormat(family, data["template"], data["codec"])
+    built = fit_vocabulary(opened(recipe), chat_format.tokenizer).eval()
+    return Restored(built, chat_format, recipe, data, lessons_in(checkpoint["lit_mm"]))
+
+
+def _with_base(model: Mapping[str, Any], base: Sequence[str]) -> Mapping[str, Any]:
+    keys = naming_keys(model)
+    if base and not keys:
+        raise ConfigError("its model has no named base. Leave out --base.")
+    if base and len(base) != len(keys):
+        raise ConfigError(
+            f"give --base once for each of {' and '.join(f'model.{key}' for key in keys)}, in that order."
+        )
+    return {**model, **dict(zip(keys, base, strict=False))}

@@ -1,0 +1,83 @@
+"""What a checkpoint says of its run, and which of the model's tensors it holds."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_mm.errors import located
+from lit_mm.training.checkpoint.bases import BaseModel, find_base
+from lit_mm.training.checkpoint.files import VERSION, read_checkpoint
+from lit_mm.training.checkpoint.stored_weights import (
+    StoredWeights,
+    adapted_layers,
+    is_same,
+    plain_name,
+    tensors_of,
+    vocabulary_weights,
+)
+from lit_mm.training.config.settings import Settings
+
+
+class RunRecord(Callback):
+    """Puts `stored` and the base's identity into each checkpoint, and takes out the weights that the base supplies."""
+
+    def __init__(self, settings: Settings, stored: Mapping[str, Any]) -> None:
+        self._settings, self._stored = settings, stored
+        self._base: dict[str, BaseModel] | None = None
+        self._own: set[str] = set()
+        """The weights that differ from the base, or may."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The first time, the model has not trained yet and Lightning has not loaded `ckpt`."""
+        if self._base is not None:
+            return
+        model, path = pl_module.model, self._settings["ckpt"] or self._settings["init_from"]
+        earlier = read_checkpoint(path) if path else None
+        self._base = find_base(self._settings["model"], earlier) if self._settings["mode"] == "fit" else {}
+        if earlier and self._settings["ckpt"]:
+            stored, tensors = StoredWeights(earlier), tensors_of(model)
+            with located(str(path)):
+                stored.check_fits(model)
+                stored.check_same_adapters(model)
+            frozen = (name for name in stored.names if self._base and not tensors[name].requires_grad)
+            self._own |= {name for name in frozen if not is_same(tensors[name], stored.tensor(name))}
+        self._note_own(model)
+        pl_module.strict_loading = False  # The checks above are strict in its place, and know what the base supplies.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Another callback may let a weight train for some epochs only."""
+        self._note_own(pl_module.model)
+
+    def _note_own(self, model: Any) -> None:
+        tensors = tensors_of(model)
+        self._own |= {name for name, tensor in tensors.items() if tensor.requires_grad}
+        self._own |= {plain_name(name) for name in getattr(model, "new_weights", ())}
+        # Buffers, such as a batch norm's, change in a frozen part too.
+        self._own |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        if getattr(model, "has_new_tokens", False):
+            self._own |= vocabulary_weights(model)
+        if self._base and "vision" in self._base:  # Neither of a composed model's halves has the projector.
+            self._own |= {name for name in tensors if "multi_modal_projector." in name}
+
+    def _from_base(self, model: Any) -> set[str]:
+        if not self._base or self._settings["checkpoint"].get("all_weights"):
+            return set()
+        self._note_own(model)
+        tensors = tensors_of(model)
+        own = {id(tensors[name]) for name in self._own & tensors.keys()}  # A tied weight has several names.
+        return {name for name, tensor in tensors.items() if id(tensor) not in own}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        from_base, tensors = self._from_base(pl_module.model), checkpoint["state_dict"]
+        for key in [key for key in tensors if plain_name(key.removeprefix("model.")) in from_base]:
+            del tensors[key]
+        checkpoint["lit_mm"] = {
+            "version": VERSION,
+            **self._stored,
+            "base": {key: asdict(model) for key, model in (self._base or {}).items()},
+            "from_base": sorted(from_base),
+            "adapted": adapted_layers(pl_module.model),
+            "added_tokens": dict(trainer.datamodule.tokenizer.get_added_vocab()),  # type: ignore[attr-defined]
+        }

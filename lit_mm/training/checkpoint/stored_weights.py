@@ -1,0 +1,188 @@
+"""A checkpoint's tensors, and how they get into a model that was built from its base."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lit_mm.errors import ConfigError
+from lit_mm.models.holding import copy_into, local_part, own_rows, type_of_new_values
+from lit_mm.models.lora import attach_adapter
+from lit_mm.training.export.rounding import RoundingLoss
+
+_ADAPTER = re.compile(r"(.*)\.lora_[AB]\.default\.weight")
+_IN_A_RUN = "To keep all of it, set model.dtype=float32 and trainer.precision=32-true, or use the checkpoint as `ckpt`."
+
+
+def plain_name(key: str) -> str:
+    """The weight's name in a model without adapters."""
+    return key.replace(".base_layer.", ".")
+
+
+def tensors_of(model: Any) -> dict[str, Tensor]:
+    """The weights and stored buffers by plain name, without adapters. A tied weight stands under each of its names."""
+    tensors = model.state_dict(keep_vars=True)
+    return {plain_name(key): tensor for key, tensor in tensors.items() if not _ADAPTER.fullmatch(key)}
+
+
+def vocabulary_weights(model: Any) -> set[str]:
+    """The names of the weights that have a row for each token."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    own = {id(weight) for layer in layers for weight in layer.parameters()}
+    return {name for name, tensor in tensors_of(model).items() if id(tensor) in own}
+
+
+def is_same(held: Tensor, stored: Tensor) -> bool:
+    """False too for a sharded weight, of which each rank sees only a part."""
+    if isinstance(held, DTensor):
+        return False
+    return torch.equal(held.detach().to("cpu", stored.dtype), stored)
+
+
+class StoredWeights:
+    """What a checkpoint holds, by plain name."""
+
+    def __init__(self, checkpoint: Mapping[str, Any]) -> None:
+        self._record, self._tensors = checkpoint["lit_mm"], checkpoint["state_dict"]
+        self._keys: dict[str, str] = {}
+        self.adapted: set[str] = set()
+        """The layers that have an adapter."""
+        for key in self._tensors:
+            if adapter := _ADAPTER.fullmatch(key.removeprefix("model.")):
+                self.adapted.add(adapter[1])
+            else:
+                self._keys[plain_name(key.removeprefix("model."))] = key
+        self.names = set(self._keys)
+
+    def tensor(self, name: str) -> Tensor:
+        return self._tensors[self._keys[name]]
+
+    def adapter(self, layer: str) -> tuple[Tensor, Tensor]:
+        """The two factors: (rank, inputs) and (outputs, rank)."""
+        keys = [f"model.{layer}.lora_{factor}.default.weight" for factor in "AB"]
+        if lacking := [key for key in keys if key not in self._tensors]:
+            raise _incomplete(lacking)
+        return self._tensors[keys[0]], self._tensors[keys[1]]
+
+    @property
+    def rank(self) -> int:
+        return self._record["model"].get("lora_rank") or 0
+
+    @property
+    def alpha(self) -> int:
+        return self._record["model"].get("lora_alpha") or 2 * self.rank
+
+    def learnt_more_exactly_than(self, dtype: torch.dtype) -> bool:
+        """Whether the base's files have this type, and the run computed in another."""
+        name, bases = str(dtype).removeprefix("torch."), self._record.get("base") or {}
+        return self._record["model"].get("dtype") != name and {base["dtype"] for base in bases.values()} == {name}
+
+    def check_fits(self, model: Any) -> None:
+        """Each of the model's tensors is either here or was left to the base, and each one here has a place."""
+        needed = set(tensors_of(model))
+        if lacking := needed - self.names - set(self._record.get("from_base", ())):
+            raise _incomplete(sorted(lacking))
+        for layer in self._record.get("adapted", ()):
+            self.adapter(layer)
+        if strays := sorted({*self.names, *(f"{layer}.weight" for layer in self.adapted)} - needed):
+            raise ConfigError(
+                f"the checkpoint holds {len(strays)} tensors that this model has no place for, such as {strays[0]}. "
+                "Use the model and the version of transformers that it was trained with."
+            )
+
+    def check_same_adapters(self, model: Any) -> None:
+        if others := sorted(self.adapted ^ set(adapted_layers(model))):
+            raise ConfigError(
+                f"only one of the checkpoint and this model has an adapter on {others[0]}. "
+                "Start a new run from its weights with `init_from`."
+            )
+
+    def in_vocabulary(self, name: str, fresh: Tensor, added_tokens: Mapping[str, int]) -> Tensor:
+        """The stored rows at the ids that their tokens have now. A token that is new keeps its `fresh` row."""
+        stored, before = self.tensor(name), self._record.get("added_tokens", added_tokens)
+        if before == added_tokens:
+            return stored
+        fresh = _whole(fresh)
+        rows, shared = fresh.clone(), min(len(fresh), len(stored))
+        rows[:shared] = stored[:shared]
+        for token, row in added_tokens.items():
+            if token in before:
+                rows[row] = stored[before[token]]
+            elif row in before.values():
+                rows[row] = fresh[row]
+        return rows
+
+
+def adapted_layers(model: Any) -> list[str]:
+    return sorted({adapter[1] for name, _ in model.named_parameters() if (adapter := _ADAPTER.fullmatch(name))})
+
+
+def load_weights(
+    model: Any, checkpoint: Mapping[str, Any], tokenizer: Any = None, *, merge: bool = True, fix: str = _IN_A_RUN
+) -> None:
+    """Put the checkpoint's weights into a model of its base, in place and one at a time. Its adapters are merged in.
+
+    The model may be sharded, or have adapters of its own. `model.new_weights` gains the names of what
+    changed. With a `tokenizer`, the model may have other added tokens than the checkpoint.
+    Without `merge`, an adapter stays beside a layer of 16 bits. `fix` ends the warning of what rounding loses.
+    """
+    stored, changed, done, rounding = StoredWeights(checkpoint), set(), set(), RoundingLoss()
+    stored.check_fits(model)
+    by_token = vocabulary_weights(model) if tokenizer is not None else set()
+    for name, held in tensors_of(model).items():
+        layer = name.removesuffix(".weight")
+        if id(held) in done or not (name in stored.names or layer in stored.adapted):
+            continue
+        done.add(id(held))
+        if name not in stored.names:
+            value = _whole(held)
+        elif name in by_token:
+            value = stored.in_vocabulary(name, held, tokenizer.get_added_vocab())
+        else:
+            value = stored.tensor(name)
+        dtype, rows = type_of_new_values(held), own_rows(held)
+        if name in stored.names and value.ndim and stored.learnt_more_exactly_than(dtype):
+            rounding.add("weights", local_part(held), value[rows], dtype)
+        if layer in stored.adapted:
+            (down, up), scale = stored.adapter(layer), stored.alpha / stored.rank
+            if merge or dtype == torch.float32:
+                value = _merged(value, down, up, scale, dtype, rounding)
+            else:
+                attach_adapter(model.get_submodule(layer), down, up.float() * scale)
+        if not is_same(held, value):
+            _put(name, held, value)
+            changed.add(name)
+    model.new_weights = {*getattr(model, "new_weights", ()), *changed}
+    rounding.report(fix)
+
+
+def _merged(
+    weight: Tensor, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype, rounding: RoundingLoss
+) -> Tensor:
+    merged = weight.float() + (up.float() @ down.float()) * scale
+    rounding.add("adapters", weight, merged, dtype)
+    return merged
+
+
+def _incomplete(lacking: list[str]) -> ConfigError:
+    return ConfigError(
+        f"the checkpoint lacks {len(lacking)} tensors that its base does not supply, such as {lacking[0]}. "
+        "Use an undamaged copy, with the model and the version of transformers that it was trained with."
+    )
+
+
+def _whole(held: Tensor) -> Tensor:
+    """In float32 on the CPU."""
+    return (held.full_tensor() if isinstance(held, DTensor) else held).detach().to("cpu", torch.float32)
+
+
+def _put(name: str, held: Tensor, value: Tensor) -> None:
+    if value.shape != held.shape:
+        raise ConfigError(
+            f"the checkpoint's {name} has the shape {list(value.shape)}, and this model's has {list(held.shape)}. "
+            "Keep the model's settings, the template and the codec that it was trained with."
+        )
+    copy_into(held, value)

@@ -1,0 +1,1 @@
+"""Generate and score answers, and write them to files."""

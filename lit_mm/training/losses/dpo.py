@@ -1,0 +1,89 @@
+"""Direct preference optimization (DPO): the loss and the scores of each pair of answers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from lit_mm.batches.pairs.batch import PairBatch
+from lit_mm.families.family import WeightParts
+from lit_mm.models.tower_pass import one_tower_pass
+from lit_mm.results import Prediction, Target
+from lit_mm.training.evaluation.scoring import Outcome
+from lit_mm.training.losses.sample_losses import SampleLosses
+
+SCORES = (
+    *("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward"),
+    *("log_prob_accuracy", "token_log_prob_accuracy", "chosen_log_prob", "rejected_log_prob"),
+)
+
+
+@dataclass(frozen=True)
+class PairLogProbs:
+    """The log-probability of each answer, summed over its tokens, and their number. Each is (pairs,)."""
+
+    chosen: Tensor
+    rejected: Tensor
+    chosen_tokens: Tensor
+    rejected_tokens: Tensor
+
+
+@dataclass(frozen=True)
+class PairLosses:
+    losses: Tensor
+    """(pairs,), as is each score."""
+    scores: Mapping[str, Tensor]
+    """By the names in `SCORES`, in their order. They carry no gradient."""
+
+
+def log_probs(model: Any, parts: WeightParts, batch: PairBatch) -> PairLogProbs:
+    with one_tower_pass(model, parts):
+        chosen, chosen_tokens = SampleLosses(model)(model, batch.chosen)
+        rejected, rejected_tokens = SampleLosses(model)(model, batch.rejected)
+    return PairLogProbs(-chosen, -rejected, chosen_tokens, rejected_tokens)
+
+
+def dpo_losses(policy: PairLogProbs, reference: Tensor, beta: float, sft_weight: float) -> PairLosses:
+    """`reference` is (pairs, 2): the reference's log-probabilities of the chosen and the rejected answer."""
+    chosen_reward = beta * (policy.chosen - reference[:, 0])
+    rejected_reward = beta * (policy.rejected - reference[:, 1])
+    margin = chosen_reward - rejected_reward
+    chosen_per_token = policy.chosen / policy.chosen_tokens.clamp(min=1)
+    rejected_per_token = policy.rejected / policy.rejected_tokens.clamp(min=1)
+    scores = {
+        "reward_accuracy": _wins(margin),
+        "reward_margin": margin,
+        "chosen_reward": chosen_reward,
+        "rejected_reward": rejected_reward,
+        "log_prob_accuracy": _wins(policy.chosen - policy.rejected),
+        "token_log_prob_accuracy": _wins(chosen_per_token - rejected_per_token),
+        "chosen_log_prob": policy.chosen,
+        "rejected_log_prob": policy.rejected,
+    }
+    losses = -logsigmoid(margin) - sft_weight * chosen_per_token
+    return PairLosses(losses, {name: scores[name].detach() for name in SCORES})
+
+
+def _wins(lead: Tensor) -> Tensor:
+    """A tie counts half, so a model that still equals its reference scores 0.5."""
+    return (torch.sign(lead) + 1) / 2
+
+
+def pair_outcomes(batch: PairBatch, found: PairLosses, predictions: Sequence[Prediction]) -> Iterator[Outcome]:
+    """Each pair is one term of the entry's loss."""
+    losses, scores = found.losses.tolist(), {name: values.tolist() for name, values in found.scores.items()}
+    for at, target in enumerate(batch.targets):
+        yield Outcome(
+            batch.numbers[at],
+            target,
+            loss=losses[at],
+            tokens=1,
+            prediction=predictions[at] if predictions else None,
+            truncated=target.key in batch.truncated,
+            scores={name: values[at] for name, values in scores.items()},
+        )
+    for at, bad in enumerate(batch.skipped, len(batch.targets)):
+        yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)

@@ -1,0 +1,187 @@
+"""DPO's reference: the model with the weights that its run started from. No second copy of it is held."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from lit_mm.batches.pairs.batch import PairBatch
+from lit_mm.errors import ConfigError, warn
+from lit_mm.families.family import WeightParts
+from lit_mm.models.four_bits import adapted_layers
+from lit_mm.models.holding import local_part
+from lit_mm.models.replaced_forward import forward_replaced
+from lit_mm.models.tower_pass import evaluating
+from lit_mm.models.tuning import Tuning
+from lit_mm.runtime.console import show
+from lit_mm.training.callbacks.cached_features import CachedFeatures
+from lit_mm.training.evaluation.scoring import gathered
+from lit_mm.training.losses.dpo import log_probs
+from lit_mm.training.losses.dpo_batches import ComingPairs, pair_entries
+from lit_mm.training.losses.dpo_store import StoredLogProbs, checksum_of, fingerprints
+
+_KEY, _VERSION = "lit_mm_reference", 1
+_STAGES = {"fit": ("train", "val", "test"), "validate": ("val",), "test": ("test",), "predict": ()}
+"""Those that a Trainer's call needs. A test follows a fit, when the starting weights are gone."""
+
+
+class Reference:
+    """Where only adapters train, it is the model with them off. Otherwise its log-probabilities are stored first."""
+
+    def __init__(self, model: Any, parts: WeightParts, tuning: Tuning, features: CachedFeatures) -> None:
+        self._model, self._parts, self._features, self._asked = model, parts, features, tuning.dpo_reference
+        self.kind = self._asked
+        """`adapters_off` or `stored`."""
+        if self._asked == "auto":
+            self.kind = "adapters_off" if tuning.lora_rank and not self._trained_beside_adapters() else "stored"
+        if self.kind == "adapters_off":
+            self._check_only_adapters_train()
+        self._stored = StoredLogProbs()
+        self._prepared: set[str] = set()
+        """The stages whose pairs this Trainer's call has stored."""
+        self._has_begun = False
+        """Whether DPO has trained the weights, or is about to."""
+
+    def _trained_beside_adapters(self) -> list[str]:
+        return [name for name, weight in self._model.named_parameters() if weight.requires_grad and "lora_" not in name]
+
+    def _check_only_adapters_train(self) -> None:
+        if not (others := self._trained_beside_adapters()):
+            return
+        part, fix = self._parts.of(others[0]), "model.dpo_reference=stored"
+        if part != "language":
+            fix = f"model.freeze=[vision,projector], or {fix}"
+        elif getattr(self._model, "has_new_tokens", False):
+            fix += ", as the embeddings of added tokens must train"
+        raise ConfigError(
+            f"{others[0]} trains, so the model with its adapters off would not stay the one that DPO started from. "
+            f"Set {fix}."
+        )
+
+    def log_probs(self, batch: PairBatch) -> Tensor:
+        """(pairs, 2): of the chosen and of the rejected answer."""
+        if self.kind == "adapters_off":
+            if torch.is_grad_enabled():  # A callback may have thawed a weight since the run began.
+                self._check_only_adapters_train()
+            with _adapters_off(self._model):
+                return self._computed(batch)
+        device = batch.chosen.input_ids.device
+        return self._stored.of(batch).to(device) if batch.weight else torch.zeros(1, 2, device=device)
+
+    def _computed(self, batch: PairBatch) -> Tensor:
+        with torch.no_grad(), evaluating([self._model]):
+            found = log_probs(self._model, self._parts, batch)
+        return torch.stack([found.chosen, found.rejected], dim=1)
+
+    def forget_stages(self) -> None:
+        """Each call of a Trainer may bring other data, or a longer run."""
+        self._prepared.clear()
+
+    def prepare(self, trainer: Trainer) -> None:
+        """Store what the Trainer's call will need. All ranks call it, before the weights train or are loaded."""
+        if "train" in _stages_with_pairs(trainer) and not self._has_begun:
+            self._keep_earlier_learning()
+            self._has_begun = True
+        if self.kind != "stored":
+            return
+        coming = ComingPairs(trainer)
+        for stage in _stages_with_pairs(trainer):
+            if stage in self._prepared:
+                continue
+            if stage != "train":
+                self._store(trainer, stage, coming.evaluation_batches(stage))
+            elif (steps := coming.steps()) > self._stored.steps or coming.pipeline.options.allow_changed_data:
+                self._store(trainer, stage, coming.training_batches(steps))
+                self._stored.steps = steps
+            self._prepared.add(stage)
+
+    def _keep_earlier_learning(self) -> None:
+        """An earlier `fit` may have trained the adapters. What they have learnt is then part of the reference."""
+        factors = [weight for name, weight in self._model.named_parameters() if "lora_B" in name]
+        if self.kind != "adapters_off" or not any(gathered([any(local_part(each).any() for each in factors)])):
+            return
+        if self._asked == "adapters_off":
+            raise ConfigError(
+                "the adapters have trained already, so the model without them is not the one that DPO starts from. "
+                "Set model.dpo_reference=stored."
+            )
+        self.kind = "stored"
+
+    def _store(self, trainer: Trainer, stage: str, batches: Iterator[PairBatch]) -> None:
+        device, began = trainer.strategy.root_device, False
+        for batch in (batch.to(device) for batch in batches):
+            prints = fingerprints(batch)
+            # All ranks run the model together, which FSDP needs.
+            if not (lacking := gathered(self._stored.lacking(batch, prints)[:1])):
+                continue
+            if not began:
+                self._begin(trainer, f"{stage}.{lacking[0]}")
+                began = True
+            with trainer.precision_plugin.forward_context(), self._features.used_for(batch, stage == "train"):
+                values = self._computed(batch).tolist()
+            self._stored.add(gathered(list(zip(prints, values, strict=False))))
+        if isinstance(self._model, FSDPModule):
+            self._model.reshard()
+
+    def _begin(self, trainer: Trainer, lacking: str) -> None:
+        checksum = checksum_of(self._model.to(trainer.strategy.root_device))
+        if self._stored.checksum not in (None, checksum):
+            raise ConfigError(
+                f"{lacking}: the run has not stored this pair's reference log-probabilities, and the weights that it "
+                "started from are not at hand. Keep its data, its length and its model.dtype, or give the checkpoint "
+                "as init_from, which makes it the reference."
+            )
+        self._stored.checksum = checksum
+        if trainer.is_global_zero:
+            show(f"Storing DPO's reference log-probabilities of the {lacking.partition('.')[0]} pairs.")
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_KEY] = {"version": _VERSION, "kind": self.kind, **self._stored.state()}
+
+    def load(self, checkpoint: Mapping[str, Any], trainer: Trainer | None) -> None:
+        if (state := checkpoint.get(_KEY)) is None:
+            if trainer is not None:
+                self._meet_run_without_pairs(trainer)
+            return
+        if state["version"] != _VERSION:
+            raise ConfigError(f"the checkpoint's reference has version {state['version']}. Upgrade lit_mm.")
+        if self._asked not in ("auto", state["kind"]):
+            raise ConfigError(
+                f"model.dpo_reference is {self._asked} in this run, and was {state['kind']} for the checkpoint. "
+                "Remove this setting."
+            )
+        self.kind, self._stored = state["kind"], StoredLogProbs.from_state(state)
+        self._has_begun = True
+        self.forget_stages()
+
+    def _meet_run_without_pairs(self, trainer: Trainer) -> None:
+        """Its checkpoint holds no reference, so that is the model as it is built, and not the checkpoint's weights."""
+        if "train" in _stages_with_pairs(trainer):
+            raise ConfigError(
+                "`ckpt` resumes a run that had no pairs, so DPO's reference would lack all that it has learnt. "
+                "Give the checkpoint as init_from."
+            )
+        if trainer.is_global_zero and _stages_with_pairs(trainer):
+            warn(
+                "the checkpoint's run had no pairs, so rewards and losses compare it with its base model. "
+                "The log_prob scores need no reference."
+            )
+
+
+def _stages_with_pairs(trainer: Trainer) -> list[str]:
+    pipeline = trainer.datamodule.pipeline  # type: ignore[attr-defined]
+    stages = _STAGES[str(trainer.state.fn and trainer.state.fn.value)]
+    return [stage for stage in stages if pair_entries(pipeline, stage)]
+
+
+@contextmanager
+def _adapters_off(model: torch.nn.Module) -> Iterator[None]:
+    """peft's own switch also changes which weights ask for gradients, under the feet of DDP and FSDP."""
+    with ExitStack() as changes:
+        for layer in adapted_layers(model).values():
+            changes.enter_context(forward_replaced(layer, layer.base_layer))
+        yield

@@ -1,0 +1,128 @@
+"""The loss of each sample of a batch, under a transformers model."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_mm.batches.batch import IGNORE, Batch
+from lit_mm.batches.flat_rows import flat_row
+from lit_mm.errors import ConfigError
+from lit_mm.models.fast_path import FastPath, token_losses
+from lit_mm.models.lora import unwrapped
+from lit_mm.models.replaced_forward import forward_replaced
+from lit_mm.models.varlen import uses_flash
+from lit_mm.training.losses.chunked_loss import chunked_losses, tokens_per_chunk
+
+
+class SampleLosses:
+    """Made from the model itself, and called with whatever wraps it, such as DDP."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = unwrapped(model)
+        self._flash = uses_flash(self._model.config.get_text_config())
+
+    def __call__(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
+        losses = self.of_tokens(wrapped, batch)
+        places, owners = batch.prepared["loss_places"], batch.prepared["loss_samples"]
+        counted = batch.labels.flatten().index_select(0, places) != IGNORE
+        samples = sum(len(row) or 1 for row in batch.lengths)
+        tokens = owners.new_zeros(samples).index_add(0, owners, counted.long())
+        return losses.new_zeros(samples).index_add(0, owners, losses), tokens
+
+    def of_tokens(self, wrapped: Any, batch: Batch) -> Tensor:
+        """The loss of each supervised token. `loss_places` and `loss_samples` in `batch.prepared` say which it is."""
+        batch.follow_labels()
+        dtype, fast = self._model.dtype, getattr(self._model, "fast_path", None)
+        if fast and fast.flat:
+            inputs, places = flat_row(batch, dtype, fast.graphs_up_to)
+        else:
+            inputs, places = batch.model_inputs(dtype, flash_attention=self._flash), batch.prepared["loss_places"]
+        if fast and fast.flat_tower:
+            inputs |= batch.layout.tower_inputs(batch.token_rows(batch.images))
+        labels = inputs.pop("labels").flatten()
+        forward = _TokenLosses(self._model, places - 1, labels.index_select(0, places), len(labels), fast)
+        # Inside the model's own call, where FSDP has gathered the head, and sees the losses as the output.
+        with forward_replaced(self._model, forward):
+            return wrapped(**inputs | {"use_cache": False})
+
+
+class _TokenLosses:
+    """One forward pass of a model that gives the loss of each target, and makes logits for no other position."""
+
+    def __init__(self, model: Any, places: Tensor, targets: Tensor, positions: int, fast: FastPath | None) -> None:
+        """`places` tells which of the batch's `positions`, row after row, predicts each target."""
+        self._forward, self._places, self._targets, self._positions = model.forward, places, targets, positions
+        self._head: Any = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        self._body = getattr(model, "base_model", model)
+        self._losses = fast.token_losses if fast else token_losses
+        fused = bool(fast and fast.compiler) and targets.is_cuda
+        self._chunk = tokens_per_chunk(getattr(self._head, "out_features", 1), fused)
+        self._body_output: object = None
+        self._states: Tensor | None = None
+        self._in_chunks = False
+
+    def __call__(self, **inputs: Any) -> Tensor:
+        with ExitStack() as hooks:
+            if self._head is not None:
+                hooks.enter_context(self._body.register_forward_hook(self._after_body))
+                hooks.enter_context(self._head.register_forward_pre_hook(self._before_head))
+            logits = self._forward(**inputs).logits
+        if self._states is None:  # The model has no head that it calls as a module.
+            return self._losses(self._supervised(logits), self._targets)
+        if not self._in_chunks:
+            return self._losses(logits[0], self._targets)
+        after_head = _AfterHead(self._forward, inputs, self._body, self._body_output, self._head)
+
+        def losses(logits: Tensor, targets: Tensor) -> Tensor:
+            return self._losses(after_head(logits[None])[0], targets)
+
+        return chunked_losses(self._states, self._targets, self._head, losses, self._chunk)
+
+    def _after_body(self, body: torch.nn.Module, arguments: object, output: object) -> None:
+        self._body_output = output
+
+    def _before_head(self, head: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        """The head gets the supervised positions. Where they are too many it gets one, whose logits are not used."""
+        self._states = self._supervised(arguments[0])
+        self._in_chunks = self._body_output is not None and len(self._states) > self._chunk
+        return self._states[None, :1] if self._in_chunks else self._states[None]
+
+    def _supervised(self, values: Tensor) -> Tensor:
+        flat = values.flatten(0, -2)
+        if len(flat) != self._positions:
+            raise ConfigError(
+                f"the model made {len(flat)} positions of a batch's {self._positions} tokens, so the labels do not "
+                "line up. Use a model that adds no tokens of its own, or compute the loss in your own loop."
+            )
+        return flat.index_select(0, self._places)
+
+
+class _AfterHead:
+    """What a model does to its head's output, such as scaling or soft-capping it.
+
+    That is known only to the model's `forward`. So it is run again, with its body and its head giving ready results.
+    """
+
+    def __init__(
+        self, forward: Callable[..., Any], inputs: Mapping[str, Any], body: Any, body_output: object, head: Any
+    ) -> None:
+        self._forward, self._inputs = forward, inputs
+        self._body, self._body_output, self._head = body, body_output, head
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        with (
+            forward_replaced(self._body, lambda *_, **__: self._body_output),
+            forward_replaced(self._head, lambda *_: logits),
+        ):
+            return self._forward(**self._inputs).logits
+
+
+def trainable(loss: Tensor, model: torch.nn.Module) -> Tensor:
+    """The loss, tied to a weight that trains. It is not when a batch is only text and the language model is frozen."""
+    if loss.requires_grad:
+        return loss
+    return loss + 0 * next(weight for weight in model.parameters() if weight.requires_grad).sum()

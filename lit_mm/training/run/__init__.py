@@ -1,0 +1,1 @@
+"""One run from start to end: its folder, its ranks, its Trainer and its summary."""

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Annotated, get_args, get_origin
+
+from lit_mm.runtime import validation
 
 
 class Undocumented(Exception):
@@ -33,7 +36,16 @@ class Member:
     @property
     def type(self) -> str:
         node = self.node.annotation if isinstance(self.node, ast.AnnAssign) else self.node.returns
-        return node.value if isinstance(node, ast.Constant) and node.value else ast.unparse(node)
+        return without_limits(node.value if isinstance(node, ast.Constant) and node.value else ast.unparse(node))
+
+
+def without_limits(annotation: str) -> str:
+    """The annotation with `int` for `Count`, and so on for the other types of `runtime/validation.py`."""
+    plain = {
+        name: get_args(kind)[0].__name__ for name, kind in vars(validation).items() if get_origin(kind) is Annotated
+    }
+    annotation = re.sub(r"Annotated\[(\w+), .*?\]", r"\1", annotation)
+    return re.sub(r"\w+", lambda word: plain.get(word[0], word[0]), annotation)
 
 
 @cache

@@ -21,7 +21,7 @@ from lit_mm.text.codecs import CODECS
 from lit_mm.training.config.settings import CheckpointSettings, Settings
 from lit_mm.vision.augmentation import PHOTOMETRIC
 from lit_mm.vision.steps import STEPS
-from manual.docstrings import Undocumented, doc_of, listed, members_of, split_arguments, table
+from manual.docstrings import Undocumented, doc_of, listed, members_of, split_arguments, table, without_limits
 
 _HEADER = ("key", "type", "default", "meaning")
 _HANDED_OVER = ("stage", "references", "known_tokens", "novel", "options")
@@ -88,6 +88,7 @@ short name, the dotted path of [your own class](../extending.md), or `{name: NAM
 
 
 def _type(annotation: str) -> str:
+    annotation = without_limits(annotation)
     for pattern, plain in _PLAIN_TYPES.items():
         annotation = re.sub(pattern, plain, annotation)
     *others, last = dict.fromkeys(kind for kind in re.split(r" \| |, ", annotation) if kind != "None")

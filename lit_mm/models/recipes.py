@@ -2,21 +2,17 @@
 
 import inspect
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
 from lit_mm.errors import ConfigError, located
-from lit_mm.families.processors import config_beside, input_side, layout_values, load
+from lit_mm.families.model_inputs import ComposedInputs, PretrainedInputs, TinyInputs
+from lit_mm.families.processors import input_side
 from lit_mm.families.registry import WithConfig
-from lit_mm.families.spec import ModelSpec, tiny_spec
-from lit_mm.families.tile_size import with_tile_size
-from lit_mm.families.tiny import IMAGE_SIZE, PATCH_SIZE
 from lit_mm.models.opening import load_model, skeleton_of
 from lit_mm.models.options import TUNING_KEYS
 from lit_mm.models.pages import release_pages
@@ -34,29 +30,17 @@ class Recipe(Protocol):
 
 
 @dataclass
-class Tiny:
+class Tiny(TinyInputs):
     """A small LLaVA with random weights, and a tokenizer that needs no download."""
 
-    image_size: int = IMAGE_SIZE
-    """The side of a tile, in pixels."""
-    patch_size: int = PATCH_SIZE
-    """The side, in pixels, of the square that becomes one token."""
     width: int = 64
     """The hidden size of the vision tower and of the language model."""
     vision_layers: int = 1
     """The depth of the vision tower."""
     language_layers: int = 2
     """The depth of the language model."""
-    fit: str = "pad"
-    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
-    thumbnail: bool = True
-    """Add the whole image as a last tile when there are several."""
     attention: str | None = None
     """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
-
-    @cached_property
-    def processor(self) -> ModelSpec:
-        return tiny_spec(self.image_size, self.patch_size, fit=self.fit, thumbnail=self.thumbnail)
 
     def build(self) -> Any:
         from transformers import CLIPVisionConfig, LlamaConfig, LlavaConfig, LlavaForConditionalGeneration
@@ -90,31 +74,11 @@ class Tiny:
 
 
 @dataclass
-class Pretrained:
+class Pretrained(PretrainedInputs):
     """A vision-language checkpoint that `AutoModelForImageTextToText` loads, as under `model=hf` or `model=smolvlm`."""
 
-    name: str
-    """The model's name on the Hub, or its folder."""
     attention: str | None = None
     """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
-    tile_size: int | None = None
-    """For SmolVLM and Idefics3: a smaller side for each tile, in pixels."""
-
-    @cached_property
-    def processor(self) -> Any:
-        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-        config = config_beside(self.name)
-        if config is not None and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            raise ConfigError(
-                f"{self.name} is a {config.model_type} model, which makes no text of images. "
-                "To join a language model to a vision model, use model=composed."
-            )
-        return with_tile_size(load("AutoProcessor", self.name), config, self.tile_size)
-
-    @cached_property
-    def config(self) -> Any:
-        return load("AutoConfig", self.name)
 
     def build(self, mapped: bool = False) -> Any:
         model = load_model("AutoModelForImageTextToText", self.name, mapped, **_for_text(self.attention))
@@ -125,72 +89,19 @@ class Pretrained:
 
 
 @dataclass
-class Composed:
+class Composed(ComposedInputs):
     """A vision transformer and a causal language model, joined by a new two-layer projector as in LLaVA."""
 
-    vision: str
-    """The vision model's name on the Hub, or its folder."""
-    language: str
-    """The language model's name on the Hub, or its folder."""
-    image_size: int | None = None
-    """The side of a tile, in pixels. Default: the size that the vision model's processor gives."""
-    feature_layer: int = -2
-    """The vision model's layer whose output goes to the projector. -1 is the last."""
-    fit: str = "pad"
-    """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
-    thumbnail: bool = True
-    """Add the whole image as a last tile when there are several."""
     attention: str | None = None
     """`varlen` trains on flat rows, and is the default on a GPU. Else the language model's `attn_implementation`."""
-
-    @cached_property
-    def _vision_config(self) -> Any:
-        config = load("AutoConfig", self.vision)
-        return getattr(config, "vision_config", None) or config
-
-    @cached_property
-    def processor(self) -> ModelSpec:
-        from transformers import AutoModel
-
-        images = load("AutoImageProcessor", self.vision)
-        side, (mean, std) = self.image_size or input_side(images), layout_values(images)
-        with torch.device("meta"):  # Counts the tokens of a tile without weights or work.
-            tower = AutoModel.from_config(self._vision_config, attn_implementation="eager").eval()
-            features = tower(torch.zeros(1, 3, side, side), output_hidden_states=True).hidden_states[self.feature_layer]
-        if features.ndim != 3:
-            raise ConfigError(
-                f"{self.vision} gives feature maps, not a sequence of tokens. Choose a vision transformer."
-            )
-        self._drops_first = math.isqrt(features.shape[1]) ** 2 != features.shape[1]
-        tokens = features.shape[1] - self._drops_first
-        return ModelSpec(
-            self.language, None, side, mean, std, tokens_per_tile=tokens, thumbnail=self.thumbnail, fit=self.fit
-        )
-
-    @cached_property
-    def config(self) -> Any:
-        return self._joined(self._vision_config, load("AutoConfig", self.language))
-
-    def _joined(self, vision: Any, language: Any) -> Any:
-        from transformers import LlavaConfig
-
-        spec = self.processor
-        return LlavaConfig(
-            vision_config=vision,
-            text_config=language,
-            image_token_index=spec.tokenizer.convert_tokens_to_ids(spec.image_token),
-            image_seq_length=spec.tokens_per_tile,
-            vision_feature_layer=self.feature_layer,
-            vision_feature_select_strategy="default" if self._drops_first else "full",
-        )
 
     def build(self, mapped: bool = False) -> Any:
         from transformers import LlavaForConditionalGeneration
 
         spec = self.processor
-        tower = load_model("AutoModel", self.vision, mapped, config=self._vision_config)
+        tower = load_model("AutoModel", self.vision, mapped, config=self.vision_config)
         language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=self.attention)
-        config = self._joined(tower.config, language.config)
+        config = self.joined_config(tower.config, language.config)
         with torch.device("meta"):
             model = LlavaForConditionalGeneration._from_config(config, dtype=torch.float32, **_for_text(self.attention))
         model.model.vision_tower, model.model.language_model = tower, language.base_model

@@ -3,7 +3,7 @@
 import inspect
 import os
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from typing import IO, Any
@@ -15,10 +15,10 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.registry import FAMILIES
+from lit_mm.families.model_inputs import MODEL_INPUTS
+from lit_mm.families.registry import FAMILIES, WithConfig
 from lit_mm.fewshot.config import FewShot
 from lit_mm.metrics import METRICS
-from lit_mm.models.recipes import RECIPES, processor_of, recipe_of
 from lit_mm.pipeline.entry import STAGES, Entry
 from lit_mm.runtime import components
 from lit_mm.sources import hub, storage
@@ -40,6 +40,8 @@ _REGISTRIES: dict[str, components.Registry] = {
     "codec": CODECS,
     "family": FAMILIES,
 }
+_KIND_OF_RECIPE = {f"lit_mm.models.recipes.{kind.title()}": kind for kind in MODEL_INPUTS}
+"""`model.kind` may name one of our own kinds by its dotted path."""
 
 
 def storable(given: Mapping[str, object]) -> dict[str, Any]:
@@ -135,13 +137,7 @@ def stored_arguments(
     if hparams_file is not None:  # The user chose it, and so whatever it names.
         read = load_hparams_from_tags_csv if storage.suffix(str(hparams_file)) == ".csv" else load_hparams_from_yaml
         stored, trust = read(os.fspath(hparams_file)), True
-    parameters = inspect.signature(kind.__init__).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    kept = {
-        name: value
-        for name, value in stored.items()
-        if name not in overrides and (name in parameters or (takes_any and not name.startswith("_")))
-    }
+    kept = {name: value for name, value in stored.items() if name not in overrides and _takes(kind.__init__, name)}
     if run and "processor" not in overrides and not isinstance(kept.get("processor"), str):
         kept.pop("processor", None)
         _check_loadable(kept, trust)
@@ -156,13 +152,23 @@ def state_in(checkpoint: Mapping[str, Any], kind: type[LightningDataModule]) -> 
     return checkpoint.get(kind.__qualname__) or next(ours, None)
 
 
-def _processor_of(model: Mapping[str, Any], trust: bool) -> object:
-    """The command line takes its processor from the model that it builds."""
-    if not trust and not components.is_ours(model["kind"], RECIPES):
+def _processor_of(model: Mapping[str, Any], trust: bool) -> WithConfig:
+    """The processor that a run of `lit-mm train` took from its `model` settings."""
+    kind = _KIND_OF_RECIPE.get(model["kind"], model["kind"])
+    if not trust and kind not in MODEL_INPUTS:
         raise ConfigError(
-            f"the model is of the class {model['kind']!r}, which would be imported. Pass `processor`, or trust=True."
+            f"the model is of the class {kind!r}, which would be imported. Pass `processor`, or trust=True."
         )
-    return processor_of(recipe_of(model)[0])
+    factory = components.factory_of(kind, MODEL_INPUTS, "model kind")
+    options = {key: value for key, value in model.items() if key != "kind" and _takes(factory, key)}
+    inputs = components.construct(factory, options, f"{kind} model", {})
+    return WithConfig(inputs.processor, getattr(inputs, "config", None))
+
+
+def _takes(function: Callable[..., object], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return name in parameters or (takes_any and not name.startswith("_"))
 
 
 def _check_loadable(stored: Mapping[str, Any], trust: bool) -> None:

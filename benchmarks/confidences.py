@@ -20,8 +20,7 @@ from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
 from lit_mm.training.checkpoint.restoring import restore
-from lit_mm.training.evaluation.confidences import box_tokens
-from lit_mm.training.evaluation.token_probabilities import generated_with_log_probs
+from lit_mm.training.evaluation.confidences import box_tokens, generated_with_log_probs
 
 
 class Tokens(NamedTuple):

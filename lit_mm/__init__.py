@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lit_mm.pipeline.entry import Entry
     from lit_mm.pipeline.pipeline import Pipeline
     from lit_mm.tools.chat import ChatSession
-    from lit_mm.training.losses.token_loss import TokenWeightedLoss
+    from lit_mm.training.losses.token_weighting import TokenWeightedLoss
     from lit_mm.training.transformers_trainer import PipelineTrainer
 
 _HOMES = {
@@ -39,7 +39,7 @@ _HOMES = {
     "PairBatch": "batches.pairs.batch",
     "Pipeline": "pipeline.pipeline",
     "PipelineTrainer": "training.transformers_trainer",
-    "TokenWeightedLoss": "training.losses.token_loss",
+    "TokenWeightedLoss": "training.losses.token_weighting",
     "register_family": "families.registry",
 }
 __all__ = [

@@ -14,8 +14,8 @@ from torch import Tensor
 from lit_mm.errors import ConfigError
 from lit_mm.families.family import WeightParts
 from lit_mm.models.feature_store import FeatureStore
-from lit_mm.models.replaced_forward import forward_replaced
 from lit_mm.models.towers import TURN_OFF, Arguments, tower_of
+from lit_mm.runtime.patching import forward_replaced
 
 _DROP_RATE = re.compile(r"dropout|drop_(prob|rate|path)")
 _NOT_THE_ARCHITECTURE = ("_name_or_path", "architectures", "dtype")

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lit_mm.families.processors import load
-from lit_mm.models.pages import release_pages
+from lit_mm.models.weight_types import release_pages
 
 
 def load_model(kind: str, name: str, mapped: bool, **options: Any) -> Any:

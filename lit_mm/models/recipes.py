@@ -15,8 +15,8 @@ from lit_mm.families.processors import input_side
 from lit_mm.families.registry import WithConfig
 from lit_mm.models.opening import load_model, skeleton_of
 from lit_mm.models.options import TUNING_KEYS
-from lit_mm.models.pages import release_pages
 from lit_mm.models.tuning import Tuning
+from lit_mm.models.weight_types import release_pages
 from lit_mm.runtime import components
 
 

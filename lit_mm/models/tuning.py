@@ -2,18 +2,17 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from lit_mm.errors import ConfigError
 from lit_mm.families.family import Family, WeightParts
+from lit_mm.models.adapters import add_adapters
 from lit_mm.models.choice import Choice
-from lit_mm.models.lora import add_adapters
-from lit_mm.models.optimizers import ADAMW, build_optimizer
+from lit_mm.models.optimizers import ADAMW, COSINE, build_decay, build_optimizer
 from lit_mm.models.options import PARTS, TuningOptions
-from lit_mm.models.schedules import COSINE, build_decay
 
 
 class Tuning(TuningOptions):
@@ -94,3 +93,33 @@ def _recompute_activations(model: Any) -> None:
     # It makes inputs ask for gradients too. Only the reentrant kind needs that, and a frozen tower would run twice.
     if hasattr(model, "_require_grads_hook"):
         model.disable_input_require_grads()
+
+
+def freeze_idle_weights(model: Any, inputs: Mapping[str, Any]) -> list[str]:
+    """Freeze the trainable weights on which the output for `inputs` does not depend, and give their names.
+
+    They keep their place in the optimizer, so that a checkpoint resumes on any number of devices.
+    """
+    was_training = model.training
+    # Only the graph is needed, so nothing is kept for a backward pass.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+        unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
+        used = _leaves(model.eval()(**unlabelled | {"use_cache": False}).logits)
+    model.train(was_training)
+    idle = {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in used
+    }
+    for weight in idle.values():
+        weight.requires_grad_(False)
+    model.idle_weights = {*getattr(model, "idle_weights", ()), *idle}
+    return list(idle)
+
+
+def _leaves(output: torch.Tensor) -> set[int]:
+    """The `id` of each weight in the graph that leads to `output`."""
+    pending, seen = [output.grad_fn], set[Any]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

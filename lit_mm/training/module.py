@@ -18,26 +18,23 @@ from lit_mm.errors import warn
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.choice import Choice
 from lit_mm.models.fast_path import FastPath
-from lit_mm.models.idle import freeze_idle_weights
-from lit_mm.models.memory import MemoryEstimate
-from lit_mm.models.optimizers import ADAMW
-from lit_mm.models.schedules import COSINE
-from lit_mm.models.tower_pass import one_tower_pass
-from lit_mm.models.tuning import Tuning
+from lit_mm.models.memory_estimate import MemoryEstimate
+from lit_mm.models.optimizers import ADAMW, COSINE
+from lit_mm.models.towers import one_tower_pass
+from lit_mm.models.tuning import Tuning, freeze_idle_weights
 from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
-from lit_mm.training.callbacks.agreement import largest
-from lit_mm.training.callbacks.cached_features import CachedFeatures
+from lit_mm.runtime.ranks import largest
 from lit_mm.training.callbacks.kept_predictions import KeepPredictions
-from lit_mm.training.callbacks.throughput import logging_interval
-from lit_mm.training.evaluation.evaluation_rows import Row, free_bytes
+from lit_mm.training.callbacks.progress import logging_interval
+from lit_mm.training.evaluation.batch_size import Row, free_bytes
 from lit_mm.training.evaluation.evaluator import Evaluation, mean_loss
 from lit_mm.training.evaluation.scoring import Outcome, gathered, in_order
 from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
-from lit_mm.training.losses.dpo_batches import has_pairs, pair_entries
 from lit_mm.training.losses.dpo_reference import Reference
-from lit_mm.training.losses.running_loss import add_by_entry
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
-from lit_mm.training.losses.token_loss import WeightedAndClipped
+from lit_mm.training.losses.token_weighting import WeightedAndClipped, add_by_entry
+from lit_mm.training.read_ahead import has_pairs, pair_entries
+from lit_mm.training.speed.cached_features import CachedFeatures
 from lit_mm.training.speed.path_check import probe_batch
 from lit_mm.training.speed.placement import Start, estimate_memory, place_weights, report_memory
 

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lit_mm.batches.batch import IGNORE
 from lit_mm.models.recipes import Tiny
 from lit_mm.training.losses.sample_losses import SampleLosses
-from lit_mm.training.losses.token_loss import TokenWeightedLoss
+from lit_mm.training.losses.token_weighting import TokenWeightedLoss
 from tests.training.test_sample_losses import batch_for, plain_losses
 
 

@@ -14,7 +14,7 @@ from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.metrics.answers import ExactMatch
 from lit_mm.tasks.caption import Caption
 from lit_mm.tasks.fewshot_classification import FewshotClassification
-from lit_mm.training.callbacks.monitor import direction_of
+from lit_mm.training.checkpoint.saving import direction_of
 from lit_mm.training.config.full_settings import full_settings
 from tests.cli.test_own_project import write
 from tests.released import cases

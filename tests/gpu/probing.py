@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from torch.distributed.tensor import DTensor
 
 from lit_mm.metrics.mean import MeanScore
-from lit_mm.training.losses import chunked_loss
+from lit_mm.training.losses import sample_losses
 
 
 class NotesItsRank(MeanScore):
@@ -23,10 +23,10 @@ class Probe(Callback):
     """Makes the tiny model's loss go in chunks, as a large one's does, and writes to `path` how the run computed."""
 
     def __init__(self, path):
-        self.path, self.chunk, self.computed = Path(path), chunked_loss.CHUNK, set()
+        self.path, self.chunk, self.computed = Path(path), sample_losses.CHUNK, set()
 
     def on_train_start(self, trainer, pl_module):
-        chunked_loss.CHUNK = 7 * pl_module.model.lm_head.out_features
+        sample_losses.CHUNK = 7 * pl_module.model.lm_head.out_features
         layer = pl_module.model.get_decoder().layers[0].mlp
         layer.register_forward_hook(lambda layer, inputs, output: self.computed.add(str(output.dtype)))
 
@@ -42,7 +42,7 @@ class Probe(Callback):
         }
         if trainer.is_global_zero:
             self.path.write_text(json.dumps(facts))
-        chunked_loss.CHUNK = self.chunk
+        sample_losses.CHUNK = self.chunk
 
     def on_exception(self, trainer, pl_module, exception):
-        chunked_loss.CHUNK = self.chunk
+        sample_losses.CHUNK = self.chunk

@@ -13,12 +13,11 @@ from lit_mm.batches.batch import Collator
 from lit_mm.batches.flat_rows import bucket
 from lit_mm.batches.probes import probe
 from lit_mm.families.registry import family_of
-from lit_mm.models.compiling import Compiler
-from lit_mm.models.fast_path import FastPath, why_not_flat
-from lit_mm.models.four_bits import quantize
-from lit_mm.models.holding import hold_weights
+from lit_mm.models.adapters import quantize
+from lit_mm.models.fast_path import Compiler, FastPath, why_not_flat
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.varlen import attention
+from lit_mm.models.weight_types import hold_weights
 from lit_mm.tools.verify.trial import Trial
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built

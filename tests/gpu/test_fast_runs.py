@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_mm.errors import LitMMWarning
-from lit_mm.models import compiling, varlen
+from lit_mm.models import fast_path, varlen
 from lit_mm.models.recipes import Tiny
 from lit_mm.training.speed import path_choice
 from tests.families.zoo import saved
@@ -34,10 +34,10 @@ class NotesThePath(Callback):
     def setup(self, trainer, pl_module, stage):
         torch.compiler.reset()
         if trainer.strategy.root_device.type == "cpu" and not self.inductor:
-            compiling.Compiler.backend = "aot_eager"
+            fast_path.Compiler.backend = "aot_eager"
 
     def on_train_end(self, trainer, pl_module):
-        compiling.Compiler.backend = "inductor"
+        fast_path.Compiler.backend = "inductor"
         path = pl_module.path
         with open(self.path, "w") as file:
             json.dump([path.uses, *(path.compiler.failed if path.compiler else ())], file)
@@ -233,7 +233,7 @@ def test_a_planted_fault_makes_the_run_say_so_and_take_the_plain_path(
 
 
 def test_blocks_that_do_not_compile_are_named_and_run_as_they_are(run, assert_as_plain, monkeypatch):
-    monkeypatch.setattr(compiling.Compiler, "backend", staticmethod(lambda graph, inputs: 1 / 0))
+    monkeypatch.setattr(fast_path.Compiler, "backend", staticmethod(lambda graph, inputs: 1 / 0))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LitMMWarning)
         weights, _ = run("cpu", "captions", *FAST, inductor=True)

@@ -9,7 +9,7 @@ from lit_mm.batches.batch import Collator
 from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.tools.verify.trial import Trial
-from lit_mm.training.losses import chunked_loss
+from lit_mm.training.losses import sample_losses
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 from tests.gpu.waits import ours, waits
@@ -49,7 +49,7 @@ def test_no_familys_inputs_or_loss_wait(device, name, tmp_path, monkeypatch):
     batches = [trial.batch(samples)] + (
         [] if family.cannot_pack else [collate([samples[:2], samples[2:]], packed=True)]
     )
-    monkeypatch.setattr(chunked_loss, "CHUNK", 32 * config.get_text_config().vocab_size)
+    monkeypatch.setattr(sample_losses, "CHUNK", 32 * config.get_text_config().vocab_size)
     for batch in batches:
         # On the meta device a copy from the CPU shows, and reading a value fails.
         moved, elsewhere = batch.to(device), batch.to("meta" if device == "cpu" else device)

@@ -13,9 +13,9 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
 from lit_mm.families.registry import family_of
 from lit_mm.models.feature_cache import FeatureCache
-from lit_mm.models.holding import hold_weights
 from lit_mm.models.towers import TOWERS
 from lit_mm.models.tuning import Tuning
+from lit_mm.models.weight_types import hold_weights
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.evaluation.token_probabilities import generated_with_log_probs
+from lit_mm.training.evaluation.confidences import generated_with_log_probs
 from tests.families.zoo import all_models, built
 from tests.training.test_sample_losses import batch_for
 

@@ -4,8 +4,7 @@ from lit_mm.batches.batch import Collator
 from lit_mm.batches.probes import probe
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
-from lit_mm.models.idle import freeze_idle_weights
-from lit_mm.models.tuning import Tuning
+from lit_mm.models.tuning import Tuning, freeze_idle_weights
 from tests.families.zoo import built
 from tests.families.zoo.released import llava
 

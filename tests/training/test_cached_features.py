@@ -10,8 +10,8 @@ from lightning import Callback
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.families.family import Family
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.callbacks.cached_features import CachedFeatures
 from lit_mm.training.sharded_strategy import ShardedStrategy
+from lit_mm.training.speed.cached_features import CachedFeatures
 from tests.support import captions, jsonl, refusal, train
 
 pytestmark = pytest.mark.slow

@@ -11,7 +11,7 @@ from lit_mm.batches.probes import mixed_probes
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.losses import chunked_loss
+from lit_mm.training.losses import sample_losses
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 
@@ -52,7 +52,7 @@ def compare(monkeypatch):
     def check(model, batch, tolerance=1e-5, autocast=None, in_chunks=True):
         head = model.get_output_embeddings()
         if in_chunks:
-            monkeypatch.setattr(chunked_loss, "CHUNK", PER_CHUNK * head.out_features)
+            monkeypatch.setattr(sample_losses, "CHUNK", PER_CHUNK * head.out_features)
         weights = [weight for weight in model.parameters() if weight.requires_grad]
 
         def results(losses_of):

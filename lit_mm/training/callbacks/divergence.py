@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from lit_mm.errors import LitMMError
-from lit_mm.models.holding import local_part
-from lit_mm.training.callbacks.agreement import from_each_rank
-from lit_mm.training.callbacks.throughput import logging_interval
+from lit_mm.models.weight_types import local_part
+from lit_mm.runtime.ranks import from_each_rank
+from lit_mm.training.callbacks.progress import logging_interval
 
 _SKIPPED_IN_A_ROW = 20
 """fp16's scaler skips a step that overflows. A loss that stays so for this many steps will not recover."""

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 from lit_mm.batches.batch import Batch
 from lit_mm.pipeline.worker_batches import evaluation_batch
 from lit_mm.results import Prediction
-from lit_mm.training.callbacks.agreement import from_each_rank
+from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.training.callbacks.logged_pictures import log_pictures
 from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.prediction_files import only_warning

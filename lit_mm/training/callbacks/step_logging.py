@@ -10,9 +10,9 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
 from lit_mm.pipeline.loaders import TrainLoader
+from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.training import step_log
-from lit_mm.training.callbacks.agreement import from_each_rank
-from lit_mm.training.callbacks.throughput import logging_interval
+from lit_mm.training.callbacks.progress import logging_interval
 from lit_mm.training.step_log import Logged, LoggedPlace, LoggedScores, LoggedStep
 
 _STEPS_BETWEEN_PLACES = 200

@@ -11,9 +11,9 @@ import torch
 from lit_mm.errors import ConfigError, LitMMWarning, located
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import AS_RELEASED, FAMILIES, family_of
-from lit_mm.models.holding import hold_weights
 from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, processor_of, recipe_of
 from lit_mm.models.varlen import keep_attention_off_cudnn
+from lit_mm.models.weight_types import hold_weights
 from lit_mm.text.codecs import CODECS
 from lit_mm.training.checkpoint.bases import at_stored_base, naming_keys
 from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint, stored_family

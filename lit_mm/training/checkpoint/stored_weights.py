@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lit_mm.errors import ConfigError
-from lit_mm.models.holding import copy_into, local_part, own_rows, type_of_new_values
-from lit_mm.models.lora import attach_adapter
+from lit_mm.models.adapters import attach_adapter
+from lit_mm.models.weight_types import copy_into, local_part, own_rows, type_of_new_values
 from lit_mm.training.export.rounding import RoundingLoss
 
 _ADAPTER = re.compile(r"(.*)\.lora_[AB]\.default\.weight")

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from lit_mm.errors import ConfigError, warn
 from lit_mm.models.choice import Choice
-from lit_mm.models.optimizers import ADAMW
-from lit_mm.models.schedules import COSINE
+from lit_mm.models.optimizers import ADAMW, COSINE
 
 
 class Optimization(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lit_mm.errors import ConfigError, check_choice, located
-from lit_mm.models.four_bits import bitsandbytes
+from lit_mm.models.adapters import bitsandbytes
 from lit_mm.models.options import DTYPES
 from lit_mm.training.config.settings import Settings
 

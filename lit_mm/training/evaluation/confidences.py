@@ -5,8 +5,13 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from lit_mm.families.chat_format import ChatFormat
+from lit_mm.models.generation import generated, generating_module
 from lit_mm.results import Target
 from lit_mm.samples import Object
 
@@ -51,3 +56,61 @@ def confidences(
 ) -> tuple[float, ...]:
     """For each box, the probability of its least likely token. benchmarks/confidences.py compares other rules."""
     return tuple(math.exp(min(log_probs[place])) for place in box_tokens(chat_format, ids, target))
+
+
+class _Recorder:
+    """A logits processor that changes nothing. At each step it learns which token the step before has chosen.
+
+    Beam search reorders a sample's rows between steps, so each row notes its parent: the row that it continues.
+    """
+
+    def __init__(self, beams: int) -> None:
+        self._beams = beams
+        self._logits = self._ids = self._log_probs = torch.empty(0)
+        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Parent, token and log-probability, each (samples, beams)."""
+
+    @property
+    def saw_logits(self) -> bool:
+        return self._logits.numel() > 0
+
+    def after_forward(self, model: object, arguments: object, output: Any) -> None:
+        """The scores that a processor is handed have penalties in them."""
+        self._logits = output.logits[:, -1].to(torch.float32, copy=True)
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.saw_logits:
+            return scores
+        rows = ids.unflatten(0, (-1, self._beams)).clone()
+        if self._log_probs.numel():
+            parents = (rows[:, :, None, :-1] == self._ids[:, None]).all(-1).int().argmax(-1)
+            samples, tokens = torch.arange(len(rows), device=rows.device)[:, None], rows[..., -1].clone()
+            self._steps.append((parents, tokens, self._log_probs[samples, parents, tokens]))
+        self._ids, self._log_probs = rows, self._logits.to(ids.device).log_softmax(-1).unflatten(0, (-1, self._beams))
+        return scores
+
+    def along(self, new_ids: Tensor) -> Tensor:
+        """Follow each sample's answer from parent to child."""
+        samples = torch.arange(len(new_ids), device=new_ids.device)
+        row, found = torch.zeros_like(samples), []
+        for chosen, (parents, tokens, log_probs) in zip(new_ids.T, self._steps, strict=False):
+            row = ((parents == row[:, None]) & (tokens == chosen[:, None])).int().argmax(-1)
+            found.append(log_probs[samples, row])
+        if len(found) < new_ids.shape[1]:  # No step came after the last token.
+            found.append(self._log_probs[samples, row, new_ids[:, len(found)]])
+        return torch.stack(found, dim=1)
+
+
+def generated_with_log_probs(model: Any, **arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """The new tokens of `generated`, and the log-probability of each, before any penalty or temperature.
+
+    Both are (samples, steps). From a row's end token on, the log-probabilities mean nothing. A model that hands
+    generation over to one of its parts shows no logits: it gives what `generated` does, and None.
+    """
+    recorder = _Recorder(arguments.get("num_beams", 1))
+    with generating_module(model).register_forward_hook(recorder.after_forward):
+        ids = generated(model, **arguments, logits_processor=[recorder])
+    if not recorder.saw_logits:
+        return ids, None
+    new_ids = ids[:, arguments["input_ids"].shape[1] :]
+    return new_ids, recorder.along(new_ids)

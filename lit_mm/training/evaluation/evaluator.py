@@ -11,14 +11,12 @@ from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
 from lit_mm.metrics.boxes import MeanAveragePrecision
-from lit_mm.models.tower_pass import one_tower_pass
+from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
-from lit_mm.training.evaluation.coco_results import write_coco_results
-from lit_mm.training.evaluation.confidences import confidences
-from lit_mm.training.evaluation.prediction_files import write_predictions
+from lit_mm.training.evaluation.confidences import confidences, generated_with_log_probs
+from lit_mm.training.evaluation.prediction_files import write_coco_results, write_predictions
 from lit_mm.training.evaluation.scoring import Outcome, once, score, with_own_scores
-from lit_mm.training.evaluation.token_probabilities import generated_with_log_probs
 from lit_mm.training.losses.sample_losses import SampleLosses
 
 

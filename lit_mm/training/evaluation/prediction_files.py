@@ -1,15 +1,21 @@
-"""The files in a run's `predictions/`: a line of JSON for each sample."""
+"""The files in a run's `predictions/`: a line of JSON for each sample, and COCO's results for boxes."""
 
 import json
 import math
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
-from lit_mm.errors import StorageError, warn
-from lit_mm.results import Prediction
+from lit_mm.errors import BadSample, StorageError, warn
+from lit_mm.metrics.boxes import coco_shape, detections
+from lit_mm.pipeline.datasets import Dataset, source_of
+from lit_mm.results import Prediction, Target
 from lit_mm.runtime.cache import replacing, write_text
+from lit_mm.sources.formats.coco import Coco
+from lit_mm.sources.parsing.jsonfiles import read_document
+from lit_mm.sources.parsing.records import Record, as_id, as_list
 from lit_mm.training.evaluation.scoring import Outcome
 
 
@@ -83,3 +89,93 @@ def _places(prediction: Prediction) -> dict[str, object]:
 
 def _rounded(values: Sequence[float] | None) -> list[float]:
     return [round(value, 2) for value in values or ()]
+
+
+Ids = dict[str, int | str]
+
+
+def _own_ids(dataset: Dataset) -> tuple[Ids, Ids]:
+    """Of images by key, and of categories by folded name, as a COCO file writes them. The index keeps neither type."""
+    images: Ids = {}
+    categories: Ids = {}
+    for file in Coco().files(source_of(dataset.config)) if dataset.format == "coco" else ():
+        document = Record(read_document(file))
+        for image in map(Record, as_list(document.whole("images"))):
+            images[f"{dataset.name}/{as_id(image.need('id'))}"] = image.need("id")
+        for category in map(Record, as_list(document.whole("categories"))):
+            categories[str(category.need("name")).strip().casefold()] = category.need("id")
+    return images, categories
+
+
+def _ids(dataset: Dataset, what: str, names: Collection[str], own: Mapping[str, int | str]) -> Ids:
+    """The dataset's own, and unused numbers for the names that have none."""
+    kept = {name: own[name] for name in names if name in own}
+    if len(set(kept.values())) < len(kept):
+        warn(f"{dataset.label}: its files give several {what} one id, so COCO's results number them from 1.")
+        kept, own = {}, {}
+    unused = count(1 + max((number for number in own.values() if isinstance(number, int)), default=0))
+    return {name: kept[name] if name in kept else next(unused) for name in names}
+
+
+def _category_names(dataset: Dataset, answered: Sequence[tuple[Prediction, Target]]) -> dict[str, str]:
+    """By folded name. Where neither the data nor a question names any, the model's labels serve."""
+    named = {*dataset.categories}
+    for _, target in answered:
+        named |= {*target.categories, *(item.category for item in target.objects)}
+    named = named - {""} or {item.category for prediction, _ in answered for item in prediction.objects} - {""}
+    return {name.casefold(): name for name in sorted(named)}
+
+
+def _warn_of_turned_images(dataset: Dataset) -> None:
+    turned = 0
+    for number, row in enumerate(dataset.rows if dataset.format == "coco" else ()):
+        with suppress(BadSample):
+            turned += dataset.index[int(row)].image.size != dataset[number].image.size
+    if turned:
+        warn(
+            f"{dataset.label}: {turned} images are annotated before their EXIF rotation, and COCO's results are in the "
+            f"upright image. Score them against {dataset.name}.coco_truth.json, not against the dataset's own file."
+        )
+
+
+def _annotations(target: Target, categories: Ids) -> list[dict[str, object]]:
+    """A region that nobody annotated is a crowd of every category."""
+    return [
+        {"category_id": categories[name], **coco_shape(item.box, item.crowd, item.difficult)}
+        for item in target.objects
+        for name in (categories if item.is_blind_spot else [item.category.casefold()])
+        if item.box and name in categories
+    ]
+
+
+def _results(prediction: Prediction, target: Target, categories: Ids) -> list[dict[str, object]]:
+    """A box whose label is no category has no place in COCO's form, and none in `map`."""
+    return [
+        {"category_id": categories[name], "bbox": coco_shape(box)["bbox"], "score": score}
+        for name, box, score in detections(prediction, target)
+        if box and name in categories
+    ]
+
+
+def write_coco_results(folder: Path, dataset: Dataset, outcomes: Sequence[Outcome]) -> None:
+    answered = [(outcome.prediction, outcome.target) for outcome in outcomes if outcome.prediction]
+    answered.sort(key=lambda pair: (len(pair[1].key), pair[1].key))  # As `map` does, since the order settles ties.
+    names, (own_images, own_categories) = _category_names(dataset, answered), _own_ids(dataset)
+    images = _ids(dataset, "images", [target.key for _, target in answered], own_images)
+    categories = _ids(dataset, "categories", names, own_categories)
+    results, annotations = [], []
+    for prediction, target in answered:
+        image = {"image_id": images[target.key]}
+        results += [image | item for item in _results(prediction, target, categories)]
+        annotations += [image | item for item in _annotations(target, categories)]
+    if dropped := sum(len(prediction.objects) for prediction, _ in answered) - len(results):
+        warn(f"{dataset.label}: {dropped} boxes have a label that is no category, and are not in COCO's results.")
+    _warn_of_turned_images(dataset)
+    truth = {
+        "info": {},
+        "images": [{"id": images[target.key], "file_name": target.image, "key": target.key} for _, target in answered],
+        "categories": [{"id": categories[folded], "name": name} for folded, name in names.items()],
+        "annotations": [{"id": number, **item} for number, item in enumerate(annotations, 1)],
+    }
+    write_text(folder / f"{dataset.name}.coco.json", json.dumps(results) + "\n")
+    write_text(folder / f"{dataset.name}.coco_truth.json", json.dumps(truth, ensure_ascii=False) + "\n")

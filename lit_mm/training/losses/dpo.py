@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.families.family import WeightParts
-from lit_mm.models.tower_pass import one_tower_pass
+from lit_mm.models.towers import one_tower_pass
 from lit_mm.results import Prediction, Target
 from lit_mm.training.evaluation.scoring import Outcome
 from lit_mm.training.losses.sample_losses import SampleLosses

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from lit_mm.errors import LitMMError
-from lit_mm.models.memory import capacity
+from lit_mm.models.memory_estimate import capacity
 from lit_mm.training.config.precision import is_sharded
 from lit_mm.training.config.settings import Settings
 from lit_mm.training.module import VisionLanguageModule

@@ -20,10 +20,10 @@ from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
 from lit_mm.sources.parsing.tables import fold
 from lit_mm.stream.lanes import Topology
-from lit_mm.training.callbacks.monitor import Direction, direction_of
 from lit_mm.training.checkpoint.bases import model_settings
 from lit_mm.training.checkpoint.files import read_checkpoint
 from lit_mm.training.checkpoint.lessons import lesson_of
+from lit_mm.training.checkpoint.saving import Direction, direction_of
 from lit_mm.training.config.optimization import Optimization
 from lit_mm.training.config.settings import Keywords, Settings
 from lit_mm.training.module import VisionLanguageModule

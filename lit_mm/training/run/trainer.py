@@ -13,16 +13,20 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
-from lit_mm.training.callbacks.last_checkpoint import survival_callbacks
-from lit_mm.training.callbacks.monitor import Direction, RequireScore
-from lit_mm.training.callbacks.progress_bar import PlainProgressBar
-from lit_mm.training.callbacks.resumed import BestCheckpoint, EarlyStoppingWithOwnPatience, KeepRates
-from lit_mm.training.callbacks.seeded_steps import SeededSteps
+from lit_mm.training.callbacks.progress import PlainProgressBar, Throughput
+from lit_mm.training.callbacks.resuming import SeededSteps
 from lit_mm.training.callbacks.step_logging import LogSteps
-from lit_mm.training.callbacks.throughput import Throughput
 from lit_mm.training.checkpoint.files import AtomicCheckpointIO
 from lit_mm.training.checkpoint.lessons import Lesson
 from lit_mm.training.checkpoint.run_record import RunRecord
+from lit_mm.training.checkpoint.saving import (
+    BestCheckpoint,
+    Direction,
+    EarlyStoppingWithOwnPatience,
+    KeepRates,
+    RequireScore,
+    survival_callbacks,
+)
 from lit_mm.training.config.inheritance import settings_to_store
 from lit_mm.training.config.precision import precision_of
 from lit_mm.training.config.settings import Keywords, Settings

@@ -11,11 +11,10 @@ from torch import Tensor
 from lit_mm.batches.batch import Batch, Collator
 from lit_mm.batches.probes import probe
 from lit_mm.families.family import WeightParts
-from lit_mm.models.compiling import PASSES_TO_RECORD
-from lit_mm.models.fast_path import FastPath
-from lit_mm.models.holding import local_part
-from lit_mm.models.replaced_forward import attribute_replaced
+from lit_mm.models.fast_path import PASSES_TO_RECORD, FastPath
+from lit_mm.models.weight_types import local_part
 from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.runtime.patching import attribute_replaced
 from lit_mm.samples import Size
 from lit_mm.training.losses.sample_losses import SampleLosses
 

@@ -12,15 +12,13 @@ from torch.distributed.fsdp import FSDPModule
 
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.errors import brief, warn
-from lit_mm.models.compiling import PASSES_TO_RECORD, Compiler, repeated_blocks
-from lit_mm.models.fast_path import FastPath, why_not_flat
+from lit_mm.models.fast_path import PASSES_TO_RECORD, Compiler, FastPath, repeated_blocks, why_not_flat
 from lit_mm.models.varlen import why_no_kernel
 from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.runtime.console import show
-from lit_mm.training.callbacks.agreement import from_each_rank
-from lit_mm.training.losses.dpo_batches import pair_entries
+from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.training.losses.sample_losses import trainable
-from lit_mm.training.speed.coming_batches import ComingBatches
+from lit_mm.training.read_ahead import ComingBatches, pair_entries
 from lit_mm.training.speed.path_check import LOSS, path_gaps, probe_batch
 
 _BATCHES_TO_REPAY_COMPILING = 300

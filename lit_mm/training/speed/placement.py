@@ -8,17 +8,16 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_mm.errors import warn
+from lit_mm.models.adapters import adapted_layers, quantize
 from lit_mm.models.choice import Choice
-from lit_mm.models.four_bits import adapted_layers, quantize
-from lit_mm.models.holding import hold_weights
-from lit_mm.models.memory import MemoryEstimate, capacity, in_units
-from lit_mm.models.pages import return_freed_blocks
-from lit_mm.models.sharding import shard
+from lit_mm.models.memory_estimate import MemoryEstimate, capacity, in_units
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.varlen import keep_attention_off_cudnn
+from lit_mm.models.weight_types import hold_weights, return_freed_blocks
 from lit_mm.runtime.console import show
 from lit_mm.training.checkpoint.files import read_checkpoint
 from lit_mm.training.config.settings import Settings
+from lit_mm.training.sharded_strategy import shard
 
 Start = Callable[[Any], object]
 """Changes a model's weights, in place, to those that a run starts from."""

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from lit_mm.models.adapters import BYTES_PER_WEIGHT, adapted_layers
 from lit_mm.models.choice import Choice
-from lit_mm.models.four_bits import BYTES_PER_WEIGHT, adapted_layers
-from lit_mm.models.holding import held_types
 from lit_mm.models.optimizers import build_optimizer
 from lit_mm.models.tuning import Tuning
+from lit_mm.models.weight_types import held_types
 
 _SIDES = (67, 71, 2, 3, 5, 7)
 """Of a stand-in weight. They differ, so the shape of its optimizer's state tells which side each length follows."""

@@ -3,7 +3,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.callbacks.agreement import largest
+from lit_mm.runtime.ranks import largest
 
 
 def test_ranks_of_another_backend_that_gloo_cannot_join_are_told_the_variable(monkeypatch):

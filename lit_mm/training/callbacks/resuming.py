@@ -1,11 +1,26 @@
-"""Carry a run's scores and sample counts in its checkpoints, so that metrics.json covers all of a resumed run."""
+"""What makes a resumed run go on as it would have: the same dropout, and the results of its earlier legs."""
 
 from collections import Counter
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_mm.training.callbacks.agreement import from_each_rank
+from lit_mm.runtime.ranks import from_each_rank
+from lit_mm.runtime.seeding import stable_hash
+
+
+class SeededSteps(Callback):
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        within = batch_idx % trainer.accumulate_grad_batches
+        seed = stable_hash(self.seed, trainer.global_step, within, trainer.global_rank)
+        torch.default_generator.manual_seed(seed)
+        if pl_module.device.type != "cpu":
+            torch.get_device_module(pl_module.device).manual_seed(seed)
+
 
 _KEY, _VERSION = "lit_mm_results", 1
 

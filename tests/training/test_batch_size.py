@@ -16,7 +16,7 @@ from lit_mm.pipeline.pipeline import Process
 from lit_mm.pipeline.worker_batches import Batching
 from lit_mm.pipeline.workers import Workers
 from lit_mm.training import module as module_file
-from lit_mm.training.evaluation.evaluation_rows import Row
+from lit_mm.training.evaluation.batch_size import Row
 from lit_mm.training.module import VisionLanguageModule
 from tests.support import QUIET, captions, chat, jsonl, keys_of, on_ranks, train, write_json
 from tests.training.pairs import pair_file

@@ -1,18 +1,25 @@
-"""`last.ckpt`: kept current, saved before a signal ends the run, and resumed just where the run was."""
+"""When a run saves a checkpoint: `last.ckpt` as it goes and before a signal ends it, `best.ckpt` by a score."""
 
 import copy
+import re
 import signal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 
+from lit_mm.datamodule import MultimodalDataModule
+from lit_mm.errors import ConfigError, unknown, warn
+from lit_mm.metrics import higher_is_better
 from lit_mm.runtime import signals
 from lit_mm.runtime.console import show
-from lit_mm.training.callbacks.agreement import largest
+from lit_mm.runtime.ranks import largest
 from lit_mm.training.callbacks.divergence import StopOnDivergence
-from lit_mm.training.callbacks.whole_run import WholeRunResults
+from lit_mm.training.callbacks.resuming import WholeRunResults
+from lit_mm.training.evaluation.prediction_files import keep_as_best
+from lit_mm.training.losses.dpo import SCORES
+from lit_mm.training.read_ahead import pair_entries
 
 _KEY, _VERSION = "lit_mm_stop", 1
 
@@ -135,3 +142,96 @@ def _validate(trainer: Trainer) -> None:
     loop.run()
     trainer.training = True
     loop._has_run = False  # Else a resumed epoch that has no batch left would never end.
+
+
+class KeepRates(Callback):
+    """The optimizer's stored state holds the earlier rates and weight decay. This run's own are put back."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        groups = trainer.optimizers[0].param_groups
+        self._own = [{key: group[key] for key in ("initial_lr", "weight_decay")} for group in groups]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for group, own in zip(trainer.optimizers[0].param_groups, self._own, strict=True):
+            group.update(own)
+        trainer.lr_scheduler_configs[0].scheduler.base_lrs = [own["initial_lr"] for own in self._own]
+
+
+class EarlyStoppingWithOwnPatience(EarlyStopping):
+    @property
+    def state_key(self) -> str:
+        """That of the base class, under which checkpoints hold the count so far."""
+        return super().state_key.replace(type(self).__qualname__, EarlyStopping.__qualname__, 1)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict({**state_dict, "patience": self.patience})
+
+
+class BestCheckpoint(ModelCheckpoint):
+    """Keeps `best.ckpt`. The best so far is the one beside the resumed file, as the run may have been moved."""
+
+    def __init__(self, folder: Path, resumed: str | None, monitor: str, mode: str) -> None:
+        super().__init__(
+            folder, "best", monitor, mode=mode, enable_version_counter=False, save_on_train_epoch_end=False
+        )
+        self._own = folder.resolve() / "best.ckpt"
+        self._earlier = Path(resumed).resolve().with_name("best.ckpt") if resumed else None
+
+    @property
+    def state_key(self) -> str:
+        """That of the base class, under which checkpoints hold the best score so far."""
+        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        before = self.best_model_score
+        super().on_validation_end(trainer, pl_module)
+        if self.best_model_score is not before and trainer.is_global_zero:
+            keep_as_best(Path(trainer.default_root_dir), pl_module.outcomes)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        score, path = state_dict["best_model_score"], str(self._earlier)
+        if score is None or self._earlier is None or not self._earlier.is_file():
+            return
+        self.best_model_path = path
+        if self._earlier == self._own:  # In another folder, the first validation writes a best.ckpt there.
+            self.best_model_score = self.kth_value = score
+            self.kth_best_model_path, self.best_k_models = path, {path: score}
+
+
+Direction = Literal["min", "max"]
+
+
+def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:
+    """Lightning would report a wrong name only after the first epoch, and before saving it."""
+    if monitor == "val/loss":
+        return "min"
+    of_pairs = [f"val/{entry}/{name}" for entry in pair_entries(data.pipeline, "val") for name in SCORES]
+    if (own := "/".join(str(monitor).split("/")[:3])) in of_pairs:
+        return "min" if "/rejected_" in own else "max"
+    known = [f"val/{entry}/{name}" for entry in data.names("val") for name in ("loss", *data.metrics(entry, "val"))]
+    # A score's name starts with its metric's, as do `map_50` and `loss/novel`.
+    if not any(re.match(f"{re.escape(name)}(?![A-Za-z0-9])", str(monitor)) for name in known):
+        raise unknown("checkpoint.monitor", monitor, ["val/loss", *known, *of_pairs])
+    _, entry, score = monitor.split("/", 2)
+    if (higher := higher_is_better(score, data.metrics(entry, "val"))) is None:
+        higher = not score.partition("/")[0].endswith(("loss", "cer", "wer"))
+        warn(
+            f"the metric of {monitor} does not say which way is better, so {'higher' if higher else 'lower'} is taken. "
+            "Set `higher_is_better` on its class."
+        )
+    return "max" if higher else "min"
+
+
+class RequireScore(Callback):
+    """Only a validation shows how a metric names its scores. If `monitor` is not among them, save and stop."""
+
+    def __init__(self, monitor: str, last: Path) -> None:
+        self.monitor, self.last = monitor, last
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking or self.monitor in trainer.callback_metrics:
+            return
+        trainer.save_checkpoint(self.last, weights_only=False)
+        scores = [name for name in trainer.callback_metrics if name.startswith("val/")]
+        fault = unknown("checkpoint.monitor", self.monitor, scores)
+        raise ConfigError(f"{fault} Resume with ckpt={self.last} and another checkpoint.monitor.")

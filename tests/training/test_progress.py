@@ -3,7 +3,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader
 
-from lit_mm.training.callbacks.progress_bar import PlainProgressBar
+from lit_mm.training.callbacks.progress import PlainProgressBar
 
 
 class Line(LightningModule):

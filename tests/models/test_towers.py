@@ -5,7 +5,7 @@ import torch
 
 from lit_mm.families.registry import family_of
 from lit_mm.models.generation import generated
-from lit_mm.models.tower_pass import one_tower_pass
+from lit_mm.models.towers import one_tower_pass
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import all_models, built
 from tests.training.test_sample_losses import batch_for

@@ -13,11 +13,10 @@ from lit_mm.batches.batch import Collator
 from lit_mm.batches.probes import probe
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
-from lit_mm.models.four_bits import FourBitLinear, adapted_layers, quantize
-from lit_mm.models.holding import hold_weights
-from lit_mm.models.pages import release_pages
+from lit_mm.models.adapters import FourBitLinear, adapted_layers, quantize
 from lit_mm.models.recipes import Composed, Pretrained, Tiny, opened
 from lit_mm.models.tuning import Tuning
+from lit_mm.models.weight_types import hold_weights, release_pages
 from lit_mm.tools.verify.verify import verify
 from tests.families.zoo import all_models, built
 from tests.families.zoo.released import llava

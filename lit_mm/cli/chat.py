@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lit_mm.cli.help import parser_for
+from lit_mm.cli.help import add_loading_flags, parser_for
 from lit_mm.errors import ConfigError, LitMMError
 from lit_mm.runtime.console import show
 from lit_mm.sources.parsing.records import as_numbers
@@ -56,10 +56,7 @@ def main() -> None:
         metavar="OPTIONS",
         help='how to decode, as in "{num_beams: 3}"; default: greedily',
     )
-    parser.add_argument(
-        "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
-    )
-    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+    add_loading_flags(parser)
     arguments = parser.parse_args()
     from lit_mm.models.generation import check_generation
     from lit_mm.tools.chat import ChatSession

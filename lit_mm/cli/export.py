@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lit_mm.cli.help import parser_for
+from lit_mm.cli.help import add_loading_flags, parser_for
 from lit_mm.runtime.console import show
 
 
@@ -22,10 +22,7 @@ def main() -> None:
         choices=("float32", "bfloat16", "float16"),
         help="the weights' type; default: that of the base's files",
     )
-    parser.add_argument(
-        "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
-    )
-    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+    add_loading_flags(parser)
     arguments = parser.parse_args()
     from lit_mm.training.export.exporting import export
 

@@ -45,6 +45,14 @@ def parser_for(command: str, description: str | None, *examples: str) -> argpars
     )
 
 
+def add_loading_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--base` and `--trust`, for a command that loads a checkpoint."""
+    parser.add_argument(
+        "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
+    )
+    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+
+
 def train_parser() -> argparse.ArgumentParser:
     """Only for its help. Hydra reads the command line."""
     lines = [

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lit_mm.cli.help import parser_for
+from lit_mm.cli.help import add_loading_flags, parser_for
 from lit_mm.errors import ConfigError, check_count
 from lit_mm.runtime.cache import is_writable
 from lit_mm.runtime.console import show
@@ -32,10 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COUNT",
         help="how many of an entry's worst samples get a prediction; default: %(default)s",
     )
-    parser.add_argument(
-        "--base", action="append", default=[], metavar="FOLDER", help="where the checkpoint's base model is now"
-    )
-    parser.add_argument("--trust", action="store_true", help="import classes of your own that the checkpoint names")
+    add_loading_flags(parser)
     return parser
 
 
@@ -53,10 +50,9 @@ def _check_writable(path: Path, flag: str, start: bytes) -> None:
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
     check_count("--generate", arguments.generate, least=0)
-    from lit_mm.tools.review.gathering import review_run
     from lit_mm.tools.review.json_file import write_json
-    from lit_mm.tools.review.opening import open_run
     from lit_mm.tools.review.page import write_page
+    from lit_mm.tools.review.runs import open_run, review_run
     from lit_mm.training.run.pasteable import short_path
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)

@@ -21,7 +21,7 @@ def main() -> None:
         raise ConfigError(f"name the model before the overrides, as in: lit-mm verify OWNER/NAME {name}")
     chosen = ["model=tiny"] if name == "tiny" else ["model=hf", f"model.name={json.dumps(name, ensure_ascii=False)}"]
     settings = compose(["data=custom", *chosen, *arguments.overrides], arguments.config_dir)
-    from lit_mm.tools.verify.command import verify_settings
+    from lit_mm.tools.verify.verify import verify_settings
 
     if verify_settings(settings, settings["model"].get("name", name), arguments.weights).faults:
         raise SystemExit(1)

@@ -8,14 +8,14 @@ from lit_mm.runtime.cache import cache_folder, lock_for
 
 
 def demo_folder() -> Path:
-    """Named after the code that draws it, so that another release never finds stale scenes."""
+    """The folder of the demo's files. Its name is a hash of the code that draws them, so they are never stale."""
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     folder = cache_folder("demo") / blake2b(code, digest_size=4).hexdigest()
     if folder.is_dir():
         return folder
     with lock_for(folder):
         if not folder.is_dir():
-            from lit_mm.demo.files import write_demo
+            from lit_mm.demo.scenes import write_demo
 
             draft = folder.with_suffix(".partial")
             shutil.rmtree(draft, ignore_errors=True)

@@ -1,16 +1,20 @@
-"""The batches that a run would train on, as a page. No model weights are loaded."""
+"""`lit-mm preview`: the batches that a run would train on, as one HTML page. No model weights are loaded."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from lit_mm.batches.cards import Card
-from lit_mm.fewshot.audit import audit
+from lit_mm.fewshot.audit import HEADER, Audit, audit
 from lit_mm.models.recipes import recipe_of
 from lit_mm.results import Skipped
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
-from lit_mm.tools.preview_page import render_page
+from lit_mm.tools.templates import fill
 from lit_mm.training.config.full_settings import full_settings
 from lit_mm.training.config.settings import Settings
 from lit_mm.training.run.process import prepared_data
@@ -18,7 +22,7 @@ from lit_mm.training.run.trainer import process_count
 
 
 def write_preview(settings: Settings, out: Path, first: int = 0, count: int | None = None) -> None:
-    """`count` optimizer steps from step `first`. Default: about 48 samples."""
+    """Write the page of `count` optimizer steps from step `first`. Default: about 48 samples."""
     settings = full_settings(settings)
     # One rank with the whole global batch gets the very rows that the run's ranks share among them.
     rows = settings["data"]["batch_size"] * process_count(settings) * settings["trainer"]["accumulate_grad_batches"]
@@ -35,3 +39,37 @@ def write_preview(settings: Settings, out: Path, first: int = 0, count: int | No
         skipped += batch.skipped
     write_text(out, render_page(cards, skipped, audit(data.fewshot) if data.fewshot else None))
     show(f"Wrote {out}, with {len(cards)} samples.")
+
+
+def _entry_rows(cards: Sequence[Card]) -> list[dict[str, Any]]:
+    """For each entry, its shares of the samples and supervised tokens, and a histogram of its lengths."""
+    longest, supervised = max(card.tokens for card in cards), sum(card.supervised for card in cards)
+    rows = []
+    for name in sorted({card.entry for card in cards}):
+        own = [card for card in cards if card.entry == name]
+        counts, edges = np.histogram([card.tokens for card in own], 16, (0, max(longest, 16)))
+        starts = edges[:-1].round().astype(int)
+        rows.append(
+            {
+                "name": name,
+                "task": own[0].task,
+                "samples": len(own) / len(cards),
+                "supervised": sum(card.supervised for card in own) / (supervised or 1),
+                "truncated": sum(card.truncated for card in own) / len(own),
+                "bars": list(zip(counts, counts / counts.max(), starts, strict=True)),
+            }
+        )
+    return rows
+
+
+def render_page(cards: Sequence[Card], skipped: Sequence[Skipped], audit: Audit | None) -> str:
+    padding = sum(card.padding for card in cards) / (sum(card.tokens + card.padding for card in cards) or 1)
+    return fill(
+        "preview.html",
+        cards=cards,
+        entries=_entry_rows(cards),
+        padding=padding,
+        skipped=skipped,
+        audit=audit,
+        audit_header=HEADER,
+    )

@@ -6,7 +6,7 @@ import pytest
 import torch
 import yaml
 
-from lit_mm.tools.sweeps import t_quantile
+from lit_mm.tools.report import t_quantile
 from tests.support import coco, command, on_ranks, python, refusal, train, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has only")

@@ -149,7 +149,7 @@ def test_rows_are_labelled_by_the_shortest_end_of_the_path_that_tells_them_apart
         ("train.e.path=x/b.json", "1"),
         ("train.e.path=y/b.json", "1"),
     ]
-    assert labels(tmp_path / "released", configs)[0] == ("train.e.path=/d/a.json", "2")
+    assert labels(tmp_path / "released", configs)[0] == ("train.e.path=a.json", "2")
 
 
 def test_jobs_that_differ_only_in_val_entries_are_not_seeds(tmp_path):

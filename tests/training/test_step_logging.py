@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from lit_mm import Pipeline
 from lit_mm.tools.review.curves import curves
-from lit_mm.tools.review.replay import replay
+from lit_mm.tools.review.spikes import replay
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedPlace, LoggedScores, LoggedStep
 from tests.support import captions, chat, jsonl, on_ranks, picture, train, write_json

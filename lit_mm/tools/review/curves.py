@@ -20,7 +20,7 @@ Points = dict[int, tuple[float, float]]
 """By step: a value, and its weight in a mean over steps."""
 
 
-def step_losses(step: LoggedStep) -> dict[str, tuple[float, int]]:
+def _step_losses(step: LoggedStep) -> dict[str, tuple[float, int]]:
     """The mean loss per term and the terms: of the whole step as `train/loss`, and of each of its entries."""
     sums: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, int] = defaultdict(int)
@@ -33,19 +33,26 @@ def step_losses(step: LoggedStep) -> dict[str, tuple[float, int]]:
     return {TRAIN_LOSS: (sum(sums.values()) / total, total), **of_entries} if total else {}
 
 
-def curves(run_folder: Path) -> tuple[Curve, ...]:
-    """Steps count from 1, and scores from before training are at 0. Values that are not finite are left out.
-
-    A curve of very many steps has the means of equal stretches, each at the last step of its stretch.
-    """
+def logged_points(run_folder: Path) -> defaultdict[str, Points]:
+    """The losses and validation scores in the run's step log, by their names."""
     points: defaultdict[str, Points] = defaultdict(dict)
     for record in step_log.read(run_folder):
         if isinstance(record, LoggedStep):
-            for name, point in step_losses(record).items():
+            for name, point in _step_losses(record).items():
                 points[name][record.step] = point
         elif isinstance(record, LoggedScores):
             for name, value in record.scores.items():
                 points[name][record.step] = value, 1
+    return points
+
+
+def curves(run_folder: Path) -> tuple[Curve, ...]:
+    """The curves to draw. Steps count from 1, and scores from before training are at 0.
+
+    Values that are not finite are left out. A curve of very many steps has the means of equal stretches, each at the
+    last step of its stretch.
+    """
+    points = logged_points(run_folder)
     if (first := min(points[TRAIN_LOSS], default=math.inf)) > 1:
         for step, name, value in _from_csv_logs(run_folder):
             if step < first:

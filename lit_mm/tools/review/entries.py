@@ -1,6 +1,7 @@
-"""Review one entry: score every sample, rank them, and generate answers for the worst."""
+"""Review one entry: score every sample, rank them, generate answers for the worst, and say what to beware of."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -10,23 +11,21 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from lit_mm.batches.conversation import ConversationProducer
-from lit_mm.batches.pairs.producer import PairProducer
-from lit_mm.errors import BadSample, ConfigError
+from lit_mm.errors import BadSample
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Skipped
+from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.ocr import Reading
-from lit_mm.tools.review.caveats import caveats
-from lit_mm.tools.review.conversations import Conversations
-from lit_mm.tools.review.judge import Judge, Place
-from lit_mm.tools.review.pairs import Pairs
+from lit_mm.tasks.referring import Reg
+from lit_mm.tools.review.judges import Judge, Place, judge_for
 from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
 from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.scoring import Outcome
 
 T = TypeVar("T")
+_TOP = 100
+_TIMES_ITS_SHARE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ def review_entry(
     dataset = pipeline.entry(name, stage).dataset
     evaluation = Evaluation(pipeline.validating_on(name), "val") if stage == "train" else Evaluation(pipeline, stage)
     entry = evaluation.pipeline.entry(name, evaluation.stage)
-    judge = _judge_for(entry, every_label=stage == "train")
+    judge = judge_for(entry, every_label=stage == "train")
     size = pipeline.options.eval_rows
     skipped: list[Skipped] = []
     ranked = sorted(_scored(judge, model, dataset, size, skipped), key=lambda item: -item.sample.badness)
@@ -73,15 +72,6 @@ def excluded_keys(dataset: Dataset) -> tuple[str, ...]:
 def exclude_setting(dataset: Dataset) -> str:
     """Only train entries take `holdout`, so a val entry with that key was made from one."""
     return f"data.{'train' if dataset.config.holdout else dataset.stage}.{dataset.name}.exclude"
-
-
-def _judge_for(entry: OpenEntry, every_label: bool) -> Judge[Any, Any]:
-    if isinstance(entry.producer, PairProducer):
-        return Pairs(entry, every_label)
-    if isinstance(entry.producer, ConversationProducer):
-        return Conversations(entry, every_label)
-    kind = entry.producer.setup.traits.batch_kind
-    raise ConfigError(f"{entry.dataset.name}: {kind} batches have no answers to review.")
 
 
 def _scored(
@@ -148,3 +138,28 @@ def _in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
 def _with_progress(items: Sequence[T], what: str) -> Iterable[T]:
     """A bar, on a terminal only."""
     return track(items, what, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+
+def caveats(entry: ReviewedEntry, task: object) -> Iterator[str]:
+    """What the reader must know before trusting the ranking of a train entry's boxes."""
+    boxes = [box for sample in entry.samples for box in sample.true_boxes if box.suspicion is not None]
+    if boxes and isinstance(task, Reg | FewshotClassification):
+        yield (
+            f"{entry.label}: {entry.task} has the box in its question, so this ranking finds wrong names and misses "
+            "most misplaced boxes. For those, train and review an entry whose task is detection or rec."
+        )
+    everywhere = Counter(box.category for box in boxes)
+    at_the_top = Counter(box.category for box in sorted(boxes, key=lambda box: -(box.suspicion or 0.0))[:_TOP])
+    crowding = [
+        name
+        for name, count in at_the_top.most_common()
+        if count / _TOP >= _TIMES_ITS_SHARE * everywhere[name] / len(boxes)
+    ]
+    if (count := sum(at_the_top[name] for name in crowding)) > _TOP / 2:
+        share = sum(everywhere[name] for name in crowding) / len(boxes)
+        names = ", ".join(crowding[:5]) + (", …" if crowding[5:] else "")
+        yield (
+            f"{entry.label}: {count} of the {_TOP} most suspect boxes are of categories that have only {share:.0%} of "
+            f"all boxes ({names}). The model may doubt them just because they are rare. To compare like with like, "
+            "set Rank to single boxes on the page and choose a category."
+        )

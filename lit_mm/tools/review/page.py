@@ -6,18 +6,28 @@ tokens and boxes), then pictures, which get all that the others leave.
 
 import base64
 import hashlib
+import io
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
+from lit_mm.batches.cards import LONGEST_SIDE, Figure
+from lit_mm.errors import LitMMError
 from lit_mm.runtime.cache import write_text
+from lit_mm.samples import ImageRef, Size
+from lit_mm.sources.headers import sized
 from lit_mm.tools.review import page_data
-from lit_mm.tools.review.page_data import BoxRanks, Json, as_json, number
-from lit_mm.tools.review.page_pictures import Pictures
+from lit_mm.tools.review.page_data import BoxRanks, Json, a_few, as_json, number
 from lit_mm.tools.review.records import Review, ReviewedEntry, ReviewedSample, Spike
 from lit_mm.tools.templates import fill
+from lit_mm.vision.decoding import decode
 
 _PAGE_BYTES = 19_500_000
 """Leaves room for the scripts, and for the lists that say which sample has which picture."""
@@ -33,12 +43,40 @@ _FINE_PICTURES = 30
 """So many of the very worst get three shares."""
 _MOST_PICTURES = 1000
 """More would only make the page slow to write."""
+_GOOD_QUALITY, _LEAST_QUALITY = 70, 15
+_FINE_QUALITY = 95
+"""For tiny images, which the page magnifies together with their flaws."""
+_LEAST_SIDE = 224
 
 
 class _Place(NamedTuple):
     rank: int
     entry: int
     sample: ReviewedSample
+
+
+class Pictures:
+    """Collects pictures until they fill `room` bytes. An image that several samples show is held once."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.held: list[Json] = []
+        self._numbers: dict[ImageRef | str, int] = {}
+
+    def add(self, images: Sequence[ImageRef | Figure], share: int) -> list[int] | None:
+        """Their places in `held`, or None if there is no room. Together they get about `share` bytes."""
+        numbers = []
+        for image in (taken := a_few(images)):
+            identity = image.source if isinstance(image, Figure) else image
+            if identity not in self._numbers:
+                picture = _picture(image, share // len(taken))
+                if (size := len(as_json(picture).encode()) + 1) > self.room:
+                    return None
+                self.room -= size
+                self._numbers[identity] = len(self.held)
+                self.held.append(picture)
+            numbers.append(self._numbers[identity])
+        return numbers
 
 
 def write_page(review: Review, path: Path) -> None:
@@ -62,7 +100,7 @@ def write_page(review: Review, path: Path) -> None:
     data["picturesOfRows"] = _add_pictures(places[:detailed], pictures)
     data["identity"] = hashlib.sha256(text).hexdigest()[:16]
     parts = {"data": as_json(data), "details": details, "pictures": as_json(pictures.held)}
-    write_text(path, fill("review/web/page.html", review=review, **parts))
+    write_text(path, fill("review/page.html", review=review, **parts))
 
 
 def _worst_first(entries: Sequence[ReviewedEntry]) -> list[_Place]:
@@ -139,3 +177,61 @@ def _spikes(spikes: Sequence[Spike], pictures: Pictures) -> list[Json]:
         | {"samples": named}
         for one, named in zip(spikes, by_spike, strict=True)
     ]
+
+
+@dataclass(frozen=True)
+class _Upright:
+    image: Image.Image
+    size: Size
+    """Of the original, to which the coordinates of boxes refer."""
+
+
+def _picture(image: ImageRef | Figure, share: int) -> Json:
+    try:
+        upright = _from_figure(image) if isinstance(image, Figure) else _from_file(image)
+    except (LitMMError, OSError) as error:
+        return {"problem": str(error)}
+    encoded = _encoded(upright.image, share * 3 // 4)  # Base64 writes three bytes as four.
+    return {
+        "source": "data:image/webp;base64," + base64.b64encode(encoded).decode(),
+        "size": upright.size,
+        "name": "" if isinstance(image, Figure) else image.name,
+    }
+
+
+def _from_figure(figure: Figure) -> _Upright:
+    return _Upright(Image.open(io.BytesIO(base64.b64decode(figure.source.partition(",")[2]))), figure.size)
+
+
+def _from_file(image: ImageRef) -> _Upright:
+    if image.frame is None:
+        image = sized(image)
+    pixels, to_upright = decode(image, 1.0 if image.frame else LONGEST_SIDE / max(image.size))
+    turn = to_upright[:2, :2]
+    if turn[0, 0] == 0:
+        pixels = pixels.swapaxes(0, 1)
+    across, down = np.sign(turn.sum(axis=1)).astype(int)
+    upright = Image.fromarray(np.ascontiguousarray(pixels[::down, ::across]))
+    size = upright.size if image.frame else image.size
+    upright.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    return _Upright(upright, size)
+
+
+def _encoded(image: Image.Image, most_bytes: int) -> bytes:
+    """Quality gives way before size, as small print survives coarse compression better than shrinking."""
+    best = _FINE_QUALITY if max(image.size) <= _LEAST_SIDE else _GOOD_QUALITY
+    if len(encoded := _webp(image, best)) <= most_bytes:
+        return encoded
+    quality = max(_LEAST_QUALITY, round(best * (most_bytes / len(encoded)) ** 2))
+    encoded, side = _webp(image, quality), max(image.size)
+    while len(encoded) > most_bytes and side > _LEAST_SIDE:
+        side = max(_LEAST_SIDE, int(0.95 * side * math.sqrt(most_bytes / len(encoded))))
+        smaller = image.copy()
+        smaller.thumbnail((side, side), Image.Resampling.LANCZOS)
+        encoded = _webp(smaller, quality)
+    return encoded
+
+
+def _webp(image: Image.Image, quality: int) -> bytes:
+    image.save(saved := io.BytesIO(), "WEBP", quality=quality, method=2)
+    return saved.getvalue()

@@ -1,4 +1,4 @@
-"""The records of a review as the JSON that the page's scripts read. web/records.js names the same fields."""
+"""The records of a review as the JSON that the page's scripts read. records.js names the same fields."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from lit_mm.batches.cards import Card
 from lit_mm.samples import Polygon, corners
-from lit_mm.tools.review.records import Curve, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox
+from lit_mm.tools.review.records import Curve, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox, worst_if_nan
 from lit_mm.tools.templates import encodable
 
 Json = dict[str, object]
@@ -18,7 +18,6 @@ BoxRanks = dict[tuple[int, int], int]
 """From a sample's rank and a true box's place in it, to the box's rank by suspicion in its entry. All count from 0."""
 _MOST_CHARACTERS = 20_000
 _MOST_TOKENS = 5000
-_MOST_POINTS = 2000
 _MOST_SKIPPED = 200
 _MOST_IMAGES = 8
 _Image = TypeVar("_Image")
@@ -83,7 +82,7 @@ def sample_row(entry_number: int, sample: ReviewedSample, names: Sequence[str]) 
 
 def ranked_boxes(entry: ReviewedEntry) -> BoxRanks:
     suspicions = {
-        (rank, place): math.inf if math.isnan(box.suspicion) else box.suspicion
+        (rank, place): worst_if_nan(box.suspicion)
         for rank, sample in enumerate(entry.samples)
         for place, box in enumerate(sample.true_boxes)
         if box.suspicion is not None
@@ -157,19 +156,4 @@ def card_data(card: Card) -> Json:
 
 
 def curve_data(curve: Curve) -> Json:
-    kept = _telling_points(curve.values)
-    steps, values = [curve.steps[point] for point in kept], [number(curve.values[point]) for point in kept]
-    return {"name": curve.name, "steps": steps, "values": values}
-
-
-def _telling_points(values: Sequence[float]) -> list[int]:
-    """Of a long curve, the ends and each stretch's lowest, highest and first NaN, so that no spike is lost."""
-    if len(values) <= _MOST_POINTS:
-        return list(range(len(values)))
-    kept, length = {0, len(values) - 1}, math.ceil(2 * len(values) / _MOST_POINTS)
-    for start in range(0, len(values), length):
-        stretch = range(start, min(start + length, len(values)))
-        if finite := [point for point in stretch if math.isfinite(values[point])]:
-            kept |= {min(finite, key=values.__getitem__), max(finite, key=values.__getitem__)}
-        kept.update([point for point in stretch if not math.isfinite(values[point])][:1])
-    return sorted(kept)
+    return {"name": curve.name, "steps": curve.steps, "values": list(map(number, curve.values))}

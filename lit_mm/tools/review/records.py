@@ -1,11 +1,17 @@
 """All that the review of a run shows. Coordinates are pixels of a sample's first image, upright."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lit_mm.batches.cards import Card
 from lit_mm.results import Skipped
 from lit_mm.samples import Box, ImageRef, Polygon
+
+
+def worst_if_nan(value: float) -> float:
+    """A loss or a suspicion as a key to sort by. NaN cannot be ordered, so it counts as infinity."""
+    return math.inf if math.isnan(value) else value
 
 
 @dataclass(frozen=True, slots=True)

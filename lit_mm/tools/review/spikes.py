@@ -1,10 +1,11 @@
-"""The steps whose loss stands far above that of the steps before, and the samples behind them."""
+"""The steps whose loss stands far above that of the steps before, and their samples, made again as the run saw them."""
 
 import math
 from bisect import bisect
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,11 @@ from numpy.typing import NDArray
 from lit_mm.batches.cards import Card
 from lit_mm.errors import DataError, warn
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.tools.review.curves import TRAIN_LOSS, step_losses
-from lit_mm.tools.review.records import Spike, SpikeSample
-from lit_mm.tools.review.replay import replay
+from lit_mm.pipeline.progress import Progress, identity_of
+from lit_mm.pipeline.worker_batches import TrainingBatches, TrainingStream
+from lit_mm.stream.lanes import Topology
+from lit_mm.tools.review.curves import TRAIN_LOSS, logged_points
+from lit_mm.tools.review.records import Spike, SpikeSample, worst_if_nan
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedPlace, LoggedStep
 
@@ -29,6 +32,7 @@ _NOISE_STEPS, _NOISE_QUANTILE = 50, 0.9
 _TIMES_THE_NOISE, _LEAST_SHARE, _LEAST_RISE = 4.0, 0.2, 0.1
 """A spike rises above the usual loss by all three: a multiple of the noise, a share of that loss, and an amount."""
 _MOST_SPIKES, _REPLAYED_SPIKES, _REPLAYED_SAMPLES = 50, 10, 8
+_REMEMBERED_PLANS_PER_ROW = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +42,7 @@ class Rise:
 
     @property
     def height(self) -> float:
-        return _badness(self.loss) - self.usual
-
-
-def _badness(loss: float) -> float:
-    return math.inf if math.isnan(loss) else loss
+        return worst_if_nan(self.loss) - self.usual
 
 
 def rises(losses: Mapping[int, float]) -> dict[int, Rise]:
@@ -94,11 +94,11 @@ def spikes(run_folder: Path, pipeline: Pipeline, note: Callable[[str], None] = w
     `pipeline` has the run's train entries and options. It is left where it is in its stream. `note` gets a sentence
     for what cannot be shown.
     """
-    series: defaultdict[str, dict[int, float]] = defaultdict(dict)
-    for record in step_log.read(run_folder):
-        if isinstance(record, LoggedStep):
-            for name, (loss, _) in step_losses(record).items():
-                series[name][record.step] = loss
+    series = {
+        name: {step: loss for step, (loss, _) in points.items()}
+        for name, points in logged_points(run_folder).items()
+        if name.startswith("train/")
+    }
     rising = spiking_steps(series)
     highest = sorted(rising, key=lambda step: -rising[step].height)[:_MOST_SPIKES]
     if len(rising) > len(highest):
@@ -122,7 +122,7 @@ def spikes(run_folder: Path, pipeline: Pipeline, note: Callable[[str], None] = w
 
 def _worst_first(step: LoggedStep) -> list[int]:
     """Places among the step's keys."""
-    return sorted(range(len(step.losses)), key=lambda at: -_badness(step.losses[at]))
+    return sorted(range(len(step.losses)), key=lambda at: -worst_if_nan(step.losses[at]))
 
 
 def _cards(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep) -> dict[int, Card]:
@@ -137,3 +137,41 @@ def _spike(step: LoggedStep, rise: Rise, cards: Mapping[int, Card]) -> Spike:
     keys = step.keys
     samples = (SpikeSample(keys[at], step.losses[at], step.terms[at], cards.get(at)) for at in _worst_first(step))
     return Spike(step.step, rise.loss, rise.usual, tuple(samples))
+
+
+def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Collection[int]) -> dict[int, list[Card]]:
+    """A card for each sample of some of the step's rows, by row. `place` is the latest before the step.
+
+    Raises:
+        DataError: The stream no longer gives the samples that were logged.
+    """
+    if not pipeline.entries["train"]:
+        raise DataError("there is no train entry.")
+    stream, progress = TrainingStream.of(pipeline.entries["train"], pipeline.options), Progress.from_state(place.state)
+    then, now = progress.identity, identity_of(stream)
+    if changed := next((name for name in {**then, **now} if then.get(name) != now.get(name)), None):
+        raise DataError(
+            f"the data has changed since: {changed} was {then.get(changed, 'absent')} "
+            f"and is now {now.get(changed, 'absent')}."
+        )
+    producer, cards = stream.entries[0].producer, {}
+    for row, positions in enumerate(_positions(stream, progress, step.batches)):
+        if row in rows:
+            batch = producer.collate([stream.render_row(positions, list(map(stream.plan, positions)))[0]], (), 1)
+            if batch.keys != [list(step.rows[row])]:
+                raise DataError(
+                    f"the data has changed since: in place of {', '.join(step.rows[row])} the stream now has "
+                    f"{', '.join(batch.keys[0])}. An image may have been mended, damaged or removed."
+                )
+            cards[row] = list(producer.cards(batch))
+    return cards
+
+
+def _positions(stream: TrainingStream, progress: Progress, batches: range) -> Iterator[list[int]]:
+    """Of each row. One rank with the batches of all gets the very rows that the run's ranks shared among them."""
+    topology = Topology(progress.global_batch // progress.accumulation, accumulation=progress.accumulation)
+    start = progress.batches if stream.options.packing else batches.start  # Only packed rows depend on earlier ones.
+    plan = lru_cache(maxsize=_REMEMBERED_PLANS_PER_ROW * progress.global_batch)(stream.plan)
+    planned = TrainingBatches(stream, topology, progress.steps_per_epoch, start, progress.cursors).rows(plan)
+    for batch in islice(planned, batches.start - start, batches.stop - start):
+        yield from batch.rows

@@ -16,8 +16,16 @@ from lit_mm.models.shrinking import random_model, shrunken
 from lit_mm.models.states import TOLERANCE, states_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.tools.verify.examples import EXAMPLES, FRAMES_TAKEN, ONE_IMAGE, VIDEO, Example, write_box, write_chats
-from lit_mm.tools.verify.reference import reference_inputs
+from lit_mm.tools.verify.examples import (
+    EXAMPLES,
+    FRAMES_TAKEN,
+    ONE_IMAGE,
+    VIDEO,
+    Example,
+    reference_inputs,
+    write_box,
+    write_chats,
+)
 
 _TILES_FOR_THE_MODEL = 4
 """Where the settings have no cap: enough for a grid, and few enough for a CPU."""
@@ -38,7 +46,7 @@ class Skipped(Exception):
 
 
 def require_same(gaps: Mapping[str, float], fault: str) -> str:
-    """`gaps` are by the sample's name."""
+    """Fail if one of the `gaps`, which are by the sample's name, is more than rounding. Else say how large they are."""
     worst = max(gaps, key=lambda name: gaps[name])
     if gaps[worst] > TOLERANCE:
         raise Failed(f"{worst}: {fault} by {gaps[worst]:.1%}")

@@ -9,8 +9,7 @@ from PIL import Image
 from lit_mm import Pipeline
 from lit_mm.conversation import Picture
 from lit_mm.demo.model import tiny_model
-from lit_mm.tools.review.caveats import caveats
-from lit_mm.tools.review.entries import review_entry
+from lit_mm.tools.review.entries import caveats, review_entry
 from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
 from tests.support import coco, picture, write_json
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from lit_mm.samples import ImageRef
-from lit_mm.tools.review.page_pictures import Pictures
+from lit_mm.tools.review.page import Pictures
 from tests.support import picture
 
 

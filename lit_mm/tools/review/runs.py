@@ -1,6 +1,9 @@
-"""A run's weights and data, from its folder. Only the checkpoint is needed, so the folder may have moved."""
+"""Open a run's weights and data, and gather its review: entries, curves and spikes.
 
-from collections.abc import Mapping, Sequence
+Only the checkpoint is needed, so the run's folder may have moved.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -10,14 +13,19 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lit_mm.errors import ConfigError, LitMMError
+from lit_mm.errors import ConfigError, LitMMError, unknown
 from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.tools.review.curves import curves
+from lit_mm.tools.review.entries import exclude_setting, excluded_keys, review_entry
+from lit_mm.tools.review.records import Review
+from lit_mm.tools.review.spikes import spikes
 from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint
 from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.run import unfinished
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class OpenRun:
     pipeline: Pipeline
 
 
-def locate(run: Path) -> tuple[Path, Path]:
+def _locate(run: Path) -> tuple[Path, Path]:
     """The run's folder and the checkpoint to review: `run` itself if it is one, else the best, else the last."""
     run = run.expanduser().resolve()
     if run.is_file():
@@ -49,7 +57,7 @@ def locate(run: Path) -> tuple[Path, Path]:
 
 def open_run(run: Path, overrides: Sequence[str] = (), trust: bool = False, base: Sequence[str] = ()) -> OpenRun:
     """`overrides` change the stored data settings, as `data.train.cells.path=FOLDER` does for a moved dataset."""
-    folder, path = locate(run)
+    folder, path = _locate(run)
     checkpoint = read_checkpoint(path)
     data = _overridden({**checkpoint["lit_mm"]["data"], "predict": {}}, overrides)
     for name in (name for key, value in data.items() for name in foreign_classes(key, value)):
@@ -91,3 +99,49 @@ def _merged(stored: Any, given: Any) -> Any:
     if not (isinstance(stored, dict) and isinstance(given, dict)):
         return given
     return stored | {key: _merged(stored.get(key), value) for key, value in given.items()}
+
+
+def review_run(run: OpenRun, label: str | None, most_generated: int) -> Review:
+    """Of the entry `STAGE.NAME`, or without a `label` of all val and test entries."""
+    entries, notes = [], []
+    for stage, name in _chosen(run, label):
+        entry, own_notes = review_entry(run.model, run.pipeline, stage, name, most_generated)
+        entries.append(entry)
+        notes += own_notes
+    found_spikes = spikes(run.folder, run.pipeline, note=notes.append)
+    trained_on = run.pipeline.datasets["train"].values()
+    return Review(
+        run=run.folder.name,
+        checkpoint=run.checkpoint.relative_to(run.folder).as_posix(),
+        step=run.step,
+        entries=tuple(entries),
+        curves=curves(run.folder),
+        spikes=found_spikes,
+        notes=(*_notes(run, label), *notes),
+        exclusions={exclude_setting(dataset): excluded_keys(dataset) for dataset in trained_on},
+    )
+
+
+def _chosen(run: OpenRun, label: str | None) -> list[tuple[str, str]]:
+    known = {f"{stage}.{name}": (stage, name) for stage, named in run.pipeline.entries.items() for name in named}
+    if label is None:
+        return [(stage, name) for stage, name in known.values() if stage != "train"]
+    if label.startswith("predict."):
+        raise ConfigError(
+            f"{label}: a predict entry has no truth to review. Its answers are in the run's predictions/."
+        )
+    if label not in known:
+        raise unknown("entry", label, known)
+    return [known[label]]
+
+
+def _notes(run: OpenRun, label: str | None) -> Iterator[str]:
+    if (run.folder / unfinished.FILE).exists():
+        yield f"The run has not ended. These are its weights at step {run.step:,}."
+    if label is not None:
+        return
+    if not run.pipeline.names("val") and not run.pipeline.names("test"):
+        yield "The run has no val or test entry, so no samples are ranked."
+    if names := run.pipeline.names("train"):
+        others = f" The other train entries are {', '.join(names[1:])}." if names[1:] else ""
+        yield f"To look for wrong labels, review a train entry: add --entry train.{names[0]}.{others}"

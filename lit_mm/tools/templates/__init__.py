@@ -1,4 +1,4 @@
-"""Fill the HTML templates that lie in the package."""
+"""The HTML, styles and scripts of the preview and review pages, and the function that fills them in."""
 
 from pathlib import Path
 

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from lit_mm.families.registry import family_of
-from lit_mm.tools.review.suspicion import suspicion_of
-from lit_mm.tools.review.tokens import ScoredRow, Speller
+from lit_mm.tools.review.suspicion import ScoredRow, Speller, suspicion_of
 
 
 def spelt(family, ids):

@@ -1,22 +1,19 @@
 """Whether samples that share a row stay apart in the model. Packing is on only where that has been shown."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
 from lit_mm.batches.batch import Collator, Encoded, stand_in
 from lit_mm.batches.probes import mixed_probes
-from lit_mm.errors import ConfigError, StorageError, brief, warn
+from lit_mm.errors import ConfigError, brief, warn
 from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.spec import ModelSpec
 from lit_mm.models.recipes import fit_vocabulary
 from lit_mm.models.shrinking import random_model, shrunken
 from lit_mm.models.states import TOLERANCE, gap, states_of
-from lit_mm.runtime.cache import cache_folder, mark_used, write_text
-from lit_mm.runtime.seeding import stable_hash
+from lit_mm.runtime.cache import Store, cache_key
 
 _VERSION = 1
 """Of a remembered result. It also goes up when the check or a family's packed inputs change."""
@@ -78,15 +75,8 @@ class _CannotTell(Exception):
 def _remembered_fault(chat_format: ChatFormat, template: str | None) -> str:
     family = chat_format.family
     kind = f"{type(family).__module__}.{type(family).__qualname__}"
-    key = stable_hash(_VERSION, kind, family.config.to_json_string(use_diff=False), version("transformers"))
-    path = cache_folder("packing") / f"{key:016x}.json"
-    mark_used(path)
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads(path.read_text(encoding="utf-8"))["fault"])
-    fault = _fault(chat_format, template)
-    with suppress(StorageError):  # A cache that is read-only costs the check again, and not the run.
-        write_text(path, json.dumps({"version": _VERSION, "fault": fault}))
-    return fault
+    key = cache_key(_VERSION, kind, family.config.to_json_string(use_diff=False), version("transformers"))
+    return Store("packing").get(key, lambda: _fault(chat_format, template).encode()).decode()
 
 
 def _fault(chat_format: ChatFormat, template: str | None) -> str:

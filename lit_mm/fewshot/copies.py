@@ -7,16 +7,18 @@ import time
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from lit_mm.errors import BadSample
 from lit_mm.fewshot.hamming import Hashes, close_pairs
 from lit_mm.fewshot.likeness import HASH_BYTES, TURNS, VERSION, hashes_of, is_same_picture
-from lit_mm.fewshot.memo import remembered
 from lit_mm.fewshot.pools import Pool
+from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
@@ -25,6 +27,8 @@ ADVICE = "Take one image of each pair out of its dataset, or the scores may flat
 _BLANK, _UNREADABLE = b"blank", b"unreadable"
 """What is remembered in place of a hash."""
 _SAME, _OTHER = b"same", b"other"
+_CACHE_BYTES = 1 << 30
+_SCHEMA = pa.schema({"key": pa.uint64(), "value": pa.binary()})
 _THREADS = min(os.cpu_count() or 1, 8)
 
 
@@ -65,6 +69,26 @@ class _Hashed(NamedTuple):
     """Those of each image's turns follow one another."""
     blank: int
     unreadable: int
+
+
+@contextmanager
+def remembered(*name: str | int) -> Iterator[dict[int, bytes]]:
+    """Yield the results that the cache holds under this name. What the block adds is kept even if it is interrupted."""
+    store, key = Store("copies", _CACHE_BYTES), cache_key(*name)
+
+    def read() -> dict[int, bytes]:
+        table = pa.ipc.read_record_batch(content, _SCHEMA) if (content := store.read(key)) else _SCHEMA.empty_table()
+        return dict(zip(table["key"].to_pylist(), table["value"].to_pylist(), strict=True))
+
+    known = read()
+    before = len(known)
+    try:
+        yield known
+    finally:
+        if len(known) > before:
+            merged = read() | known  # Another job may have added to it meanwhile.
+            table = pa.record_batch([list(merged), list(merged.values())], schema=_SCHEMA)
+            store.keep(key, table.serialize().to_pybytes())
 
 
 def _images(pool: Pool) -> Iterator[tuple[ImageRef, int]]:

@@ -5,22 +5,17 @@ those questions and a hash of the answers. Asking them again costs a listing per
 """
 
 import json
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from lit_mm.runtime.cache import cache_folder, remove_drafts, trim_cache, write_text
+from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.sources.storage.local import SEPARATOR, answers_within, names_in
 from lit_mm.sources.storage.witness import Witness
-
-VERSION = 1
-_MOST_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -35,47 +30,31 @@ class Outcome:
 
 
 class Memo:
-    """Its file is named for the settings alone, so a change of the data or the code replaces it."""
+    """What was found for one source with its settings. A change of the data replaces it."""
 
     def __init__(self, settings: object) -> None:
-        name = blake2b(ascii(settings).encode(), digest_size=16).hexdigest()
-        self.file = cache_folder("setups") / f"{name}.json"
+        self._store, self._key = Store("setups"), cache_key(settings, _code())
 
     def recall(self) -> Outcome | None:
-        """None if there is no memo, if it is damaged, or if anything that it depends on has changed."""
-        try:
-            stored = json.loads(self.file.read_bytes())
-            if (stored["version"], stored["code"]) != (VERSION, _code()):
-                return None
-            outcome = Outcome(stored["path"], stored["format"], stored["index"], stored["warnings"])
-            answers = (answers_within(folder, question, names) for folder, question, names in stored["questions"])
-            if _seal(outcome, answers) != stored["seal"]:
-                return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        """None if there is no memo, or if anything that it depends on has changed."""
+        if (content := self._store.read(self._key)) is None:
             return None
-        with suppress(OSError):
-            os.utime(self.file)
-        return outcome
+        stored = json.loads(content)
+        answers = (answers_within(folder, question, names) for folder, question, names in stored["questions"])
+        return Outcome(**stored["outcome"]) if _seal(answers) == stored["seal"] else None
 
     def keep(self, outcome: Outcome, witness: Witness) -> None:
-        """A cache that is full or read-only costs the memo, not the run."""
         answers = _by_folder(_without_implied(witness.answers))
         stored = {
-            "version": VERSION,
-            "code": _code(),
-            **asdict(outcome),
-            "seal": _seal(outcome, (known.values() for known in answers.values())),
+            "outcome": asdict(outcome),
+            "seal": _seal(known.values() for known in answers.values()),
             "questions": [(folder, question, list(known)) for (folder, question), known in answers.items()],
         }
-        with suppress(OSError):
-            remove_drafts(self.file)  # A rank that writes the same memo just now loses nothing by that.
-            write_text(self.file, text := json.dumps(stored))
-            trim_cache(self.file.parent, len(text), _MOST_BYTES)
+        self._store.keep(self._key, json.dumps(stored).encode())
 
 
-def _seal(outcome: Outcome, answers: Iterable[Iterable[str]]) -> str:
-    """It covers the outcome too, so that damage there shows."""
-    digest = blake2b(ascii(outcome).encode(), digest_size=16)
+def _seal(answers: Iterable[Iterable[str]]) -> str:
+    digest = blake2b(digest_size=16)
     for group in answers:
         # Two separators, as an answer may hold single ones.
         digest.update((2 * SEPARATOR).join([*group, "."]).encode("utf-8", "backslashreplace"))

@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -98,12 +97,6 @@ def _old_rows(file: Path) -> About | None:
     return About("the samples that suit a task", "of another version") if ours else None
 
 
-def _setup(file: Path) -> About:
-    memo = _json(file)
-    index = file.parent.parent / "index" / memo["index"]
-    return About(f"what was detected in {memo['path']}", "" if index.exists() else "its index is gone", [str(index)])
-
-
 def _hub_links(folder: Path) -> About | None:
     """The files themselves belong to the Hub's client."""
     inside = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
@@ -138,25 +131,6 @@ def _datasets_copy(file: Path) -> About | None:
     return About(f"a copy of the `datasets` object {file.stem}") if _has_lock(file) else None
 
 
-def _starts_with_its_checksum(file: Path) -> bool:
-    """Other tools also name files by 32 hex digits, as we do the copies of remote ones."""
-    with open(file, "rb") as opened:
-        checksum, digest = opened.read(8), blake2b(digest_size=8)
-        while block := opened.read(1 << 20):
-            digest.update(block)
-    return digest.digest() == checksum
-
-
-def _copies(file: Path) -> About | None:
-    with pa.OSFile(str(file)) as opened:
-        ours = pa.ipc.open_file(opened).schema.names == ["key", "value"]
-    return About("hashes for the search for near copies") if ours else None
-
-
-def _packing(file: Path) -> About | None:
-    return About("whether a model's packed samples stay apart") if "fault" in _json(file) else None
-
-
 def _hold(file: Path) -> About | None:
     return About("marks of running jobs", "" if holds.is_alive(file) else "its job has ended")
 
@@ -165,15 +139,20 @@ def _sized(what: str, fits: Callable[[int], bool] = lambda size: True) -> Callab
     return lambda file: About(what) if fits(file.stat().st_size) else None
 
 
-def _is_rgb(size: int) -> bool:
-    return size % 3 == 0
-
-
 def _plain(name: str, suffix: str = "") -> str:
     return rf"\.?({name}){suffix}(?:\.\d+\.partial)?"
 
 
 _HEX = "[0-9a-f]"
+_STORES = {
+    "setups": "what was detected in datasets",
+    "remote": "images from object stores",
+    "crops": "reference crops",
+    "features": "vision features",
+    "copies": "hashes for the search for near copies",
+    "hashes": "the SHA-256 of models' files",
+    "packing": "whether a model's packed samples stay apart",
+}
 KINDS = (
     Kind("demo", rf"({_HEX}{{8}})(?:\.lock|\.partial)?", "", _demo, has_folders=True),
     Kind("hub", rf"({_HEX}{{16}}-{_HEX}{{12}})(?:\.partial)?", "", _hub_links, has_folders=True),
@@ -181,17 +160,8 @@ KINDS = (
     Kind("datasets", _plain(f"{_HEX}{{16,}}", r"\.parquet(?:\.lock)?"), ".parquet", _datasets_copy),
     Kind("index", notes.FILE_NAME, ".arrow", _index),
     Kind("index", _plain(f"{_HEX}{{32}}", r"\.npy"), ".npy", _old_rows),
-    Kind("setups", _plain(f"{_HEX}{{16,}}", r"\.json"), ".json", _setup),
-    Kind(
-        "remote", f"({_HEX}{{32}})", "", lambda _: About("images from object stores", proof=_starts_with_its_checksum)
-    ),
-    Kind("crops", rf"({_HEX}{{16}})(?:\.\d+)?", "", _sized("reference crops", _is_rgb), reading_marks_use=True),
-    Kind("features", _plain(rf"{_HEX}{{16,}}\.v\d+"), "", _sized("vision features")),
-    Kind("copies", _plain(f"{_HEX}{{16}}", r"\.arrow"), ".arrow", _copies),
-    Kind("hashes", _plain(f"{_HEX}{{64}}"), "", _sized("the SHA-256 of models' files", lambda size: size == 64)),
-    Kind("packing", _plain(f"{_HEX}{{16}}", r"\.json"), ".json", _packing),
-    Kind("feature_locks", f"({_HEX}{{2}})", "", _sized("empty lock files", lambda size: not size)),
-    Kind("locks", rf"({_HEX}{{8,16}})\.lock", ".lock", _sized("empty lock files", lambda size: not size)),
+    *(Kind(folder, _plain(rf"{_HEX}+\.v\d+"), "", _sized(what)) for folder, what in _STORES.items()),
+    Kind("locks", rf"({_HEX}{{2,16}})\.lock", ".lock", _sized("empty lock files", lambda size: not size)),
     Kind(holds.FOLDER, rf"(\w+\.[^.]+\.{_HEX}{{16}})", "", _hold),
 )
 """An item comes after those that it needs."""

@@ -1,13 +1,11 @@
 """Reference crops on disk, shared by all workers and ranks: a crop is small, and its image may be huge."""
 
-import contextlib
-import os
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from lit_mm.runtime.cache import cache_folder, trim_cache
-from lit_mm.runtime.seeding import stable_hash
+from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.samples import Box, ImageRef
 from lit_mm.sources import storage
 from lit_mm.vision.decoding import Pixels
@@ -27,14 +25,10 @@ def cached_crop(image: ImageRef, view: View, hidden: Sequence[Box], fill: Colour
     if image.size[0] * image.size[1] < _WORTH_CACHING:
         return make()
     recipe = image.span, storage.stamp(image.path), view.matrix.tolist(), view.size, view.window, hidden, fill
-    name = f"{stable_hash(_VERSION, image.path, str(recipe)):016x}"
-    path = cache_folder("crops") / name
-    with contextlib.suppress(OSError, ValueError):
-        return np.fromfile(path, np.uint8).reshape(view.size[1], view.size[0], 3)
+    key, shape = cache_key(_VERSION, image.path, recipe), (view.size[1], view.size[0], 3)
+    crops = Store("crops", _LIMIT, checked=False)  # A checksum would take longer than the read.
+    if (stored := crops.read(key)) and len(stored) == math.prod(shape):
+        return np.frombuffer(stored, np.uint8).reshape(shape).copy()
     pixels = make()
-    with contextlib.suppress(OSError):  # A full disk costs the cache, not the run.
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(pixels.tobytes())
-        draft.replace(path)
-        trim_cache(path.parent, pixels.size, _LIMIT)
+    crops.keep(key, pixels.tobytes())
     return pixels

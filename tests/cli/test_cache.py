@@ -12,8 +12,8 @@ import pytest
 from filelock import FileLock
 
 from lit_mm import Pipeline
-from lit_mm.fewshot.memo import remembered
-from lit_mm.runtime.cache import cache_folder, holds, lock_for, trim_cache
+from lit_mm.fewshot.copies import remembered
+from lit_mm.runtime.cache import Store, cache_folder, holds, lock_for
 from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
@@ -138,7 +138,7 @@ def test_an_index_without_a_note_is_outdated_but_stays_while_a_job_maps_or_build
             command("cache", "prune")
             assert file.exists()
     command("cache", "prune")
-    assert files_in(cache) == set()
+    assert files_in(cache / "index") == set()
 
 
 def test_pruning_takes_what_is_outdated_and_with_an_age_what_was_not_used(tmp_path, cache):
@@ -179,11 +179,9 @@ def fill(folder):
     remote.read_bytes(f"file://{entry['path']}", None)
     with remembered("hashes") as known, lock_for(cache_folder("locks") / ("a" * 15)):
         known[1] = b"x"
-    (cache_folder("features") / f"{'a' * 64}.v1").write_bytes(b"x")
+    for name in ("features", "hashes", "packing"):
+        Store(name).write("a" * 64, b"x")
     (cache_folder("features") / f".{'b' * 64}.v1.77.partial").write_bytes(b"x")
-    (cache_folder("feature_locks") / "aa").touch()
-    (cache_folder("hashes") / ("a" * 64)).write_text("b" * 64)
-    write_json(cache_folder("packing") / f"{'a' * 16}.json", {"version": 1, "fault": ""})
     (demo := cache_folder("demo") / ("a" * 8) / "images").mkdir(parents=True)
     write_json(demo.with_name("captions_train.json"), {})
     write_json(cache_folder("hub") / f"{'a' * 16}.json", {"commit": "c" * 40})
@@ -221,15 +219,15 @@ def test_every_kind_is_shown_and_can_be_pruned_and_nothing_else_is_touched(tmp_p
 
 def test_the_command_knows_every_folder_that_the_package_writes_to():
     code = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "lit_mm").rglob("*.py"))
-    assert set(re.findall(r'cache_folder\("(\w+)"\)', code)) == {kind.folder for kind in KINDS} - {holds.FOLDER}
+    assert set(re.findall(r'(?:cache_folder|Store)\("(\w+)"', code)) == {kind.folder for kind in KINDS} - {holds.FOLDER}
 
 
 def test_trimming_a_bounded_folder_spares_what_is_not_ours():
     folder = cache_folder("crops")
     (folder / "photos").mkdir()
-    for name in ("a" * 16, "mine.jpg"):
+    for name in ("a" * 16 + ".v1", "mine.jpg"):
         (folder / name).write_text(json.dumps("x" * 100))
-    trim_cache(folder, 100, 10)
+    Store("crops", 10).write("b", bytes(100))
     assert sorted(file.name for file in folder.iterdir()) == ["mine.jpg", "photos"]
 
 

@@ -8,6 +8,7 @@ import signal
 import time
 import warnings
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from safetensors.torch import load
 
 from lit_mm.errors import LitMMWarning
 from lit_mm.models.feature_store import FeatureStore
+from lit_mm.runtime import cache
 
 FORK = multiprocessing.get_context("fork")
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -122,16 +124,16 @@ def test_a_write_that_fails_is_named_once_and_the_run_goes_on():
 
 @forks
 def test_a_read_only_cache_serves_what_it_has(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.chdir(tmp_path)  # Another user may not pass through the folders above it.
+    monkeypatch.setattr(cache, "cache_root", Path)
     store = FeatureStore(10**6)
     get(store, 0)
-    (tmp_path / "feature_locks").chmod(0o555)
+    (tmp_path / "locks").chmod(0o555)
     store.folder.chmod(0o555)
 
     def work():
         if os.geteuid() == 0:  # root may write anywhere.
             tmp_path.chmod(0o755)
-            store.folder = store.folder.relative_to(tmp_path)
             os.setuid(65534)
         with pytest.warns(LitMMWarning, match="are not kept in .*: Permission denied"):
             assert not get(store, 0) and get(store, 1) and get(store, 1)

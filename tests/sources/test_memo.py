@@ -1,6 +1,5 @@
 """A second set-up reads nothing, and yet gives and says what a first one would."""
 
-import json
 import os
 import random
 import re
@@ -211,25 +210,25 @@ def test_a_format_of_the_users_is_always_asked(tmp_path, monkeypatch):
         assert "several formats" in set_up(options)[0] and len(set_up(options, Notes)[0][1]) == count
 
 
-def test_a_memo_of_other_code_is_replaced_and_memos_do_not_pile_up(tmp_path, cache, monkeypatch):
+def test_a_change_of_the_files_replaces_the_memo_and_other_code_does_not_use_it(tmp_path, cache, monkeypatch):
     options = laid_out("yolo", tmp_path / "data")
     first = set_up(options)
+    (tmp_path / "data/labels/a.txt").touch()
+    assert set_up(options) == first == remembered(options) and len(list((cache / "setups").iterdir())) == 1
     monkeypatch.setattr(memo, "_code", lambda: "another release")
     with pytest.raises(NameError):
         remembered(options)
-    (tmp_path / "data/labels/a.txt").touch()
-    assert set_up(options) == first == remembered(options) and len(list((cache / "setups").iterdir())) == 1
 
 
 def test_a_damaged_memo_or_a_lost_index_is_made_again(tmp_path, cache):
     options = laid_out("yolo", tmp_path / "data")
     first = set_up(options)
     [file] = (cache / "setups").iterdir()
-    whole = json.loads(file.read_text())
-    changes = {"format": "voc"}, {"warnings": ["x"]}, {"questions": []}, {"questions": [["/", 1]]}, {"version": 99}
-    for text in ("", file.read_text()[:200], "[]", *(json.dumps(whole | changed) for changed in changes)):
-        file.write_text(text)
-        assert set_up(options) == first and json.loads(file.read_text()) == whole
+    whole = file.read_bytes()
+    changes = (b'"yolo"', b'"voc"'), (b'"warnings": []', b'"warnings": ["x"]'), (b'"stamp"', b"1")
+    for damaged in (b"", whole[:200], b"[]", *(whole.replace(*change) for change in changes)):
+        file.write_bytes(damaged)
+        assert damaged != whole and set_up(options) == first and file.read_bytes() == whole
     shutil.rmtree(cache / "index")
     assert set_up(options) == first
 

@@ -3,8 +3,10 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import blake2b
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,10 +14,12 @@ from platformdirs import user_cache_dir
 
 from lit_mm.errors import LitMMError, StorageError
 
-_OURS = re.compile(r"\.?([0-9a-f]{16,}(\.arrow|\.json)?|[0-9a-f]+\.v\d+)(\.\d+(\.partial)?)?")
-"""The names of the copies in bounded folders, and of their drafts."""
+STORED_NAME = re.compile(r"\.?[0-9a-f]+\.v\d+(\.\d+\.partial)?")
+"""The name of a file in a `Store`, or of its draft."""
+_STORE_VERSION = 1
+_CHECKSUM_BYTES = 4
 _added: dict[Path, int] = {}
-"""Bytes that this process has added to each bounded folder since it last trimmed it."""
+"""Bytes that this process has added to each store since it last trimmed it."""
 
 
 def cache_root() -> Path:
@@ -28,6 +32,11 @@ def cache_folder(name: str) -> Path:
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def cache_key(*parts: object) -> str:
+    """32 hexadecimal digits for the parts, whose `repr` must show all that matters."""
+    return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
 def mark_used(file: Path) -> None:
@@ -58,14 +67,18 @@ def lock_for(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target`, which takes its place only if the block ends well."""
+def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path beside `target`, which takes its place only if the block ends well.
+
+    A `durable` file is on the disk before it does, and so is whole after a power cut too.
+    """
     draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        with open(draft, "rb+") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with open(draft, "rb+") as file:
+                os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
         if isinstance(error, LitMMError):
@@ -89,20 +102,68 @@ def write_text(target: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def trim_cache(folder: Path, added: int, limit: int) -> None:
-    """Delete the least recently used copies: at a process's first write, then after each fiftieth of the limit."""
-    _added[folder] = _added.get(folder, limit) + added
-    if _added[folder] <= limit // 50:
-        return
-    _added[folder] = 0
-    copies = []
-    for copy in folder.iterdir():
-        with suppress(FileNotFoundError):
-            if _OURS.fullmatch(copy.name) and stat.S_ISREG((status := copy.lstat()).st_mode):
-                copies.append((status.st_mtime_ns, status.st_size, copy))
-    total = sum(size for _, size, _ in copies)
-    for _, size, copy in sorted(copies):
-        if total <= 0.8 * limit:
-            break
-        copy.unlink(missing_ok=True)
-        total -= size
+class Store:
+    """Bytes by hexadecimal key in a folder of the cache, a file for each, shared by all processes.
+
+    The least recently used files go when all reach four fifths of `limit` bytes. Any file may go at any time, so its
+    reader must be able to make it again. A file ends in a checksum, unless the store is not `checked`.
+    """
+
+    def __init__(self, name: str, limit: int = 256 << 20, checked: bool = True) -> None:
+        self.folder, self.limit, self._checked = cache_root() / name, limit, checked
+
+    def get(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """What is stored under the key. If nothing is, `make` gives it, and it is kept."""
+        if (content := self.read(key)) is None:
+            content = make()
+            self.keep(key, content)
+        return content
+
+    def read(self, key: str) -> bytes | None:
+        """What is stored under the key, or None if its file is absent or damaged."""
+        file = self._file(key)
+        try:
+            stored = file.read_bytes()
+        except OSError:
+            return None
+        mark_used(file)
+        if not self._checked:
+            return stored
+        content, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        return content if checksum == _checksum(file, content) else None
+
+    def keep(self, key: str, content: bytes) -> None:
+        """Write the content if that is possible. A cache that is full or read-only must not stop a run."""
+        with suppress(OSError):
+            self.write(key, content)
+
+    def write(self, key: str, content: bytes) -> None:
+        file = self._file(key)
+        with replacing(file, durable=False) as draft:
+            draft.write_bytes(content + _checksum(file, content) if self._checked else content)
+        # Trimming lists the folder, so it is done at a process's first write, then after each fiftieth of the limit.
+        _added[self.folder] = _added.get(self.folder, self.limit) + len(content)
+        if _added[self.folder] > self.limit // 50:
+            _added[self.folder] = 0
+            self._trim()
+
+    def _file(self, key: str) -> Path:
+        return self.folder / f"{key}.v{_STORE_VERSION}"
+
+    def _trim(self) -> None:
+        files = []
+        for file in self.folder.iterdir():
+            with suppress(FileNotFoundError):
+                if STORED_NAME.fullmatch(file.name) and stat.S_ISREG((status := file.lstat()).st_mode):
+                    files.append((status.st_mtime_ns, status.st_size, file))
+        total = sum(size for _, size, _ in files)
+        for _, size, file in sorted(files):
+            if total <= 0.8 * self.limit:
+                break
+            file.unlink(missing_ok=True)
+            total -= size
+
+
+def _checksum(file: Path, content: bytes) -> bytes:
+    """A CRC-32 of the name and the content, so that a whole file in the wrong place does not pass."""
+    return zlib.crc32(content, zlib.crc32(file.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")

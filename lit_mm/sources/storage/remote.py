@@ -1,19 +1,17 @@
 """Object stores through fsspec: a client per process, time-outs, retries, and a bounded cache on local disk."""
 
-import contextlib
 import io
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable
 from functools import lru_cache, partial
-from hashlib import blake2b
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import tenacity
+
 from lit_mm.errors import ConfigError, StorageError, warn
-from lit_mm.runtime.cache import cache_folder, trim_cache
+from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.sources.storage.ranges import Span, open_ranges
 from lit_mm.sources.storage.witness import note_remote
 
@@ -21,6 +19,10 @@ T = TypeVar("T")
 _GONE, _REFUSED, _TRY_LATER = (404, 410, 416), (401, 403, 407), (408, 425, 429)
 """HTTP statuses. 416 answers a range that a file has lost by shrinking. Those from 500 up are tried again too."""
 _STAMPED = ("type", "size", "ETag", "etag", "mtime", "created", "Last-Modified", "blob_id")
+
+
+class _ServerFault(StorageError):
+    """A failure that may pass, and so is tried again."""
 
 
 def _setting(name: str, default: float) -> float:
@@ -62,30 +64,34 @@ def _call(url: str, action: Callable[[Any, str], T]) -> T:
     note_remote()
     scheme, _, rest = url.partition("://")
     client = _client(url if "::" in url else f"{scheme}://{rest.partition('/')[0]}", os.getpid())
-    deadline = time.monotonic() + _setting("LIT_MM_RETRY_SECONDS", 120)
-    pause = 0.25
-    while True:
-        try:
-            return action(client, client._strip_protocol(url.partition("::")[0]))
-        except FileNotFoundError as error:
-            # fsspec's HTTP client calls a file missing whatever went wrong, and keeps the real fault as the cause.
-            if error.__cause__ is None or not url.rpartition("::")[2].startswith(("http://", "https://")):
-                raise
-            fault = error.__cause__
-        except Exception as error:  # Each fsspec backend has error types of its own.
-            fault = error
-        status = getattr(fault, "status", None)
-        if status in _GONE or isinstance(fault, FileNotFoundError):
-            raise FileNotFoundError(url)
-        failure = redact(f"cannot read {url}: {type(fault).__name__}: {' '.join(str(fault).split())}.")
-        if status in _REFUSED or isinstance(fault, PermissionError) or "Credentials" in type(fault).__name__:
-            raise StorageError(f"{failure} Check the credentials.")
-        if status in range(400, 500) and status not in _TRY_LATER:
-            raise StorageError(failure)
-        if time.monotonic() + pause > deadline:
-            raise StorageError(f"{failure} LIT_MM_RETRY_SECONDS sets how long to keep trying.")
-        time.sleep(pause)
-        pause = min(2 * pause, 4.0)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(_ServerFault),
+        wait=tenacity.wait_exponential(multiplier=0.25, max=4),
+        stop=tenacity.stop_before_delay(_setting("LIT_MM_RETRY_SECONDS", 120)),
+        reraise=True,
+    )
+    return retrying(_call_once, url, client, action)
+
+
+def _call_once(url: str, client: Any, action: Callable[[Any, str], T]) -> T:
+    try:
+        return action(client, client._strip_protocol(url.partition("::")[0]))
+    except FileNotFoundError as error:
+        # fsspec's HTTP client calls a file missing whatever went wrong, and keeps the real fault as the cause.
+        if error.__cause__ is None or not url.rpartition("::")[2].startswith(("http://", "https://")):
+            raise
+        fault = error.__cause__
+    except Exception as error:  # Each fsspec backend has error types of its own.
+        fault = error
+    status = getattr(fault, "status", None)
+    if status in _GONE or isinstance(fault, FileNotFoundError):
+        raise FileNotFoundError(url)
+    failure = redact(f"cannot read {url}: {type(fault).__name__}: {' '.join(str(fault).split())}.")
+    if status in _REFUSED or isinstance(fault, PermissionError) or "Credentials" in type(fault).__name__:
+        raise StorageError(f"{failure} Check the credentials.")
+    if status in range(400, 500) and status not in _TRY_LATER:
+        raise StorageError(failure)
+    raise _ServerFault(f"{failure} LIT_MM_RETRY_SECONDS sets how long to keep trying.")
 
 
 def _info(url: str) -> dict[str, Any]:
@@ -153,31 +159,11 @@ def read_bytes(
 
     A caller that knows the stamp passes it as `version`, with a `check` that raises if the file no longer has it.
     """
-    limit = int(_setting("LIT_MM_REMOTE_CACHE_GB", 10) * 2**30)
-    copy = None
-    if limit > 0:
-        key = f"{url} {span} {version or stamp(url)}"
-        copy = cache_folder("remote") / blake2b(key.encode(), digest_size=16).hexdigest()
-    stored = _read_copy(copy) if copy else None
+    store = Store("remote", int(_setting("LIT_MM_REMOTE_CACHE_GB", 10) * 2**30))
+    key = cache_key(url, span, version or stamp(url)) if store.limit > 0 else None
+    stored = store.read(key) if key else None
     data = _fetch(url, span) if stored is None else stored
     check()
-    if copy and stored is None:
-        with contextlib.suppress(OSError):  # A full disk costs the cache, not the run.
-            copy.write_bytes(_checksum(data) + data)
-            trim_cache(copy.parent, len(data), limit)
+    if key and stored is None:
+        store.keep(key, data)
     return data
-
-
-def _read_copy(copy: Path) -> bytes | None:
-    try:
-        stored = copy.read_bytes()
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(copy)
-    return stored[8:] if stored[:8] == _checksum(stored[8:]) else None
-
-
-def _checksum(data: bytes) -> bytes:
-    """Tells a whole copy from one that is being written, or whose writer was killed."""
-    return blake2b(data, digest_size=8).digest()

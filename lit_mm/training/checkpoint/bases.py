@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from lit_mm.errors import ConfigError, StorageError, located, warn
+from lit_mm.errors import ConfigError, located, warn
 from lit_mm.models.recipes import RECIPES
 from lit_mm.runtime import components
-from lit_mm.runtime.cache import cache_folder, mark_used, write_text
+from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.training.checkpoint.files import read_checkpoint
 from lit_mm.training.config.settings import Settings
 
@@ -188,19 +188,17 @@ def _weight_files(name: str, folder: Path, revision: str | None) -> list[Path]:
 
 def _sha256(file: Path) -> str:
     """Remembered until the file is touched, as a large model takes many seconds to read."""
+
+    def compute() -> bytes:
+        digest = hashlib.sha256()
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 22):
+                digest.update(block)
+        return digest.digest()
+
     status = file.stat()
-    identity = f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    note = cache_folder("hashes") / hashlib.sha256(identity.encode()).hexdigest()
-    mark_used(note)
-    with suppress(OSError):
-        return note.read_text(encoding="utf-8")
-    digest = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
-            digest.update(block)
-    with suppress(StorageError):
-        write_text(note, digest.hexdigest())
-    return digest.hexdigest()
+    key = cache_key(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Store("hashes").get(key, compute).hex()
 
 
 def _stored_type(files: list[Path]) -> str:

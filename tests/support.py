@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.warm import warm_ranks
+from tests.warm import warm_starts
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("LIT_MM_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -149,7 +149,7 @@ def train(folder, *overrides):
 
 def on_ranks(*overrides):
     """Run `lit-mm train` from this process, with each rank in a process of its own that need not import torch again."""
-    with warm_ranks():
+    with warm_starts():
         command("train", *overrides)
 
 
@@ -162,6 +162,12 @@ def python(*arguments, timeout=400, check=True, **options):
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done
+
+
+def warm_python(*arguments, **options):
+    """As `python`, in a process that has torch, Lightning and lit_mm imported already, as have those that it starts."""
+    with warm_starts():
+        return python(*arguments, **options)
 
 
 def jsonl(path):

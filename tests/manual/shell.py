@@ -16,7 +16,7 @@ from unittest import mock
 from lightning.pytorch import LightningModule
 
 from tests.support import ROOT, command
-from tests.warm import warm_ranks
+from tests.warm import warm_starts
 
 STEPS = 2
 SHORT = [
@@ -106,7 +106,7 @@ def run(line):
 
 def _output_of(words):
     if words[:2] == ["lit-mm", "train"]:
-        with warm_ranks():
+        with warm_starts():
             return command("train", *_shortened(words[2:]))
     if words[0] == "lit-mm":
         return command(*words[1:])

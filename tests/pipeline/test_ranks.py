@@ -1,19 +1,15 @@
-import os
-import sys
 from collections import defaultdict
 
 import pytest
 import torch
 
-from tests.support import captions, chat, jsonl, write_json
-from tests.warm import WarmPython
+from tests.support import captions, chat, jsonl, warm_python, write_json
 
 pytestmark = pytest.mark.slow
 
 
 def run(folder, *jobs):
-    line = [sys.executable, "-m", "tests.pipeline.stock_runs", write_json(folder / "jobs.json", list(jobs))]
-    assert WarmPython(line, dict(os.environ), folder).wait() == 0
+    warm_python("-m", "tests.pipeline.stock_runs", write_json(folder / "jobs.json", list(jobs)), cwd=folder)
 
 
 def job(name, data, ranks, rows, steps, accumulation=1, workers=0, **more):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -15,7 +16,7 @@ from tests.families.zoo import built
 from tests.families.zoo.released import llava
 from tests.support import ROOT, captions, command, free_port, train
 from tests.training.test_placement import MEASURED, assert_estimate_is_right
-from tests.warm import WarmPython
+from tests.warm import warm_starts
 
 pytestmark = pytest.mark.slow
 
@@ -69,14 +70,12 @@ def runs(tmp_path_factory):
 def on_two_ranks(runs):
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "TORCHELASTIC_RUN_ID": "test"}
     job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
-    ranks = [
-        WarmPython(
-            [sys.executable, "-m", "tests.training.test_sharded_strategy", json.dumps(runs)],
-            cwd=ROOT,
-            env={**os.environ, **job, "RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
+    line = [sys.executable, "-m", "tests.training.test_sharded_strategy", json.dumps(runs)]
+    with warm_starts():
+        ranks = [
+            subprocess.Popen(line, cwd=ROOT, env={**os.environ, **job, "RANK": rank, "LOCAL_RANK": rank})
+            for rank in "01"
+        ]
     try:
         assert [rank.wait(600) for rank in ranks] == [0, 0]
     finally:

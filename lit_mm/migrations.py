@@ -1,6 +1,8 @@
 """Bring what an earlier release has stored to today's version. No other code knows of earlier versions."""
 
-from collections.abc import Mapping
+import csv
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from lit_mm.errors import ConfigError
@@ -64,3 +66,32 @@ def _lesson_from_settings(entry: str | Mapping[str, Any], data: Mapping[str, Any
         "framing": traits.framing if isinstance(traits.framing, str | None) else "custom",
         "has_boxes": "objects" in traits.needs,
     }
+
+
+def values_before_step_log(run_folder: Path, first_logged: float) -> list[tuple[int, str, float]]:
+    """Step, name and value of the losses and scores before the step `first_logged`, from Lightning's CSV logs.
+
+    Runs with checkpoints of version 1 kept no step log. Each start of such a run wrote a CSV file of its own.
+    """
+    if first_logged <= 1:
+        return []
+    kept: list[tuple[int, str, float]] = []
+    for path in sorted(run_folder.glob("logs/version_*/metrics.csv"), key=lambda path: (len(str(path)), path)):
+        found = list(_csv_values(path))
+        if trained := [step for step, name, _ in found if name == "train/loss"]:
+            kept = [point for point in kept if point[0] < min(trained)] + found
+    return [point for point in kept if point[0] < first_logged]
+
+
+def _csv_values(path: Path) -> Iterator[tuple[int, str, float]]:
+    """Steps count from 1 here. Lightning counts from 0, and also gives 0 to a validation before the first step."""
+    has_trained = False
+    with open(path, newline="", encoding="utf-8", errors="replace") as file:
+        for row in csv.DictReader(file):
+            names = [name for name, text in row.items() if text and name and name.startswith(("train/", "val/"))]
+            try:
+                step, values = int(row["step"]), {name: float(row[name]) for name in names}
+            except (KeyError, TypeError, ValueError):  # The run was killed as it wrote this row.
+                continue
+            has_trained = has_trained or step > 0 or any(name.startswith("train/") for name in values)
+            yield from ((step + has_trained, name, value) for name, value in values.items())

@@ -1,13 +1,12 @@
 """A run's losses and scores by step, whatever logger it had."""
 
-import csv
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from lit_mm import migrations
 from lit_mm.tools.review.records import Curve
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedScores, LoggedStep
@@ -53,10 +52,8 @@ def curves(run_folder: Path) -> tuple[Curve, ...]:
     last step of its stretch.
     """
     points = logged_points(run_folder)
-    if (first := min(points[TRAIN_LOSS], default=math.inf)) > 1:
-        for step, name, value in _from_csv_logs(run_folder):
-            if step < first:
-                points[name].setdefault(step, (value, 1))
+    for step, name, value in migrations.values_before_step_log(run_folder, min(points[TRAIN_LOSS], default=math.inf)):
+        points[name].setdefault(step, (value, 1))
     of_entries = [name for name in points if name.startswith("train/") and name != TRAIN_LOSS]
     repeated = of_entries if len(of_entries) == 1 else []
     names = sorted(points, key=lambda name: (name.startswith("val/"), name.count("/"), name))
@@ -76,32 +73,3 @@ def _curve(name: str, points: Points) -> Curve:
     starts = np.arange(0, len(steps), math.ceil(len(steps) / _MOST_POINTS))
     means = np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
     return Curve(name, tuple(np.maximum.reduceat(steps, starts).tolist()), tuple(means.tolist()))
-
-
-def _from_csv_logs(run_folder: Path) -> list[tuple[int, str, float]]:
-    """For the steps that a release without a step log took. Each start of the run has a version of its own."""
-    files = sorted(run_folder.glob("logs/version_*/metrics.csv"), key=lambda path: (len(str(path)), path))
-    kept: list[tuple[int, str, float]] = []
-    for path in files:
-        found = list(_csv_values(path))
-        if trained := [step for step, name, _ in found if name == TRAIN_LOSS]:
-            kept = [point for point in kept if point[0] < min(trained)] + found
-    return kept
-
-
-def _csv_values(path: Path) -> Iterator[tuple[int, str, float]]:
-    """Lightning counts steps from 0, and also gives that number to a validation before the first."""
-    has_trained = False
-    with open(path, newline="", encoding="utf-8", errors="replace") as file:
-        for row in csv.DictReader(file):
-            try:
-                step = int(row["step"])
-                values = {name: float(text) for name, text in row.items() if text and _is_drawn(name)}
-            except (KeyError, TypeError, ValueError):  # The run was killed as it wrote this row.
-                continue
-            has_trained = has_trained or step > 0 or any(name.startswith("train/") for name in values)
-            yield from ((step + has_trained, name, value) for name, value in values.items())
-
-
-def _is_drawn(column: str | None) -> bool:
-    return column is not None and column.startswith(("train/", "val/"))

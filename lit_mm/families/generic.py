@@ -133,10 +133,13 @@ class Generic(Family):
         return padded_and_joined([self._probe.image_inputs(own) for own in images])
 
 
-class ReleasedGeneric(Generic):
-    """For checkpoints of release 0.1.0, whose adapters and optimizer groups follow its parts of the model."""
+class NarrowGeneric(Generic):
+    """The generic family with the default, shorter lists of names for the vision tower's and the projector's weights.
 
-    name = "first_release"
+    A weight with any other name counts as the language model's, so it gets that part's rate and adapters.
+    """
+
+    name = "generic_narrow"
     weight_parts = WeightParts()
 
 

@@ -11,7 +11,7 @@ from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
 from lit_mm.families.gemma3 import Gemma3
 from lit_mm.families.gemma4 import Gemma4, Gemma4Unified
-from lit_mm.families.generic import Generic, ReleasedGeneric
+from lit_mm.families.generic import Generic, NarrowGeneric
 from lit_mm.families.idefics3 import Idefics3
 from lit_mm.families.internvl import InternVL
 from lit_mm.families.llava import Llava
@@ -28,6 +28,7 @@ from lit_mm.runtime import components
 FAMILIES: dict[str, type[Family]] = {
     family.name: family
     for family in (
+        NarrowGeneric,
         Generic,
         Gemma3,
         Gemma4,
@@ -47,9 +48,15 @@ FAMILIES: dict[str, type[Family]] = {
 }
 """By name. Where two serve the same model, the later one is taken."""
 
-AS_RELEASED = ReleasedGeneric.name
-"""Stands for the family that release 0.1.0 took, whose box frames and token counts its checkpoints have learnt."""
-_IN_THE_RELEASE = (Idefics3, Llava, Qwen2VL, Qwen25VL)
+FamilyChoice = str | Sequence[str]
+"""A family's name or dotted path. Of several, the one for the processor's class is taken, and else the last."""
+
+AS_RELEASED = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
+
+
+def is_registered(choice: FamilyChoice) -> bool:
+    """Whether the choice names only known families, so that taking it imports nothing."""
+    return all(components.is_ours(name, FAMILIES) for name in ([choice] if isinstance(choice, str) else choice))
 
 
 def register_family(family: type[Family]) -> type[Family]:
@@ -105,10 +112,10 @@ def family_of(
         name = os.fspath(processor)
         return family_of(load("AutoProcessor", name), config or config_beside(name), choice)
     if not isinstance(processor, Family):
-        if (kind := kind_for(processor, config, choice)) is ReleasedGeneric:
-            _tell_of_a_newer_family(processor, config)
+        if (kind := kind_for(processor, config, choice)) is NarrowGeneric:
+            _tell_of_its_own_family(processor, config)
         return kind(processor, config)
-    if choice not in (None, AS_RELEASED, processor.name):
+    if choice not in (None, processor.name) and not isinstance(choice, list | tuple):
         raise ConfigError(f"`family` has no effect on a {type(processor).__name__}, which is one itself. Remove it.")
     processor.config = config or processor.config
     return processor
@@ -116,8 +123,10 @@ def family_of(
 
 def kind_for(processor: object, config: Any, choice: components.Spec | None = None) -> type[Family]:
     """The chosen family; else by the model's config where there is one, as models share processor classes."""
-    if choice == AS_RELEASED:
-        return _by_processor(processor, _IN_THE_RELEASE) or ReleasedGeneric
+    if isinstance(choice, list | tuple):
+        *preferred, last = choice or [None]
+        kinds = [components.factory_of(name, FAMILIES, "family") for name in preferred]
+        return _by_processor(processor, kinds) or kind_for(processor, config, last)
     if choice is not None:
         return _chosen(choice, processor, config)
     families = tuple(reversed(FAMILIES.values()))
@@ -146,9 +155,9 @@ def _chosen(choice: components.Spec, processor: object, config: Any) -> type[Fam
     return family
 
 
-def _tell_of_a_newer_family(processor: object, config: Any) -> None:
-    if (newer := kind_for(processor, config)) is not Generic:
+def _tell_of_its_own_family(processor: object, config: Any) -> None:
+    if (own := kind_for(processor, config)) is not Generic:
         warn(
-            f"these weights were trained through the generic family, and keep it. family={newer.name} is faster and "
+            f"these weights were trained through the generic family, and keep it. family={own.name} is faster and "
             "knows the model's boxes, videos and packing, but may change box frames and token counts."
         )

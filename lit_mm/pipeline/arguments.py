@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from lit_mm.errors import located, unknown
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.registry import ModelConfig, ProcessorArgument, family_of
+from lit_mm.families.registry import FamilyChoice, ModelConfig, ProcessorArgument, family_of
 from lit_mm.fewshot.config import FewShot
 from lit_mm.pipeline.entry import STAGES, Entries, Entry, parse_entries
 from lit_mm.pipeline.options import Options
@@ -32,14 +32,14 @@ class Arguments:
     options: Options
     given: Mapping[str, object]
     """All of them by name, as the user gave them."""
-    _chat_formats: dict[str | None, ChatFormat] = field(default_factory=dict)
+    _chat_formats: dict[str, ChatFormat] = field(default_factory=dict)
 
-    def chat_format(self, family: str | None) -> ChatFormat:
+    def chat_format(self, family: FamilyChoice | None) -> ChatFormat:
         """It needs no dataset, so the tokenizer can be had before the files are there."""
-        if family not in self._chat_formats:
+        if str(family) not in self._chat_formats:
             chosen = family_of(self.processor, self.model_config, family)
-            self._chat_formats[family] = ChatFormat(chosen, self.options.template, self.options.codec)
-        return self._chat_formats[family]
+            self._chat_formats[str(family)] = ChatFormat(chosen, self.options.template, self.options.codec)
+        return self._chat_formats[str(family)]
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Arguments":
@@ -91,7 +91,7 @@ class TakesArguments:
         max_length: int = Options.max_length,
         packing: bool = Options.packing,
         seed: int = Options.seed,
-        family: str | None = Options.family,
+        family: FamilyChoice | None = Options.family,
         template: str | None = Options.template,
         codec: str | Mapping[str, Any] | Codec | type[Codec] | None = Options.codec,
         prompts: str | os.PathLike | None = Options.prompts,
@@ -131,7 +131,8 @@ class TakesArguments:
                 question is never cut.
             packing: Put several training samples in each row.
             seed: Decides order, prompts and augmentation in training. Evaluation does not use it.
-            family: The name or dotted path of the family that prepares the images. Default: the model's own.
+            family: The name or dotted path of the family that prepares the images. Of a list, the one for the
+                processor's class is taken, and else the last. Default: the model's own.
             template: The chat template: `plain`, `vicuna_v1.1`, `llama2`, `llama3`, `mistral`, `chatml`, or a Jinja
                 file. Default: the model's own.
             codec: How boxes and points are written. None (`null`) takes the form that the model was trained on.

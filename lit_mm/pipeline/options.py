@@ -1,7 +1,7 @@
 """The options that hold for all entries: their defaults and their limits. `arguments.py` says what each means."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ class Options:
     max_length: int = 2048
     packing: bool = False
     seed: int = 0
-    family: str | None = None
+    family: str | Sequence[str] | None = None
     template: str | None = None
     codec: str | Mapping[str, Any] | Codec | type[Codec] | None = "plain"
     prompts: str | os.PathLike | None = None

@@ -16,7 +16,7 @@ from lit_mm.batches.batch import Batch
 from lit_mm.errors import ConfigError, check_choice, check_count, located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
-from lit_mm.families.registry import AS_RELEASED, FAMILIES, kind_for
+from lit_mm.families.registry import AS_RELEASED, FamilyChoice, is_registered, kind_for
 from lit_mm.fewshot.manifest import write_manifest
 from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.allowance import Allowance
@@ -73,12 +73,13 @@ class Process:
         return cls(dist.get_rank(), dist.get_world_size()) if started else cls()
 
 
-def family_in(state: State) -> str | None:
+def family_in(state: State) -> FamilyChoice | None:
     """The family with which a state's batches were made, as the option `family` takes it."""
-    return state.get("family", AS_RELEASED)
+    stored = state.get("family", "first_release")
+    return AS_RELEASED if stored == "first_release" else stored
 
 
-def _is_another(family: Family, choice: str | None) -> bool:
+def _is_another(family: Family, choice: FamilyChoice | None) -> bool:
     if choice is None or family.processor is None:  # A ModelSpec is its own family.
         return False
     return kind_for(family.processor, family.config, choice) is not type(family)
@@ -357,10 +358,10 @@ class Pipeline(TakesArguments):
         if new_shots or new_family:
             self._open(shots if new_shots else self._phase.stored)
 
-    def _family_to_use(self, state: State) -> str | None:
+    def _family_to_use(self, state: State) -> FamilyChoice | None:
         """Unless the user chooses, the weights keep the box frames and token counts that they have learnt."""
         stored = family_in(state)
-        return self.options.family or (stored if stored in (AS_RELEASED, *FAMILIES) else None)
+        return self.options.family or (stored if stored and is_registered(stored) else None)
 
     def _shots_to_use(self, state: State) -> State | None:
         """None where the state is of another phase, as when base weights are tested on novel shots."""

@@ -5,7 +5,7 @@ import transformers
 
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.families.family import WeightParts
-from lit_mm.families.registry import AS_RELEASED, family_of
+from lit_mm.families.registry import family_of
 from lit_mm.models.recipes import Pretrained
 from lit_mm.tools.verify.verify import verify
 from tests.families.zoo import all_models, built, saved
@@ -48,7 +48,12 @@ def test_a_state_of_the_release_keeps_its_parts_of_the_model_through_later_state
             data.load_state_dict(state)
         assert data.pipeline.chat_format.family.weight_parts == WeightParts()
         state = data.state_dict()
-    assert state["family"] == AS_RELEASED
+    assert state["family"] == "generic_narrow"
+
+
+@pytest.mark.parametrize(("model", "family"), [("qwen2_vl", "qwen2_vl"), ("gemma3", "generic")])
+def test_of_a_list_of_families_the_processors_own_is_taken_and_else_the_last(model, family):
+    assert family_of(*MODELS[model](), ["llava", "qwen2_vl", "generic"]).name == family
 
 
 def test_a_language_model_alone_is_pointed_to_composed(tmp_path):

@@ -15,7 +15,7 @@ from typing_extensions import Self
 from lit_mm.batches.batch import Batch
 from lit_mm.errors import ConfigError
 from lit_mm.fewshot.study import Study
-from lit_mm.pipeline.arguments import Arguments, TakesArguments
+from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.hyperparameters import read_lightning_checkpoint, state_in, storable, stored_arguments
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.pipeline import GenerationOptions, Pipeline, Process, State, check_state
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
 
-class MultimodalDataModule(TakesArguments, LightningDataModule):
+class MultimodalDataModule(LightningDataModule):
     """Named dataset entries in, batches for a vision-language model out.
 
     dm = MultimodalDataModule(
@@ -36,7 +36,10 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
     Trainer().fit(my_module, dm)
     """
 
-    def _take(self, arguments: Arguments) -> None:
+    @taking_fields_of(Arguments)
+    def __init__(self, arguments: Arguments) -> None:
+        """Named dataset entries in, batches for a vision-language model out."""
+        super().__init__()
         self._arguments, self.options = arguments, arguments.options
         self._built: Pipeline | None = None
         self._first_state: State | None = None
@@ -64,7 +67,7 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Open the datasets and load the processor. Lightning calls this; in your own code, call it before a loader."""
-        trainer, process = self.trainer, self._process()
+        trainer, process = self.trainer, self.own_process()
         training = stage in (None, "fit", "validate")
         accumulation = None if not training else trainer.accumulate_grad_batches if trainer else 1
         if trainer is None:
@@ -83,21 +86,21 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         """This rank's training batches: a mix of all train entries."""
         self._refuse_changed_hyperparameters()
         trainer = self._running_trainer()
-        loader = self._the_pipeline.train_loader(trainer.accumulate_grad_batches if trainer else None, self._process())
+        loader = self._the_pipeline.train_loader(trainer.accumulate_grad_batches if trainer else None, self.own_process())
         loader.trainer_ends_epochs = self.trainer is not None
         return loader
 
     def val_dataloader(self) -> list[EvalLoader]:
         """A loader for each val entry, in the order of `names("val")`."""
-        return list(self._the_pipeline.eval_loaders("val", self._process()).values())
+        return list(self._the_pipeline.eval_loaders("val", self.own_process()).values())
 
     def test_dataloader(self) -> list[EvalLoader]:
         """A loader for each test entry, in the order of `names("test")`."""
-        return list(self._the_pipeline.eval_loaders("test", self._process()).values())
+        return list(self._the_pipeline.eval_loaders("test", self.own_process()).values())
 
     def predict_dataloader(self) -> list[EvalLoader]:
         """A loader for each predict entry, in the order of `names("predict")`."""
-        return list(self._the_pipeline.eval_loaders("predict", self._process()).values())
+        return list(self._the_pipeline.eval_loaders("predict", self.own_process()).values())
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training data and the few-shot shots. Lightning saves it in each checkpoint."""
@@ -183,7 +186,8 @@ class MultimodalDataModule(TakesArguments, LightningDataModule):
         """How many training samples this rank has drawn, shortened and found bad, as `train/NAME/WHAT`."""
         return self._the_pipeline.counts()
 
-    def _process(self) -> Process:
+    def own_process(self) -> Process:
+        """This process's place in the run, as the Trainer has it."""
         if (trainer := self.trainer) is None:
             return Process.current()
         folder, on_cpu = Path(trainer.default_root_dir), trainer.strategy.root_device.type == "cpu"

@@ -14,7 +14,7 @@ from lit_mm.fewshot.config import FewShot
 from lit_mm.metrics import METRICS
 from lit_mm.models.options import TuningOptions
 from lit_mm.models.recipes import RECIPES
-from lit_mm.pipeline.arguments import TakesArguments
+from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.entry import Entry
 from lit_mm.tasks import TASKS
 from lit_mm.text.codecs import CODECS
@@ -170,7 +170,7 @@ def parts() -> Iterator[str]:
     yield "## Entry\n\nThe keys of one dataset. [Datasets](../datasets.md) has the rules."
     yield table(_HEADER, _fields(Entry))
     yield "## DataModule\n\nThe arguments of `MultimodalDataModule` and `Pipeline`, and the keys under `data`."
-    yield table(_HEADER, _parameters(TakesArguments))
+    yield table(_HEADER, _fields(Arguments))
     yield "## Few-shot\n\nThe keys under `data.fewshot`. [Few-shot](../few-shot.md) has the rules."
     yield table(_HEADER, _fields(FewShot))
     yield "## Model\n\nThe keys under `model` that say how any model trains. [Models](../models.md) has the rules."

@@ -58,7 +58,7 @@ def main() -> None:
     )
     add_loading_flags(parser)
     arguments = parser.parse_args()
-    from lit_mm.models.generation import check_generation
+    from lit_mm.pipeline.entry import check_generation
     from lit_mm.tools.chat import ChatSession
 
     check_generation(arguments.generation)

@@ -7,6 +7,7 @@ import numpy as np
 from lit_mm.errors import StorageError
 from lit_mm.fewshot.copies import ADVICE, OutOfTime, Use, find_near_copies
 from lit_mm.fewshot.study import Study
+from lit_mm.runtime.console import show, show_table
 
 HEADER = ("category", "side", "images", "instances", "short of k", "references")
 _FATE = {
@@ -20,6 +21,10 @@ class Audit(NamedTuple):
     title: str
     rows: list[list[object]]
     notes: list[str]
+
+    def show(self) -> None:
+        show_table(self.title, HEADER, self.rows, text_columns=2)
+        show("\n".join(self.notes))
 
 
 def _used(study: Study, category: str, rows: list[np.ndarray]) -> tuple[int, int]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lit_mm.errors import ConfigError, check_choice, check_count, unknown
+from lit_mm.errors import ConfigError, check_choice, unknown
+from lit_mm.runtime.validation import Count, Whole, checked
 from lit_mm.sources.parsing.tables import fold
 
 _NOVEL = {
@@ -25,6 +26,7 @@ PRESETS = {name: tuple(novel.split(", ")) for name, novel in _NOVEL.items()}
 
 
 @dataclass(frozen=True)
+@checked
 class FewShot:
     """A phase of a few-shot study. A dict with these keys does as well.
 
@@ -41,9 +43,9 @@ class FewShot:
     (airplane, baseball field, tennis court, train station, windmill), or `dior1` to `dior4`."""
     phase: Literal["base", "novel"] = "base"
     """`base` trains and validates on all data of the base categories only. `novel` trains on the shots."""
-    k_shot: int = 5
+    k_shot: Whole = 5
     """How many shots, that is training examples, each category gets."""
-    seed: int = 42
+    seed: Whole = 42
     """Chooses the shots, whatever the run's seed is. They depend on it, the category and the keys alone, and those
     of a smaller k are among those of a larger."""
     unit: Literal["image", "instance"] = "image"
@@ -56,24 +58,16 @@ class FewShot:
     extra_objects: Literal["no_loss", "black_out"] = "no_loss"
     """For objects that are in a shot's image and are no shots. With `no_loss`, the end of the answer's list carries
     no loss. `black_out` hides those of the trained categories."""
-    max_inference_size: int | None = None
+    max_inference_size: Count | None = None
     """Evaluate on at most this many images per category."""
     manifest: str | os.PathLike[str] | None = None
     """Take the shots from this file of `{category: [key or file name]}`, or from this folder of TFA split files."""
-    min_reference_size: int = 8
+    min_reference_size: Whole = 8
     """In pixels. A box with a shorter side is no reference, unless its category has no other."""
-    near_copy_seconds: int = 30
+    near_copy_seconds: Whole = 30
     """How many seconds the audit may look for near copies of val and test images. 0 turns that off."""
 
     def __post_init__(self) -> None:
-        check_choice("phase", self.phase, ("base", "novel"))
-        check_choice("unit", self.unit, ("image", "instance"))
-        check_choice("novel_in_base", self.novel_in_base, ("drop_annotation", "drop_image", "black_out"))
-        check_choice("extra_objects", self.extra_objects, ("no_loss", "black_out"))
-        for name in ("k_shot", "seed", "min_reference_size", "near_copy_seconds"):
-            check_count(name, getattr(self, name), 0)
-        if self.max_inference_size is not None:
-            check_count("max_inference_size", self.max_inference_size)
         if self.preset is not None:
             check_choice("preset", self.preset, PRESETS)
             if self.novel:

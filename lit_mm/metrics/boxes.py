@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.boxes import iou
-from lit_mm.errors import check_count, check_flag, warn
+from lit_mm.errors import warn
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
+from lit_mm.runtime.validation import Count, Flag, Share, checked
 from lit_mm.samples import Box
 
 
@@ -24,7 +25,8 @@ class IouAccuracy(MeanScore):
 
     higher_is_better = True
 
-    def __init__(self, threshold: float = 0.5, **options: Any) -> None:
+    @checked
+    def __init__(self, threshold: Share = 0.5, **options: Any) -> None:
         """The share of answers whose box is right.
 
         Args:
@@ -61,8 +63,9 @@ class MeanAveragePrecision(Collected):
 
     higher_is_better = True
 
+    @checked
     def __init__(
-        self, novel: Collection[str] = (), max_boxes: int | None = 100, confidences: bool = True, **options: Any
+        self, novel: Collection[str] = (), max_boxes: Count | None = 100, confidences: Flag = True, **options: Any
     ) -> None:
         """`novel` names the categories to score apart.
 
@@ -71,9 +74,6 @@ class MeanAveragePrecision(Collected):
             confidences: Rank the boxes by their confidences. False gives every box the score 1.
         """
         super().__init__(**options)
-        if max_boxes is not None:
-            check_count("max_boxes", max_boxes)
-        check_flag("confidences", confidences)
         self.max_boxes, self.confidences = max_boxes, confidences
         self.novel = {name.casefold() for name in novel}
 

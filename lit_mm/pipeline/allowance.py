@@ -1,15 +1,20 @@
-"""What the machine allows one rank, and how many workers follow from that."""
+"""How many workers a rank starts, by what the machine allows it, and the warning when training waits for them."""
 
 import math
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from time import perf_counter
 
+import joblib
 import torch
 
+from lit_mm.errors import StorageError, warn
+from lit_mm.pipeline.hand_over import MORE_SHARED_MEMORY
 from lit_mm.pipeline.options import Options
+from lit_mm.pipeline.workers import Workers
 from lit_mm.runtime import shared_memory
 
 MOST_WORKERS = 8
@@ -17,7 +22,13 @@ MOST_WORKERS = 8
 _ROW_BYTES = 4 << 20
 """The shared memory to allow for a row, whose true size is known only later: five tiles of 512 × 512."""
 _LEAST_SHARED_MEMORY = 2 << 20
+"""For the queues' locks and the table of costs."""
 _MOST_BYTES_AHEAD = 2 << 30
+_SPELL_STEPS, _SPELL_SECONDS = 10, 3.0
+"""A spell is at least so long. It takes two bad ones in a row, so that a single stall does not count."""
+_BAD_SHARE = 0.25
+_BAD_SHARE_WITHOUT_WORKERS = 0.5
+"""Without workers every batch is waited for, also where the model is the slow part."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Allowance:
         neighbours = neighbours or min(ranks, _slurm_tasks_on_node() or ranks)
         if on_cpu is None:
             on_cpu = not (torch.cuda.is_available() or torch.backends.mps.is_available())
-        cpus = max(1, int(min(_bound_cpus(neighbours), cpu_quota() / neighbours)))
+        cpus = max(1, int(_cpus_of_a_rank(neighbours)))
         return cls(cpus, torch.get_num_threads() if on_cpu else None, shared_memory.free_bytes() / neighbours)
 
     @property
@@ -46,7 +57,15 @@ class Allowance:
         """Beside the training process."""
         return max(0, self.cpus - (self.model_threads or 1))
 
-    def workers(self, options: Options) -> int:
+    def workers(self, options: Options) -> Workers:
+        """The automatic number is never put among the run's options, so no checkpoint takes it to another machine."""
+        count = self._worker_count(options)
+        if count and shared_memory.free_bytes() < _LEAST_SHARED_MEMORY:
+            raise StorageError(f"/dev/shm is full, and workers need it. {MORE_SHARED_MEMORY}, or set num_workers=0.")
+        pin = torch.cuda.is_available() if options.pin_memory is None else options.pin_memory
+        return Workers(count, options.prefetch_factor, pin, options.multiprocessing_context)
+
+    def _worker_count(self, options: Options) -> int:
         """The user's number, else ours."""
         if options.num_workers is not None:
             return options.num_workers
@@ -77,31 +96,59 @@ def _slurm_tasks_on_node() -> int | None:
     return math.ceil((_number("SLURM_NTASKS") or 0) / (_number("SLURM_NNODES") or 1)) or None
 
 
-def _bound_cpus(ranks_on_node: int) -> float:
+def _cpus_of_a_rank(ranks_on_node: int) -> float:
     """The node's ranks are taken to share the CPUs that this one may run on, unless SLURM gives each task its own."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = joblib.cpu_count()  # Within its affinity and its container's quota.
     if per_task := _number("SLURM_CPUS_PER_TASK"):
         return min(allowed, per_task) / math.ceil(ranks_on_node / (_slurm_tasks_on_node() or 1))
     return allowed / ranks_on_node
 
 
-def cpu_quota(root: Path = Path("/")) -> float:
-    """The tightest limit of this process's control group and those above it, in CPUs. `docker run --cpus` sets one."""
-    quotas, mount = [math.inf], root / "sys/fs/cgroup"
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = Path(name.lstrip("/"))
-                quotas += [_quota_of(mount / controllers / folder) for folder in (group, *group.parents)]
-    return min(quotas)
+class WaitWatch:
+    """Tells the user, once, that training waits for its data, and what to change.
 
+    All time between two batches counts as the model's, so a validation or a save never looks like waiting.
+    """
 
-def _quota_of(group: Path) -> float:
-    """No limit is `max` in version 2 of control groups, and -1 in version 1."""
-    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((group / file).read_text(encoding="utf-8") for file in files).split())
-            if quota > 0:
-                return quota / period
-    return math.inf
+    def __init__(self, workers: Workers, allowance: Allowance, accumulation: int, speaks: bool) -> None:
+        self._workers, self._allowance, self._accumulation, self._speaks = workers, allowance, accumulation, speaks
+        self._last_was_bad = False
+        self._begin_spell()
+
+    def _begin_spell(self) -> None:
+        self._since, self._waited, self._batches = perf_counter(), 0.0, 0
+
+    @contextmanager
+    def waiting(self, first: bool) -> Iterator[None]:
+        """Around the wait for a batch. The `first` of new workers includes their start, and is left out."""
+        asked = perf_counter()
+        yield
+        if first:
+            self._begin_spell()
+            return
+        now = perf_counter()
+        self._waited, self._batches = self._waited + now - asked, self._batches + 1
+        if self._batches >= _SPELL_STEPS * self._accumulation and now - self._since >= _SPELL_SECONDS:
+            self._judge(self._waited / (now - self._since))
+            self._begin_spell()
+
+    def _judge(self, share: float) -> None:
+        bad = share > (_BAD_SHARE if self._workers.count else _BAD_SHARE_WITHOUT_WORKERS)
+        if bad and self._last_was_bad and self._speaks:
+            self._speaks = False
+            warn(f"training waits for its data {share:.0%} of the time. {self._advice()}")
+        self._last_was_bad = bad
+
+    def _advice(self) -> str:
+        count, cpus, spare = self._workers.count, self._allowance.cpus, self._allowance.spare_cpus
+        if count < (possible := max(spare, cpus > 1)):
+            return f"It has num_workers={count}, and this rank has {cpus} CPUs: set num_workers={possible:d}."
+        fixes = ["give the job more CPUs", "make samples cheaper (a lower max_tiles, smaller image files)"]
+        if (threads := self._allowance.model_threads or 1) > 1:
+            fixes.insert(0, f"lower torch's {threads} threads (`threads`) and raise num_workers")
+        if 0 < count * self._workers.prefetch < self._accumulation:
+            fixes.insert(0, f"set prefetch_factor={-(-self._accumulation // count)} to have a whole step ready")
+        return (
+            f"With num_workers={count}, none of this rank's {cpus} CPUs is spare: {', or '.join(fixes)}. "
+            "If the files are on a network, raise num_workers all the same."
+        )

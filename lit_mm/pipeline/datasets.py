@@ -13,6 +13,7 @@ from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
 from lit_mm.pipeline.entry import STAGES, Entry
 from lit_mm.pipeline.exclusions import excluded_rows
 from lit_mm.runtime import components
+from lit_mm.runtime.console import show_table
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Sample
 from lit_mm.sources import hub
@@ -185,6 +186,17 @@ def _without_excluded(dataset: Dataset) -> Dataset:
     if not len(rows):
         raise ConfigError(f"`exclude` leaves none of the {len(dataset):,} samples of {dataset.label}.")
     return replace(dataset, rows=rows)
+
+
+def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run: float, span: str) -> None:
+    """Print the table of entries. The `span` (an epoch, or the whole run) will draw `samples_in_run` samples."""
+    rows = []
+    for stage, entries in datasets.items():
+        for name, dataset in entries.items():
+            share = shares.get(name) if stage == "train" else None
+            mixing = ["", ""] if share is None else [f"{share:.1%}", f"{share * samples_in_run / len(dataset):.3g}"]
+            rows.append([dataset.label, dataset.format, components.name_of(dataset.task), f"{len(dataset):,}", *mixing])
+    show_table("Data", ["entry", "format", "task", "samples", "share", f"passes per {span}"], rows, text_columns=3)
 
 
 def shared_images(first: Dataset, second: Dataset) -> int:

@@ -7,20 +7,35 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from lit_mm.errors import ConfigError, check_count, check_positive, check_text, located, unknown
-from lit_mm.models.generation import check_generation
+from lit_mm.errors import ConfigError, check_choice, located, unknown
 from lit_mm.pipeline.exclusions import Exclude
 from lit_mm.runtime import components
 from lit_mm.runtime.components import Spec
+from lit_mm.runtime.validation import Count, Flag, Number, Positive, Share, Text, Whole, check, checked
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import HfDataset
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec
 from lit_mm.tasks import TASKS
 
 STAGES = ("train", "val", "test", "predict")
+_GENERATION = {
+    "do_sample": Flag,
+    "temperature": Positive,
+    "top_k": Whole,
+    "top_p": Share,
+    "min_p": Share,
+    "num_beams": Count,
+    "length_penalty": Number,
+    "repetition_penalty": Positive,
+    "no_repeat_ngram_size": Whole,
+    "min_new_tokens": Whole,
+}
+"""The options of transformers' `generate` that a user may set."""
+_OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 @dataclass(frozen=True)
+@checked
 class Entry:
     """One dataset with its task. A dict with these keys does as well, and may hold the task's options beside them.
 
@@ -34,7 +49,7 @@ class Entry:
     format: Spec | None = None
     """The format's name. Default: detected, when the files leave no doubt. In a folder of several formats, the task
     decides."""
-    images: str | os.PathLike[str] | None = None
+    images: Text | os.PathLike[str] | None = None
     """The folder of the images. Default: beside the annotations or one level up, also in `images/` and in a folder
     named for the split, such as `val2017/`."""
     split: str | None = None
@@ -50,18 +65,18 @@ class Entry:
     """Fields and files to pass over in silence, by name or glob pattern."""
     box_format: BoxFormatSpec | None = None
     """How the records write boxes, where the format leaves that open: `xywh`, `cxcywh fractions`."""
-    weight: float | None = None
+    weight: Positive | None = None
     """The entry's relative share of the training samples. Give it to all train entries, or to none."""
-    repeat: float | None = None
+    repeat: Positive | None = None
     """Without weights, an entry's share follows its size, and this multiplies that size."""
-    holdout: float | None = None
+    holdout: Positive | None = None
     """A share of the images (below 1), or a count of samples, that moves to a val entry of the same name."""
     group_by: str | None = None
     """The field whose values `holdout` keeps together. Default: the image's file name, so entries over the same
     images hold out the same share."""
     augment: Spec | None = None
     """`true` for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
-    limit: int | None = None
+    limit: Count | None = None
     """Use a fixed subset of this many samples, taken after `holdout`. Neither depends on the run's seed."""
     exclude: Exclude | None = None
     """Samples to leave out: a list of keys, or a file of them such as `lit-mm review`'s page saves. It comes after
@@ -70,16 +85,16 @@ class Entry:
     """The scores of a val or test entry. Default: the task's own."""
     report_by: str | None = None
     """Also give the scores for each value of this field."""
-    max_new_tokens: int | None = None
+    max_new_tokens: Count | None = None
     """The most tokens that a generated answer may have. Default: a quarter more than the entry's longest answer, and
     at least 256 for a predict entry."""
     generation: Mapping[str, object] = field(default_factory=dict)
     """How answers are decoded, as in `{"num_beams": 3}`. Default: greedily, whatever the model's own config says."""
     template: str | None = None
     """The chat template of this entry, in place of the DataModule's."""
-    max_tiles: int | None = None
+    max_tiles: Count | None = None
     """The most tiles for an image of this entry, in place of the DataModule's."""
-    prompt: str | None = None
+    prompt: Text | None = None
     """The one prompt to use, or the question for images that come without one."""
     phases: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
     """Keys that differ in a few-shot phase, as in `{"novel": {"path": "shots.json"}}`."""
@@ -87,26 +102,16 @@ class Entry:
     """Only for `Entry` in Python: options of the task. In a config or a dict they stand beside the other keys."""
 
     def __post_init__(self) -> None:
-        for name in ("weight", "repeat", "holdout"):
-            if getattr(self, name) is not None:
-                check_positive(name, getattr(self, name))
-        for name in ("limit", "max_new_tokens", "max_tiles"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        if not isinstance(self.images, os.PathLike | None):
-            check_text("images", self.images)
-        if self.prompt:
-            check_text("prompt", self.prompt)
         for name, value in (("group_by", self.group_by), ("report_by", self.report_by or None)):
             if isinstance(value, Collection):  # A number may name a field.
-                check_text(name, value)
+                check(name, value, Text)
         for name, registry in (("format", FORMATS), ("task", TASKS)):
             if getattr(self, name):
                 components.check_spec(name, getattr(self, name), registry)
         if not isinstance(self.task_options, Mapping):
             raise ConfigError(f"task_options must map the task's options to values, not {self.task_options!r}.")
         if self.holdout is not None and self.holdout >= 1:
-            check_count("holdout, unless it is a share below 1,", self.holdout)
+            check("holdout, unless it is a share below 1,", self.holdout, Count)
         if not isinstance(self.exclude, str | os.PathLike | list | tuple | None):
             raise ConfigError(f"`exclude` is a list of keys, as in [KEY], or a file of them, not {self.exclude!r}.")
         check_generation(self.generation)
@@ -141,6 +146,19 @@ Entries = Mapping[str, Mapping[str, Any] | str | os.PathLike | Entry | None]
 """Entries by name. A path alone stands for an entry with only that, and None leaves the entry out."""
 
 _KEYS = [item.name for item in fields(Entry) if item.name != "task_options"]
+
+
+def check_generation(options: object) -> None:
+    """Refuse a user's options for `generate` that are unknown, out of range or without effect."""
+    if not isinstance(options, Mapping):
+        raise ConfigError(f"generation must map options to values, as in {{num_beams: 3}}, not {options!r}.")
+    for name, value in options.items():
+        check_choice("generation option", name, _GENERATION)
+        check(f"generation.{name}", value, _GENERATION[name])
+        if name in _OF_SAMPLING and not options.get("do_sample"):
+            raise ConfigError(f"generation.{name} has no effect on greedy decoding. Also set do_sample to true.")
+    if "length_penalty" in options and options.get("num_beams", 1) == 1:
+        raise ConfigError("generation.length_penalty has no effect on one beam. Also set num_beams.")
 
 
 def _task_keys(task: Spec | None) -> set[str]:

@@ -11,26 +11,28 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
-import torch.distributed as dist
-
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError, warn
-from lit_mm.pipeline.allowance import Allowance
+from lit_mm.pipeline.allowance import Allowance, WaitWatch
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.progress import Progress, identity_of
-from lit_mm.pipeline.shared_costs import SharedCosts
-from lit_mm.pipeline.waiting import WaitWatch
-from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingBatch, TrainingBatches, TrainingStream
+from lit_mm.pipeline.worker_batches import (
+    EvaluationBatches,
+    SharedCosts,
+    TrainingBatch,
+    TrainingBatches,
+    TrainingStream,
+)
 from lit_mm.pipeline.workers import Workers
 from lit_mm.runtime.cache.holds import RENEW_SECONDS, renew_holds
 from lit_mm.runtime.console import show
+from lit_mm.runtime.ranks import started, world_size
 from lit_mm.stream.lanes import Cursor, Topology
 
 
 def workers_for(options: Options, allowance: Allowance) -> Workers:
-    """The automatic number is never put among the run's options, so no checkpoint takes it to another machine."""
-    return Workers.of(replace(options, num_workers=allowance.workers(options)))
+    return allowance.workers(options)
 
 
 class TrainLoader:
@@ -55,7 +57,7 @@ class TrainLoader:
         self.outdated = False
         """True once the pipeline has loaded a state that this loader cannot follow."""
         self._options, self._observe = stream.options, observe
-        self._workers, self._prints_next_batch = workers_for(stream.options, allowance), prints_first_batch
+        self._workers, self._prints_next_batch = allowance.workers(stream.options), prints_first_batch
         self._watch = WaitWatch(self._workers, allowance, topology.accumulation, speaks=topology.rank == 0)
         self._renewal = _Renewal()
         # The finalizer holds this list too. As part of a garbage cycle, the DataLoader's queues would die before it
@@ -185,7 +187,7 @@ def _release(running: list[Iterator[TrainingBatch]], owner: int) -> None:
 
 
 def _check_ranks(ranks: int) -> None:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() != ranks:
+    if started() and world_size() != ranks:
         raise ConfigError(
             "this loader was made before the run's ranks existed, so each would get the same batches. "
             "Give the Trainer the DataModule, not its loaders; in a loop of your own, start the process group first."

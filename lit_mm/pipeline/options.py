@@ -1,42 +1,76 @@
-"""The options that hold for all entries: their defaults and their limits. `arguments.py` says what each means."""
+"""The options that hold for all entries: their limits, their defaults and their meanings."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lit_mm.errors import ConfigError, check_choice, check_count, check_positive, check_share
+from lit_mm.errors import ConfigError
+from lit_mm.runtime.validation import Count, Flag, Positive, Share, Whole, checked
 from lit_mm.text.codecs import Codec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+@checked
 class Options:
-    batch_size: int = 4
-    eval_batch_size: int | None = None
-    num_workers: int | None = None
-    max_length: int = 2048
-    packing: bool = False
-    seed: int = 0
+    """The keyword arguments of the DataModule that are plain settings, which are also the keys under `data`."""
+
+    batch_size: Count = 4
+    """Rows per device. A row is one sample, or several under `packing`."""
+    eval_batch_size: Count | None = None
+    """Rows per device outside training. Default: `batch_size`; on a GPU, `lit-mm train` takes as many as fit."""
+    num_workers: Whole | None = None
+    """The processes that make each loader's batches, on each rank. They change no batch. Default: one for each CPU that
+    this rank has to spare, up to 8."""
+    max_length: Count = 2048
+    """The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its question is
+    never cut."""
+    packing: Flag = False
+    """Put several training samples in each row."""
+    seed: Whole = 0
+    """Decides order, prompts and augmentation in training. Evaluation does not use it."""
     family: str | Sequence[str] | None = None
+    """The name or dotted path of the family that prepares the images. Of a list, the one for the processor's class
+    is taken, and else the last. Default: the model's own."""
     template: str | None = None
+    """The chat template: `plain`, `vicuna_v1.1`, `llama2`, `llama3`, `mistral`, `chatml`, or a Jinja file. Default: the
+    model's own."""
     codec: str | Mapping[str, Any] | Codec | type[Codec] | None = "plain"
+    """How boxes and points are written. None (`null`) takes the form that the model was trained on."""
     prompts: str | os.PathLike | None = None
-    max_tiles: int | None = None
-    max_row_tiles: int | None = None
+    """A YAML or JSON file of prompt lists by task. Default: the built-in lists."""
+    max_tiles: Count | None = None
+    """The most tiles in an image's grid; a thumbnail comes on top. Default: the model's own limit."""
+    max_row_tiles: Count | None = None
+    """With packing, the most tiles in a row."""
     video: Literal["frames", "native"] = "frames"
-    exact_pixels: bool = False
-    resize_on_device: bool = False
-    pad_to: int | Literal["max_length"] = 8
-    group_by_length: bool = True
-    temperature: float = 1.0
-    steps_per_epoch: int | None = None
+    """A video goes in as `frames`, which are images, or in the model's `native` form."""
+    exact_pixels: Flag = False
+    """Resize with the model's own image processor, at its speed."""
+    resize_on_device: Flag = False
+    """Make tiles that are larger than their image where the batch lands, and not in a worker."""
+    pad_to: Count | Literal["max_length"] = 8
+    """Rows are padded to a multiple of this, or to `max_length`."""
+    group_by_length: Flag = True
+    """Without packing, give each step rows of like length. `lit-mm train` also groups its evaluation batches."""
+    temperature: Positive = 1.0
+    """The entries' shares are raised to the power 1/temperature, so a higher one evens them out."""
+    steps_per_epoch: Count | None = None
+    """The optimizer steps of an epoch. Default: enough to draw as many samples as the train entries hold."""
     on_error: Literal["skip", "raise"] = "skip"
-    error_budget: float = 0.01
-    allow_changed_data: bool = False
+    """`skip` bad samples, or `raise` at the first."""
+    error_budget: Share = 0.01
+    """Training stops when more than this share of an entry, rounded up, is bad."""
+    allow_changed_data: Flag = False
+    """Resume though the datasets or the mix differ from the checkpoint's."""
     run_dir: str | os.PathLike | None = None
-    pin_memory: bool | None = None
-    prefetch_factor: int = 2
+    """Where skipped.jsonl and the few-shot manifest go. Default: the trainer's folder."""
+    pin_memory: Flag | None = None
+    """Pin each batch, for a quicker copy to the GPU. Default: when there is a CUDA device."""
+    prefetch_factor: Count = 2
+    """The batches that each worker makes ahead."""
     multiprocessing_context: str | None = None
+    """How workers start: `fork`, `spawn` or `forkserver`. Default: the system's way."""
 
     @property
     def eval_rows(self) -> int:
@@ -44,20 +78,6 @@ class Options:
         return self.eval_batch_size or self.batch_size
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "max_length", "prefetch_factor"):
-            check_count(name, getattr(self, name))
-        for name in ("eval_batch_size", "max_tiles", "max_row_tiles", "steps_per_epoch"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        if self.num_workers is not None:
-            check_count("num_workers, unless it is null to suit the machine,", self.num_workers, 0)
-        check_count("seed", self.seed, 0)
-        check_positive("temperature", self.temperature)
-        check_share("error_budget", self.error_budget)
-        check_choice("video", self.video, ("frames", "native"))
-        check_choice("on_error", self.on_error, ("skip", "raise"))
-        if self.pad_to != "max_length":
-            check_count("pad_to, unless it is `max_length`,", self.pad_to)
         if self.resize_on_device and self.exact_pixels:
             raise ConfigError("exact_pixels needs the model's processor to resize. Set resize_on_device=false.")
         if self.max_row_tiles and not self.packing:

@@ -9,29 +9,30 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import torch
-import torch.distributed as dist
 from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
-from lit_mm.errors import ConfigError, check_choice, check_count, located, unknown
+from lit_mm.errors import ConfigError, check_choice, located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
 from lit_mm.families.registry import AS_RELEASED, FamilyChoice, is_registered, kind_for
+from lit_mm.fewshot.audit import audit
 from lit_mm.fewshot.manifest import write_manifest
 from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.allowance import Allowance
-from lit_mm.pipeline.arguments import Arguments, TakesArguments
+from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.counts import SampleCounts
-from lit_mm.pipeline.datasets import Datasets, open_datasets, warn_of_half_exclusions, warn_of_overlap
+from lit_mm.pipeline.datasets import Datasets, open_datasets, show_entries, warn_of_half_exclusions, warn_of_overlap
 from lit_mm.pipeline.entry import STAGES
-from lit_mm.pipeline.loaders import EvalLoader, TrainLoader, workers_for
-from lit_mm.pipeline.overview import show_audit, show_entries
+from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import Batching, EvaluationBatches, TrainingStream
 from lit_mm.results import Prediction
 from lit_mm.runtime.console import show
+from lit_mm.runtime.ranks import own_rank, world_size
+from lit_mm.runtime.validation import Count, check
 from lit_mm.stream.lanes import Topology
 
 if TYPE_CHECKING:
@@ -69,8 +70,7 @@ class Process:
 
     @classmethod
     def current(cls) -> "Process":
-        started = dist.is_available() and dist.is_initialized()
-        return cls(dist.get_rank(), dist.get_world_size()) if started else cls()
+        return cls(own_rank(), world_size())
 
 
 def family_in(state: State) -> FamilyChoice | None:
@@ -92,7 +92,7 @@ def check_state(state: State) -> None:
         raise ConfigError("this is not the state of a Pipeline or a DataModule. Save what their `state_dict` gives.")
 
 
-class Pipeline(TakesArguments):
+class Pipeline:
     """The loaders without Lightning. It takes the arguments of `MultimodalDataModule`.
 
     The constructor builds the indexes and loads the processor, so every fault in the settings shows there.
@@ -105,10 +105,15 @@ class Pipeline(TakesArguments):
             optimizer.zero_grad()
     """
 
+    @taking_fields_of(Arguments)
+    def __init__(self, arguments: Arguments) -> None:
+        """Named dataset entries in, batches for a vision-language model out."""
+        self._take(arguments)
+
     def _take(self, arguments: Arguments, state: State | None = None, strict: bool = True) -> None:
         self._arguments, self.options = arguments, arguments.options
         self._opened = open_datasets(arguments.entries, strict=strict)
-        self._fewshot = arguments.fewshot if strict else None
+        self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
         """What is printed or written only once, and has been."""
         self._start: State | None = state and state["stream"]
@@ -135,7 +140,8 @@ class Pipeline(TakesArguments):
         self.entries = open_entries(phase, self.options, lambda: self.chat_format)
         """By stage, then by name."""
         self._phase = phase
-        self._stream = TrainingStream.of(self.entries["train"], self.options) if self.entries["train"] else None
+        self.stream = TrainingStream.of(self.entries["train"], self.options) if self.entries["train"] else None
+        """The mix of the train entries, if there are any."""
         self._loader: TrainLoader | None = None
         self._counts = {
             stage: SampleCounts(
@@ -147,7 +153,7 @@ class Pipeline(TakesArguments):
             for stage, named in self.datasets.items()
         }
         self._done -= {"audit", "manifest"}
-        if shots and shots["settings"]["phase"] == "novel" and Process.current().rank == 0:
+        if shots and shots["settings"]["phase"] == "novel" and own_rank() == 0:
             show(
                 f"Using the shots stored in the checkpoint (k_shot={shots['settings']['k_shot']}, "
                 f"seed={shots['settings']['seed']}), not those of this run's settings."
@@ -193,8 +199,8 @@ class Pipeline(TakesArguments):
         if accumulation is None:
             place = self._place["accumulation"] if self._place else 1
             accumulation = self._loader.topology.accumulation if self._loader else place
-        check_count("accumulation", accumulation)
-        if self._stream is None:
+        check("accumulation", accumulation, Count)
+        if self.stream is None:
             raise ConfigError("there is no train entry. Add one, as in data.train=PATH.")
         process = process or Process.current()
         self.show_overview(process, accumulation)
@@ -204,7 +210,7 @@ class Pipeline(TakesArguments):
             self._refuse_to_lose_the_place(topology)
             count = partial(self._counts["train"].add, folder=self._folder(process))
             prints_first_batch = process.rank == 0 and not self._counts["train"].drawn
-            loader = TrainLoader(self._stream, topology, count, prints_first_batch, process.allowance)
+            loader = TrainLoader(self.stream, topology, count, prints_first_batch, process.allowance)
             if self._place is not None:
                 loader.load_state_dict(self._place)
             self._loader = loader
@@ -225,7 +231,7 @@ class Pipeline(TakesArguments):
 
         All ranks must iterate together. A `state_dict` that is taken during a step goes on with the next one.
         """
-        check_count("until", until)
+        check("until", until, Count)
         process = Process.current()
         if process.ranks == 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ConfigError("every process would get the same batches. Call torch.distributed.init_process_group.")
@@ -252,7 +258,7 @@ class Pipeline(TakesArguments):
         options, entry, allowance = self.options, self.entries[stage][name], process.allowance
         asked = process.eval_batching(stage, name) if process.eval_batching else None
         rows, row_bytes = asked or Batching(options.eval_rows)
-        workers = workers_for(options, allowance)
+        workers = allowance.workers(options)
         if row_bytes:
             workers = workers.holding(allowance.batches_ahead(rows * row_bytes))
         by_length = asked is not None and options.group_by_length
@@ -378,7 +384,7 @@ class Pipeline(TakesArguments):
         """
         if self._first_time("entries", process):
             shares, samples, span = {}, 0.0, "epoch"
-            if accumulation and (stream := self._stream):
+            if accumulation and (stream := self.stream):
                 topology = Topology(self.options.batch_size, process.rank, process.ranks, accumulation)
                 steps = stream.steps_per_epoch(topology)
                 if limits := [limit for limit in (max_steps or 0, (max_epochs or 0) * steps) if limit > 0]:
@@ -390,7 +396,7 @@ class Pipeline(TakesArguments):
             warn_of_overlap(self.datasets)
             warn_of_half_exclusions(self.datasets)
         if self.fewshot and self._first_time("audit", process):
-            show_audit(self.fewshot)
+            audit(self.fewshot).show()
 
     def write_manifest(self, process: Process) -> None:
         """Once, on rank 0, if there is a few-shot phase and a folder."""

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
+from lit_mm.runtime.ranks import from_each_rank
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,5 @@ def loss_weights(batches: Sequence[AnyBatch]) -> list[float]:
     All ranks must call this together.
     """
     counts = [batch.loss_terms() for batch in batches]
-    totals = [sum(counts)]
-    if dist.is_available() and dist.is_initialized():
-        totals *= dist.get_world_size()
-        dist.all_gather_object(totals, sum(counts))
+    totals = from_each_rank(sum(counts), by_host=False)
     return [count * len(totals) / max(sum(totals), 1) for count in counts]

@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import BadSample, DataError, LitMMError
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.producers import OpenEntry
-from lit_mm.pipeline.shared_costs import SharedCosts
 from lit_mm.results import Skipped
-from lit_mm.runtime.seeding import stable_hash
+from lit_mm.runtime.seeding import scramble, stable_hash
 from lit_mm.stream.lanes import (
     ByLength,
     Cost,
@@ -37,6 +38,7 @@ _MOST_ATTEMPTS = 64
 _PROBED_SAMPLES = 256
 _ANY_NUMBER_OF_TILES = 1 << 20
 _BATCHES_PER_WINDOW = 4
+_COST_SLOTS = 1 << 16
 
 
 class PlannedSample(NamedTuple):
@@ -141,6 +143,32 @@ class TrainingStream:
 
 def _costs(plan: Callable[[int], PlannedSample], positions: Sequence[int]) -> list[Cost]:
     return [plan(position).cost for position in positions]
+
+
+class SharedCosts:
+    """The costs of upcoming samples, worked out once for all the workers of a rank, in shared memory.
+
+    It needs no lock: a cost is a pure function of its position, so a race only repeats work, and each slot carries a
+    check of its position and value, so a torn write reads as a miss.
+    """
+
+    def __init__(self) -> None:
+        self._table = torch.zeros(_COST_SLOTS, 2, dtype=torch.int64).share_memory_()
+
+    def lookup(self, measure: Callable[[int], Cost], positions: Sequence[int]) -> list[Cost]:
+        table, worker = self._table.numpy().view(np.uint64), get_worker_info()
+        # Workers that ask at the same moment each start elsewhere, and find the rest done by the others.
+        start = worker.id * len(positions) // worker.num_workers if worker else 0
+        costs = {}
+        for position in (*positions[start:], *positions[:start]):
+            slot = scramble(position) % _COST_SLOTS
+            check, value = table[slot].tolist()
+            if check != (position + 1) ^ scramble(value):
+                cost = measure(position)
+                value = cost.tokens << 24 | cost.tiles
+                table[slot] = np.array([(position + 1) ^ scramble(value), value], np.uint64)
+            costs[position] = Cost(value >> 24, value & (1 << 24) - 1)
+        return [costs[position] for position in positions]
 
 
 class TrainingBatch(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import io
 import multiprocessing
 import os
 import signal
@@ -17,16 +16,13 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lit_mm.errors import LitMMError, StorageError
-from lit_mm.pipeline.hand_over import MORE_SHARED_MEMORY, HandOver
-from lit_mm.pipeline.options import Options
-from lit_mm.runtime import shared_memory
+from lit_mm.errors import LitMMError
+from lit_mm.pipeline.hand_over import HandOver
+from lit_mm.runtime import torch_private
 from lit_mm.runtime.signals import STOP_SIGNALS, end_with
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LEAST_SHARED_MEMORY = 2 << 20
-"""For the queues' locks and the table of costs."""
 
 
 class WorkerDied(LitMMError, RuntimeError):
@@ -39,13 +35,6 @@ class Workers:
     prefetch: int = 2
     pin_memory: bool = False
     start_method: str | None = None
-
-    @classmethod
-    def of(cls, options: Options) -> "Workers":
-        if options.num_workers and shared_memory.free_bytes() < _LEAST_SHARED_MEMORY:
-            raise StorageError(f"/dev/shm is full, and workers need it. {MORE_SHARED_MEMORY}, or set num_workers=0.")
-        pin = torch.cuda.is_available() if options.pin_memory is None else options.pin_memory
-        return cls(options.num_workers or 0, options.prefetch_factor, pin, options.multiprocessing_context)
 
     def holding(self, batches: int) -> "Workers":
         """With so few workers and so little prefetching that they make at most this many batches ahead."""
@@ -72,8 +61,8 @@ class Workers:
         )
         with self._signals_held_back():
             items = iter(loader)
-        processes = list(getattr(items, "_workers", ()))
-        _end_reads_with_the_workers(items, processes)
+        processes = torch_private.worker_processes(items)
+        torch_private.end_reads_with_the_workers(items)
         try:
             for item in items:
                 if isinstance(item, LitMMError):
@@ -97,27 +86,6 @@ class Workers:
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
-
-
-def _end_reads_with_the_workers(items: object, processes: Sequence[BaseProcess]) -> None:
-    """torch would wait forever for the rest of an item whose worker was killed while it wrote.
-
-    Only its SIGCHLD handler ends that wait, and a loader that starts off the main thread has none.
-    """
-    pipe: Any = getattr(getattr(items, "_worker_result_queue", None), "_reader", None)
-    if hasattr(pipe, "_recv"):
-        pipe._recv = partial(_read_unless_a_worker_died, pipe.fileno(), processes)
-
-
-def _read_unless_a_worker_died(pipe: int, processes: Sequence[BaseProcess], size: int) -> io.BytesIO:
-    content = io.BytesIO()
-    while missing := size - content.tell():
-        if wait([pipe], timeout=1):
-            if not content.write(os.read(pipe, missing)):
-                raise EOFError
-        elif any(process.exitcode for process in processes):
-            raise EOFError("a data worker ended before its item had arrived")
-    return content
 
 
 def _name_a_dead_worker(processes: Sequence[BaseProcess]) -> None:

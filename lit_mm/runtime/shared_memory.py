@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lit_mm.runtime.torch_private import new_shared_storage
+
 Bytes = NDArray[np.uint8]
 LEAST_BUFFER = 1 << 16
 """Fewer bytes are not worth a buffer."""
@@ -58,7 +60,7 @@ class Loan(NamedTuple):
 class _Buffer:
     def __init__(self, number: int, capacity: int) -> None:
         self.number, self.capacity = number, capacity
-        self.storage = torch.UntypedStorage._new_shared(capacity + 1)
+        self.storage = new_shared_storage(capacity + 1)
         self.memory = bytes_of(self.storage)
         self.memory[-1] = _FREE
         self.ever_lent = False

@@ -13,7 +13,8 @@ from lit_mm.batches.encoder import Encoder
 from lit_mm.batches.views import ViewChooser
 from lit_mm.conversation import Boxes, Conversation, Part, Picture, Points, Turn, Verbatim, assistant, user
 from lit_mm.errors import ConfigError, check_choice
-from lit_mm.models.generation import check_generation, generated
+from lit_mm.models.generation import generated
+from lit_mm.pipeline.entry import check_generation
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Box, ImageRef, Object, corners
 from lit_mm.sources import storage

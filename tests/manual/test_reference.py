@@ -5,6 +5,7 @@ import yaml
 
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.options import Options
+from lit_mm.stream.lanes import Topology
 from manual.__main__ import FOLDER, NAMES, generated
 from manual.docstrings import Undocumented
 from manual.options import _fields
@@ -18,7 +19,7 @@ def test_the_reference_is_what_the_code_says_now(name):
 
 def test_an_option_without_a_docstring_is_refused():
     with pytest.raises(Undocumented, match="batch_size"):
-        list(_fields(Options))
+        list(_fields(Topology))
 
 
 def test_a_runs_defaults_are_those_of_the_code():

@@ -3,14 +3,15 @@
 import math
 import os
 import warnings
+from contextlib import nullcontext
 
 import psutil
 import pytest
 
 from lit_mm import MultimodalDataModule, Pipeline
-from lit_mm.errors import LitMMWarning
-from lit_mm.pipeline import allowance, waiting
-from lit_mm.pipeline.allowance import Allowance, cpu_quota
+from lit_mm.errors import LitMMWarning, StorageError
+from lit_mm.pipeline import allowance
+from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.pipeline.workers import Workers
@@ -23,13 +24,12 @@ SRUN = {"SLURM_CPUS_PER_TASK": "6", "SLURM_STEP_TASKS_PER_NODE": "4(x2)"}
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(cpus, quota=math.inf, shared=math.inf, threads=1, **variables):
+    def pretend(cpus, shared=math.inf, threads=1, **variables):
         for name in [name for name in os.environ if name.startswith(("SLURM_", "OMPI_", "LOCAL_WORLD"))]:
             monkeypatch.delenv(name)
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cpus), raising=False)
-        monkeypatch.setattr(allowance, "cpu_quota", lambda: quota)
+        monkeypatch.setattr("joblib.cpu_count", lambda: cpus)
         monkeypatch.setattr(shared_memory, "free_bytes", lambda: shared)
         monkeypatch.setattr("torch.get_num_threads", lambda: threads)
 
@@ -41,7 +41,6 @@ def machine(monkeypatch):
     [
         ({"cpus": 6}, 1, None, False, 5),
         ({"cpus": 128}, 1, None, False, 8),
-        ({"cpus": 128, "quota": 3.5}, 1, None, False, 2),
         ({"cpus": 32}, 16, 8, False, 3),
         ({"cpus": 32, "LOCAL_WORLD_SIZE": "8"}, 16, None, False, 3),
         ({"cpus": 6, **SRUN}, 8, 4, False, 5),
@@ -61,23 +60,14 @@ def machine(monkeypatch):
 def test_the_default_is_what_the_machine_and_the_ranks_allow(machine, given, ranks, on_node, on_cpu, expected):
     machine(**given)
     found = Allowance.here(ranks, on_node, on_cpu)
-    assert [found.workers(Options(num_workers=count)) for count in (None, 0, 20)] == [expected, 0, 20]
+    assert [found.workers(Options(num_workers=count)).count for count in (None, 0)] == [expected, 0]
+    with pytest.raises(StorageError, match="/dev/shm is full") if given.get("shared") == 0 else nullcontext():
+        assert found.workers(Options(num_workers=20)).count == 20
 
 
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "250000 100000"}, 2.5),
-        ("0::/", {"cpu.max": "max 100000"}, math.inf),
-        ("3:cpu,cpuacct:/docker/1", {"cpu,cpuacct/cpu.cfs_quota_us": "400", "cpu,cpuacct/cpu.cfs_period_us": "100"}, 4),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, math.inf),
-    ],
-)
-def test_the_quota_is_the_tightest_of_the_control_groups(tmp_path, groups, files, expected):
-    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path) == expected
+def test_a_limit_on_the_process_is_followed(monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
+    assert Allowance.here(1).cpus == 1
 
 
 def test_so_many_workers_start_and_the_saved_arguments_do_not_hold_their_number(tmp_path, machine):
@@ -100,7 +90,7 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(waiting, "perf_counter", clock := Clock())
+    monkeypatch.setattr(allowance, "perf_counter", clock := Clock())
     return clock
 
 
@@ -112,7 +102,7 @@ def said():
 
 
 def run(clock, waits, model, workers=2, cpus=8, threads=None, accumulation=1):
-    watch = waiting.WaitWatch(Workers(workers), Allowance(cpus, threads, math.inf), accumulation, speaks=True)
+    watch = allowance.WaitWatch(Workers(workers), Allowance(cpus, threads, math.inf), accumulation, speaks=True)
     for number in range(400):
         with watch.waiting(first=number == 0):
             clock.now += waits(number)

@@ -86,7 +86,9 @@ class MultimodalDataModule(LightningDataModule):
         """This rank's training batches: a mix of all train entries."""
         self._refuse_changed_hyperparameters()
         trainer = self._running_trainer()
-        loader = self._the_pipeline.train_loader(trainer.accumulate_grad_batches if trainer else None, self.own_process())
+        loader = self._the_pipeline.train_loader(
+            trainer.accumulate_grad_batches if trainer else None, self.own_process()
+        )
         loader.trainer_ends_epochs = self.trainer is not None
         return loader
 

@@ -4,7 +4,6 @@ They are no DataLoaders, so a trainer adds no sampler of its own, which would re
 """
 
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -25,7 +24,6 @@ from lit_mm.pipeline.worker_batches import (
     TrainingStream,
 )
 from lit_mm.pipeline.workers import Workers
-from lit_mm.runtime.cache.holds import RENEW_SECONDS, renew_holds
 from lit_mm.runtime.console import show
 from lit_mm.runtime.ranks import started, world_size
 from lit_mm.stream.lanes import Cursor, Topology
@@ -59,7 +57,6 @@ class TrainLoader:
         self._options, self._observe = stream.options, observe
         self._workers, self._prints_next_batch = allowance.workers(stream.options), prints_first_batch
         self._watch = WaitWatch(self._workers, allowance, topology.accumulation, speaks=topology.rank == 0)
-        self._renewal = _Renewal()
         # The finalizer holds this list too. As part of a garbage cycle, the DataLoader's queues would die before it
         # could use them to stop its workers, and it would wait 5 s for each.
         self._running: list[Iterator[TrainingBatch]] = []
@@ -94,7 +91,6 @@ class TrainLoader:
             show(description)
         self._prints_next_batch = False
         self._observe(batch)
-        self._renewal.if_due()
         return cast(Batch, batch)
 
     def batches_from_here(self) -> TrainingBatches:
@@ -157,23 +153,9 @@ class EvalLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         _check_ranks(self._batches.topology.ranks)
-        renewal = _Renewal()
         for batch in self._workers.run(self._batches):
             self._observe(batch)
-            renewal.if_due()
             yield cast(Batch, batch)
-
-
-class _Renewal:
-    """Shows other machines that this job still needs its part of a shared cache."""
-
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def if_due(self) -> None:
-        if time.monotonic() - self._last > RENEW_SECONDS:
-            self._last = time.monotonic()
-            renew_holds()
 
 
 _inherited: list[object] = []

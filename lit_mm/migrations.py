@@ -1,12 +1,38 @@
 """Bring what an earlier release has stored to today's version. No other code knows of earlier versions."""
 
 import csv
-from collections.abc import Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_mm.errors import ConfigError
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.runtime import components
+from lit_mm.runtime.seeding import stable_hash
+from lit_mm.samples import ImageRef, Message, Sample
+from lit_mm.sources.diagnostics.accounting import tracked
+from lit_mm.sources.formats import FORMATS
+from lit_mm.sources.formats.chats.media import Media
+from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists, joined
+from lit_mm.sources.formats.imagefolder import ImageFolder
+from lit_mm.sources.formats.paddleocr import LINE, PaddleOcr
+from lit_mm.sources.formats.vqa import as_written
+from lit_mm.sources.formats.vqa_images import images_of
+from lit_mm.sources.formats.words import donut_wrapper, from_text
+from lit_mm.sources.index.build import open_index
+from lit_mm.sources.index.serialise import has_tag
+from lit_mm.sources.index.table import Index
+from lit_mm.sources.parsing.records import Record, as_list, as_text, as_texts
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import read_lines
 
 Stored = dict[str, Any]
 
@@ -95,3 +121,199 @@ def _csv_values(path: Path) -> Iterator[tuple[int, str, float]]:
                 continue
             has_trained = has_trained or step > 0 or any(name.startswith("train/") for name in values)
             yield from ((step + has_trained, name, value) for name, value in values.items())
+
+
+# The stream's state
+
+REREAD = (
+    "an earlier version of lit_mm took the stored fingerprint, so a change of the files cannot be ruled out. The run "
+    "goes on from its step. Fields that are now read, such as options, loss flags or tools, may change text or labels. "
+    "With `limit` or `holdout`, other samples may be selected, and some that were validated on may now be trained on."
+)
+_CORRECTED = "the corrected reading of "
+
+
+def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A place in the training stream, in today's version.
+
+    The fingerprints of version 1 hash the records as release 0.1.0 read them. A state with `reading` names the entries
+    for which that makes a difference, so the others can still be compared.
+    """
+    if state.get("version") != 1:
+        return state
+    stored = state["identity"]
+    entries = [name for name in stored if name.startswith("train.")]
+    return {name: value for name, value in state.items() if name != "reading"} | {
+        "version": 2,
+        "identity": {name: value for name, value in stored.items() if not name.startswith(_CORRECTED)},
+        "reread": [name for name in entries if "reading" not in state or _CORRECTED + name in stored],
+    }
+
+
+# Keys in exclude files, manifests and step logs
+
+
+@dataclass
+class EarlierKeys:
+    """Translates keys that hash a record as release 0.1.0 read it, where it is read otherwise today.
+
+    For that a second index is built and cached, whose rows are those of `index` in the earlier reading.
+    """
+
+    index: Index
+    source: Callable[[], Source]
+    format: components.Spec
+
+    def today(self, key: str, entry: str, version: int | None) -> str:
+        """Today's key for a stored one, which may have `entry/` in front. A key that is not known stays as it is.
+
+        `version` is that of the file. Version 1 holds earlier keys, and a plain list, which has none, may hold either.
+        """
+        if version not in (1, None) or not has_tag(key):
+            return key
+        forms = key, key.removeprefix(f"{entry}/")
+        present = next((form for form in forms if self._is_present(form)), None) if version is None else None
+        # Records that are alike are numbered, and those that have become alike may have passed their keys on.
+        if present and not self._is_present(re.sub(r"-\d+$", "", present) + "-2"):
+            return key
+        row = next((self._rows[stable_hash(form)] for form in forms if stable_hash(form) in self._rows), None)
+        if row is None or (meant := self.index.key(row)) == present:
+            return key
+        if present:
+            warn(f"{key!r} is taken as a key of today. If an earlier version of lit_mm gave it, write {meant!r}.")
+            return key
+        return meant if key == forms[1] else f"{entry}/{meant}"
+
+    def _is_present(self, key: str) -> bool:
+        place = self._present.searchsorted(key_hash := np.uint64(stable_hash(key)))
+        return key_hash in self._present[place : place + 1]
+
+    @cached_property
+    def _present(self) -> NDArray[np.uint64]:
+        return np.sort(self.index.numbers("key_hash"))
+
+    @cached_property
+    def _rows(self) -> dict[int, int]:
+        source = self.source()
+        given = {item.name: getattr(source, item.name) for item in fields(source)}
+        # CVAT's rotations were not read.
+        given["ignore"] = [*source.ignored.patterns, "annotations.attributes", "object.attributes"]
+        with suppress(DataError):
+            earlier = open_index(_FirstReading(self.format), _FirstSource(**given))
+            if len(earlier) == len(self.index):
+                return {key_hash: row for row, key_hash in enumerate(earlier.numbers("key_hash").tolist())}
+        return {}
+
+
+class _FirstSource(Source):
+    """Keeps what the latest record wrote, and hides the `objects` beside a caption, which were not read."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.latest = Record({})
+        self.class_numbers: dict[str, str] = {}
+        """By name, the numbers that a list of Hugging Face's class labels holds."""
+
+    @contextmanager
+    def record(self, values: object, path: str = "") -> Iterator[Record]:
+        written = Record(tracked(values, path, self.ignored), self.columns)
+        if written.has("caption") and not written.has("turns"):
+            values = {name: value for name, value in written.values.items() if name != written.field_for("objects")}
+        with super().record(values, path) as record:
+            yield record
+        if not path:
+            self.latest = written
+            names, numbers = record.look("categories"), written.look("categories")
+            if isinstance(numbers, list):
+                self.class_numbers.update(zip(map(str, as_list(names)), map(str, numbers), strict=False))
+
+
+@dataclass
+class _FirstReading(Reader):
+    """A format's samples, one for one, with what release 0.1.0 read in the fields that a key hashes."""
+
+    format: components.Spec
+
+    def _reader(self) -> Reader:
+        reader: Reader = components.build(self.format, FORMATS, "format")
+        return replace(reader, paths=False) if isinstance(reader, ImageFolder) else reader
+
+    def files(self, source: Source) -> list[str]:
+        return self._reader().files(source)
+
+    def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
+        assert isinstance(source, _FirstSource)
+        reader, previous = self._reader(), None
+        lines = (line for file in files for _, line in read_lines(file))
+        for sample in reader.read(source, files):
+            record = source.latest
+            if isinstance(reader, PaddleOcr):  # A line's list of texts passed for a caption.
+                found = LINE.fullmatch(next(lines))
+                sample = Sample(images=sample.images, captions=(found[2],) if found else ())
+            elif record is not previous or sample.objects:  # Of a page's several questions, only the first differs.
+                with suppress(DataError, KeyError):  # What could not be read then had no earlier key.
+                    sample = _first_read(source, files[0], record, sample)
+            previous = record
+            yield sample
+
+
+def _first_read(source: _FirstSource, file: str, record: Record, sample: Sample) -> Sample:
+    if sample.turns:
+        return _first_chat(Media(source, file), record, sample)
+    if record.has("question") and record.look("image", "image_id") is not None:
+        return as_written(source, record, images_of(source, file, record)) or sample
+    if sample.options:
+        return replace(sample, key=record.key())
+    if sample.objects:
+        numbers = source.class_numbers
+        numbered = [replace(item, category=numbers.get(item.category, item.category)) for item in sample.objects]
+        return replace(sample, objects=tuple(numbered))
+    return _first_page(record, sample)
+
+
+def _first_page(record: Record, sample: Sample) -> Sample:
+    """Donut's questions passed for the page's text, or for the fields to extract."""
+    written = record.look("text") or record.values
+    wrapper = (donut_wrapper(written) if isinstance(written, str) else written) or {}
+    page = replace(sample, question=None, answers=(), document=None)
+    if "gt_parse" in wrapper and sample.question:
+        return replace(page, document=json.dumps(wrapper["gt_parse"], ensure_ascii=False))
+    if "gt_parse" in wrapper or "gt_parses" not in wrapper:
+        return sample
+    if isinstance(written, str):
+        return replace(page, words=from_text(written))
+    return replace(page, document=json.dumps(wrapper, ensure_ascii=False))
+
+
+def _first_chat(media: Media, record: Record, sample: Sample) -> Sample:
+    """Only a system prompt and a list of turns were read, and of their parts only text, images and videos."""
+    system = record.look("system")
+    turns = [Message("system", as_text(system, "system prompt"))] if system else []
+    listed = iter([media.image(name) for name in as_texts(record.look("image"))])
+    images: list[ImageRef] = []
+    named_by_parts: list[ImageRef] = []
+    for turn in map(Record, as_list(record.need("turns"))):
+        parts = [_first_part(part) for part in as_list(turn.look("value", "content", "text"))]
+        for text, name in parts:
+            if name:
+                named_by_parts.append(media.image(name))
+                images.append(media.image(name))
+            else:
+                images += islice(listed, text.count("<image>"))
+        role = SPEAKERS[str(turn.look("from", "role")).strip().lower()]
+        text = joined([text for text, _ in parts])
+        turns.append(Message(role, text, index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq")))
+    images += [image for image in listed if image not in named_by_parts]
+    return Sample(sample.key, tuple(images), sample.videos, turns=tuple(turns))
+
+
+def _first_part(part: object) -> tuple[str, object]:
+    """A part of a turn as text with markers, and the image that it names."""
+    if not isinstance(part, dict):
+        return as_text(part, "turn"), None
+    record = Record(part)
+    kind = str(record.look("type") or ("text" if record.has("text") else "image")).lower()
+    if kind in ("text", "input_text", "output_text"):
+        return as_literal(as_text(record.look("text"), "text")), None
+    marker = {"image": "<image>", "image_url": "<image>", "input_image": "<image>", "video": "<video>"}[kind]
+    return marker, None if kind == "video" else record.look("image_url", "url", "image")

@@ -200,11 +200,6 @@ class Sample:
     """A worse answer than the sample's own, which is all after its last user turn, or its caption."""
     episode: tuple[str, str] | None = None
     """In a list of fixed episodes: the name of the sample's episode, and `support` or `query`."""
-    as_released: "Sample | None" = field(default=None, compare=False, repr=False)
-    """What release 0.1.0 read of the record, where that differs in more than the fields that it lacked.
-
-    Keys and fingerprints are made from it, so that the checkpoints of that release resume. The index drops it.
-    """
 
     @property
     def image(self) -> ImageRef:

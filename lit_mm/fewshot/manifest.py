@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, DataError, located
 from lit_mm.fewshot.pools import Pool
@@ -20,7 +21,7 @@ from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list, as_numbers
 from lit_mm.sources.textfiles import read_lines
 
-VERSION = 1
+VERSION = 2
 NAME = "novel_sample_dict.json"
 Named = dict[str, dict[str, list[list[float]] | None]]
 """Category, then sample key, then the chosen boxes; None takes all of the category's objects in that sample."""
@@ -40,15 +41,20 @@ def name_shots(pools: Sequence[Pool], shots: Shots) -> Named:
     return {name: {key_of(pools, *shot[:2]): boxes(shot) for shot in found} for name, found in shots.items()}
 
 
-def _find_row(pools: Sequence[Pool], key: str) -> tuple[int, int]:
-    """By key or, as other code often lists them, by the image's file name."""
+def _meanings(pools: Sequence[Pool], key: str, version: int | None) -> Iterator[tuple[int, NDArray[np.uint64], str]]:
+    """Each way in which a listed name can mean a sample, the surest first: a pool, its hashes, and the text to find."""
     named = [(n, key.removeprefix(f"{pool.name}/")) for n, pool in enumerate(pools) if key.startswith(f"{pool.name}/")]
-    tries = [
-        (number, pools[number].key_hash, bare) for number, bare in (*named, *((n, key) for n in range(len(pools))))
-    ]
+    for number, bare in (*named, *((n, key) for n in range(len(pools)))):
+        pool = pools[number]
+        yield number, pool.key_hash, pool.earlier_keys.today(bare, pool.name, version) if pool.earlier_keys else bare
     stem = storage.stem(key.replace("\\", "/")) if is_image(key) else key
-    tries += [(number, pool.index.numbers("file_hash"), stem) for number, pool in enumerate(pools)]
-    for number, hashes, text in tries:
+    for number, pool in enumerate(pools):
+        yield number, pool.index.numbers("file_hash"), stem
+
+
+def _find_row(pools: Sequence[Pool], key: str, version: int | None) -> tuple[int, int]:
+    """The pool and row of a sample, by its key or, as other code often lists them, by its image's file name."""
+    for number, hashes, text in _meanings(pools, key, version):
         rows = pools[number].rows[hashes[pools[number].rows] == np.uint64(stable_hash(text))]
         if len(rows) > 1:
             raise DataError(f"{key!r} names {len(rows)} samples. List them by their keys.")
@@ -59,10 +65,13 @@ def _find_row(pools: Sequence[Pool], key: str) -> tuple[int, int]:
     )
 
 
-def find_shots(pools: Sequence[Pool], category: str, named: Mapping[str, list[list[float]] | None]) -> list[Shot]:
+def find_shots(
+    pools: Sequence[Pool], category: str, named: Mapping[str, list[list[float]] | None], version: int | None = None
+) -> list[Shot]:
+    """A category's shots from their keys. `version` is that of the details which list them, if there are any."""
     shots = {}
     for key, boxes in named.items():
-        number, row = _find_row(pools, key)
+        number, row = _find_row(pools, key, version)
         pool = pools[number]
         free = [
             int(n)
@@ -93,22 +102,23 @@ def write_manifest(folder: Path, details: Mapping[str, Any]) -> None:
 
 
 def check_version(details: Mapping[str, Any]) -> None:
-    if details.get("version") != VERSION:
+    if details.get("version") not in range(1, VERSION + 1):
         raise ConfigError(f"the shots have the format version {details.get('version')}, not {VERSION}. Upgrade lit_mm.")
 
 
-def read_manifest(path: str) -> Named:
-    """A `{category: [key]}` file. The details beside it add the boxes, for the keys that it still lists."""
-    listed, boxes = read_document(path), {}
+def read_manifest(path: str) -> tuple[Named, int | None]:
+    """A `{category: [key]}` file and its version. The details beside it add that, and the boxes of its keys."""
+    listed, boxes, version = read_document(path), {}, None
     with located(path):
         if storage.exists(_details_of(path)):
             details = read_document(_details_of(path))
             check_version(details)
-            boxes = details["shots"]
-        return {
+            boxes, version = details["shots"], details["version"]
+        named = {
             name: {key: boxes.get(name, {}).get(key) for key in map(as_id, as_list(keys))}
             for name, keys in listed.items()
         }
+    return named, version
 
 
 def read_tfa(folder: str, k: int) -> Named:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lit_mm.migrations import EarlierKeys
 from lit_mm.sources.index.table import Index
 
 
@@ -19,6 +20,8 @@ class Pool:
     name: str
     index: Index
     rows: NDArray[np.int64]
+    earlier_keys: EarlierKeys | None = None
+    """For finding stored shots. Workers do not get it."""
 
     def __getstate__(self) -> dict[str, object]:
         return {"name": self.name, "index": self.index, "rows": self.rows}

@@ -65,7 +65,10 @@ class Study:
         self.shots: Shots = {}
         if stored is not None:
             with located("the checkpoint's shots"):
-                self.shots = {name: manifest.find_shots(training, name, keys) for name, keys in stored["shots"].items()}
+                self.shots = {
+                    name: manifest.find_shots(training, name, keys, stored["version"])
+                    for name, keys in stored["shots"].items()
+                }
         elif config.phase == "novel":
             self.shots = self._imported(storage.normalise(config.manifest)) if config.manifest else self._sampled()
 
@@ -97,13 +100,15 @@ class Study:
 
     def _imported(self, path: str) -> Shots:
         published = storage.is_folder(path)
-        named = manifest.read_tfa(path, self.config.k_shot) if published else manifest.read_manifest(path)
+        named, version = (
+            (manifest.read_tfa(path, self.config.k_shot), None) if published else manifest.read_manifest(path)
+        )
         with located(path):
             known = {fold(name): name for name in self.known}
             named = {name if name in self.known else known.get(fold(name), name): keys for name, keys in named.items()}
             if lacking := [name for name in self.shot_categories if name not in named]:
                 raise ConfigError(f"it has no shots of {lacking[0]!r}.{nearest(lacking[0], named)}")
-            shots = {name: manifest.find_shots(self.pools, name, named[name]) for name in self.shot_categories}
+            shots = {name: manifest.find_shots(self.pools, name, named[name], version) for name in self.shot_categories}
         if published:
             self.config = replace(self.config, unit="instance")
             return {name: self._at_most_k(name, found) for name, found in shots.items()}

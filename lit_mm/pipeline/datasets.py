@@ -10,6 +10,7 @@ import numpy as np
 
 from lit_mm.batches.producer import Visit
 from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
+from lit_mm.migrations import EarlierKeys
 from lit_mm.pipeline.entry import STAGES, Entry
 from lit_mm.pipeline.exclusions import excluded_rows
 from lit_mm.runtime import components
@@ -53,6 +54,10 @@ class Dataset:
     @property
     def label(self) -> str:
         return f"{self.stage}.{self.name}"
+
+    @property
+    def earlier_keys(self) -> EarlierKeys:
+        return EarlierKeys(self.index, lambda: source_of(self.config), self.config.format or self.format)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -167,7 +172,8 @@ def open_datasets(configs: Mapping[str, Mapping[str, Entry]], *, strict: bool = 
         for name, config in entries.items():
             with located(f"{stage}.{name}"):
                 dataset = open_dataset(name, stage, config, strict=strict)
-                dataset = replace(dataset, excluded=excluded_rows(config.exclude, name, dataset.index))
+                excluded = excluded_rows(config.exclude, name, dataset.index, dataset.earlier_keys)
+                dataset = replace(dataset, excluded=excluded)
                 rows = dataset.rows
                 if config.holdout:
                     pairs = "rejected" in needs_of(dataset.task)

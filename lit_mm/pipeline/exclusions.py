@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_mm.errors import ConfigError, located
+from lit_mm.migrations import EarlierKeys
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.index.table import Index
@@ -14,21 +15,21 @@ from lit_mm.sources.parsing.records import as_id
 from lit_mm.sources.textfiles import first_line, read_lines
 from lit_mm.stream.selection import Rows
 
-VERSION = 1
+VERSION = 2
 _NAMED_KEYS = 5
 
 Exclude = str | os.PathLike[str] | Sequence[str | int]
 
 
-def excluded_rows(exclude: Exclude | None, name: str, index: Index) -> Rows:
+def excluded_rows(exclude: Exclude | None, name: str, index: Index, earlier: EarlierKeys) -> Rows:
     """The rows of the index that the entry `name` leaves out. A key may have `name/` in front."""
     if exclude is None:
         return np.zeros(0, np.int64)
     with located("exclude"):
         if not isinstance(exclude, str | os.PathLike):
-            return _rows_of([_as_key(key) for key in exclude], name, index)
+            return _rows_of([earlier.today(_as_key(key), name, None) for key in exclude], name, index)
         path = storage.normalise(exclude)
-        keys = _read_keys(path)
+        keys = [earlier.today(key, name, version) for key, version in _read_keys(path)]
         with located(path):
             return _rows_of(keys, name, index)
 
@@ -37,27 +38,28 @@ def _as_key(value: object) -> str:
     return value if isinstance(value, str) else as_id(value)
 
 
-def _read_keys(path: str) -> list[str]:
-    """From the page's JSON object, a JSON list, or text with a key on each line."""
+def _read_keys(path: str) -> list[tuple[str, int | None]]:
+    """Each key with its file's version, from the page's JSON object, a JSON list, or text with a key on each line."""
     if not storage.exists(path) or storage.is_folder(path):
         raise ConfigError(f"{path} is not a file. Give a file of keys, or the keys as a list: [KEY].")
     if not (start := first_line(path).lstrip()):
         raise ConfigError(f"{path} is empty. Save it again, or write [] in it to exclude nothing.")
     if not start.startswith(("{", "[")):
-        return [line for _, line in read_lines(path)]
-    keys: list[str] = []
+        return [(line, None) for _, line in read_lines(path)]
+    keys: list[tuple[str, int | None]] = []
     for place, value in read_values(path):
         with located(f"{path}, {place}"):
-            keys += map(_as_key, _saved_keys(value) if isinstance(value, dict) else [value])
+            keys += _saved_keys(value) if isinstance(value, dict) else [(_as_key(value), None)]
     return keys
 
 
-def _saved_keys(saved: dict[str, object]) -> list[object]:
+def _saved_keys(saved: dict[str, object]) -> list[tuple[str, int | None]]:
     if not isinstance(keys := saved.get("keys"), list):
         raise ConfigError('it has no list of `keys`. Give a file that the review page saved, or one like ["KEY"].')
-    if str(saved.get("version", VERSION)) != str(VERSION):
-        raise ConfigError(f"it has the format version {saved['version']!r}, not {VERSION}. Upgrade lit_mm.")
-    return keys
+    version = saved.get("version")
+    if version is not None and str(version) not in map(str, range(1, VERSION + 1)):
+        raise ConfigError(f"it has the format version {version!r}, not {VERSION}. Upgrade lit_mm.")
+    return [(_as_key(key), None if version is None else int(str(version))) for key in keys]
 
 
 def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:

@@ -136,7 +136,7 @@ class TrainLoader:
             warn(f"steps_per_epoch stays {loaded.steps_per_epoch}, as in the run that is resumed.")
         if self._options.packing and not loaded.cursors:  # Packing was turned on in mid-run.
             loaded.cursors = dict.fromkeys(range(loaded.global_batch), Cursor(loaded.batches // loaded.accumulation))
-        loaded.identity, loaded.reading = identity, self.progress.reading
+        loaded.identity, loaded.reread = identity, []
         self.progress = loaded
         self.close()
 

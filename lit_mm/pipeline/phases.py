@@ -16,7 +16,7 @@ from lit_mm.pipeline.datasets import Dataset, Datasets
 
 
 def _pool(dataset: Dataset) -> Pool:
-    return Pool(dataset.name, dataset.index, dataset.rows)
+    return Pool(dataset.name, dataset.index, dataset.rows, dataset.earlier_keys)
 
 
 def _number(pools: list[Pool], dataset: Dataset) -> int | None:

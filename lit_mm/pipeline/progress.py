@@ -4,17 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
-
+from lit_mm import migrations
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.worker_batches import TrainingStream
+from lit_mm.runtime import ranks
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.stream.lanes import Cursor, Topology
 
-VERSION = 1
-_READING = 2
-"""Counts the releases that corrected how files are read. A state without it is from the first."""
-_CORRECTIONS = "the corrected reading of "
+VERSION = 2
 
 
 @dataclass
@@ -28,27 +25,39 @@ class Progress:
     """Consumed by each rank. Prefetched ones do not count."""
     cursors: dict[int, Cursor] = field(default_factory=dict)
     """Of packed lanes. While training runs, only those of this rank are up to date."""
-    reading: int = _READING
+    reread: list[str] = field(default_factory=list)
+    """The entries whose fingerprints an earlier version made in another way, so that they cannot be compared."""
 
     def state(self, topology: Topology, packed: bool) -> dict[str, Any]:
         """With packing on several ranks, all of them must call this together, as Lightning does to save."""
         cursors = self.cursors
-        if packed and topology.ranks > 1 and dist.is_initialized():
+        if packed and topology.ranks > 1 and ranks.started():
             own = [lane for batch in range(topology.accumulation) for lane in topology.lanes(batch)]
-            gathered: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(gathered, {lane: cursors[lane] for lane in own if lane in cursors})
+            gathered = ranks.from_each_rank({lane: cursors[lane] for lane in own if lane in cursors}, by_host=False)
             cursors = {lane: cursor for part in gathered for lane, cursor in part.items()}
         lanes = {lane: [cursor.taken, *cursor.waiting] for lane, cursor in sorted(cursors.items())}
         return {**vars(self), "version": VERSION, "identity": dict(self.identity), "cursors": lanes}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Progress":
+        state = migrations.stream_state(state)
         if state.get("version") != VERSION:
             raise ConfigError(f"the stream's state has version {state.get('version')}, not {VERSION}. Upgrade lit_mm.")
         cursors = {int(lane): Cursor(taken, tuple(waiting)) for lane, (taken, *waiting) in state["cursors"].items()}
-        return cls(
-            **{"reading": 1, **{name: value for name, value in state.items() if name != "version"}, "cursors": cursors}
-        )
+        return cls(**{name: value for name, value in state.items() if name != "version"} | {"cursors": cursors})
+
+    def changes(self, identity: Mapping[str, str]) -> list[str]:
+        """How `identity` differs from the stored one, in words, but for what a `reread` entry accounts for."""
+        then = self.identity
+        differing = [name for name in {**then, **identity} if then.get(name) != identity.get(name)]
+        excused = [name for name in self.reread if name in identity]
+        if any(then[name].split()[0] != identity[name].split()[0] for name in excused):  # The count of its samples.
+            excused += [name for name in differing if name.startswith(("the share of", "an epoch of"))]
+        return [
+            f"{name} was {then.get(name, 'absent')} and is now {identity.get(name, 'absent')}"
+            for name in differing
+            if name not in excused
+        ]
 
     def check_resumable(self, topology: Topology, identity: Mapping[str, str], allow_changes: bool) -> None:
         if (topology.global_batch, topology.accumulation) != (self.global_batch, self.accumulation):
@@ -66,12 +75,7 @@ class Progress:
                 f"devices, use {fix} and accumulate_grad_batches={self.accumulation}. "
                 "Other trainers call that `accumulation` or `gradient_accumulation_steps`."
             )
-        corrected = [name for name in identity if name.startswith(_CORRECTIONS)] if self.reading < _READING else []
-        changes = [
-            f"{name} was {self.identity.get(name, 'absent')} and is now {identity.get(name, 'absent')}"
-            for name in {**self.identity, **identity}
-            if self.identity.get(name) != identity.get(name) and name not in corrected
-        ]
+        changes = self.changes(identity)
         if changes and not allow_changes:
             raise ConfigError(
                 f"the data has changed since the checkpoint: {'; '.join(changes)}. Undo that, or set "
@@ -79,12 +83,8 @@ class Progress:
             )
         if changes:
             warn(f"resuming with changed data, so samples may be repeated or skipped: {'; '.join(changes)}.")
-        if corrected:
-            warn(
-                f"the checkpoint's release passed over fields of "
-                f"{', '.join(name.removeprefix(_CORRECTIONS) for name in corrected)} that are now read, such as "
-                "options, loss flags or tools. The samples keep their keys, but their text or labels change."
-            )
+        if reread := [name for name in self.reread if name in identity and identity[name] != self.identity[name]]:
+            warn(f"{', '.join(reread)}: {migrations.REREAD}")
 
 
 def identity_of(stream: TrainingStream) -> dict[str, str]:
@@ -98,8 +98,6 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
         chosen = int(dataset.index.numbers("key_hash")[dataset.rows].sum())
         content = f"{stable_hash(dataset.index.summary.fingerprint, chosen):016x}"
         identity[dataset.label] = f"{len(dataset):,} samples with the fingerprint {content}"
-        if dataset.index.summary.corrections:
-            identity[_CORRECTIONS + dataset.label] = dataset.index.summary.corrections
         identity[f"the share of {dataset.label}"] = f"{mix.shares[dataset.name]:.9g}"
         identity[f"the task of {dataset.label}"] = entry.producer.setup.task_name
         if entry.producer.bundles:

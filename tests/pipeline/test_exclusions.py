@@ -75,7 +75,7 @@ def test_a_list_that_cannot_be_followed_is_refused(photos, exclude, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"version": 2, "keys": []}, "format version 2"),
+        ({"version": 3, "keys": []}, "format version 3"),
         ({"version": 1, "samples": [{"key": "a/3"}]}, "no list of `keys`"),
         ({"version": 1, "keys": ["gone"]}, "no sample 'gone'"),
     ],

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
+from lit_mm.pipeline.progress import Progress
 from tests.released import cases
 from tests.released.cases import CASES, FIXTURES, read_as_released, recorded
 from tests.support import command
@@ -24,7 +25,7 @@ def assert_same_progress(found, released):
     stream, released_stream = found["stream"], released["stream"]
     for field in ("batches", "cursors", "global_batch", "accumulation", "steps_per_epoch"):
         assert stream[field] == released_stream[field], field
-    assert shared_part(stream["identity"], released_stream["identity"]) == released_stream["identity"]
+    assert Progress.from_state(released_stream).changes(stream["identity"]) == []
 
 
 def assert_same_learning(found, released):

@@ -14,15 +14,13 @@ import pyarrow as pa
 import pytest
 
 from lit_mm.errors import DataError
-from lit_mm.samples import ImageRef, Message, Object, Sample
 from lit_mm.sources.formats.chats.plain import pack_plain_chats
 from lit_mm.sources.formats.llava import Llava
 from lit_mm.sources.images import ImageFinder
 from lit_mm.sources.index import assistants, blocks
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.packed import PackedChats
-from lit_mm.sources.index.serialise import content_tag, pack, tag_of_packed
-from lit_mm.sources.index.table import SCHEMA, unpack
+from lit_mm.sources.index.table import SCHEMA
 from lit_mm.sources.source import Source
 from tests.support import ROOT, python
 
@@ -218,14 +216,6 @@ def test_keys_and_fingerprint_are_those_that_earlier_checkpoints_hold(path):
         "#8e726c8c6e3e03cd",
     ]
     assert index.summary.fingerprint == "5b8ab05e09e78b0df13153228d6546ba"
-
-
-@pytest.mark.parametrize("captions", [(), [], ("a",)])
-def test_the_tag_of_packed_content_is_that_of_its_sample(captions):
-    images = ImageRef("a", "a.png", 4, 3), ImageRef("b")
-    sample = Sample("k", images, (), captions, (Message("user", "é"),), objects=(Object("c", (0, 0.5, 1, 2)),))
-    content, _ = pack(replace(sample, fields={"a": 1}))
-    assert tag_of_packed(content) == content_tag(unpack("", content))
 
 
 def test_finding_by_remembered_folders_agrees_with_the_full_search(path):

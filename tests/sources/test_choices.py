@@ -166,15 +166,6 @@ def test_a_shard_holds_choices_too(tmp_path):
     assert read(path)[0].correct == (1,)
 
 
-def test_corrected_readings_keep_the_released_fingerprints(shapes, data):
-    released = {
-        shapes / "multiple_choice/letters.jsonl": "dc99a8be3d54b0e3705d53fbf4b8e4f3",
-        shapes / "multiple_choice/index.parquet": "37c162e6a0cc7c68083ca337492b6420",
-        data / "math-vision/data/testmini.jsonl": "439f709c6d9aa9b79d09dbeb6b31f89e",
-    }
-    assert {path: open_source(Source(path))[2].summary.fingerprint for path in released} == released
-
-
 def test_columns_name_the_options_and_the_hint(written):
     path = written({"picks": COLOURS, "clue": "Sky.", "right": "B"})
     (sample,) = read(path, columns={"options": "picks", "hint": "clue", "answer": "right"})
@@ -298,7 +289,6 @@ def test_naming_the_format_or_task_lifts_the_refusal_of_fields_taken_for_options
         read(path := written(*rows))
     samples = read_as_named(path, "questions are read without")
     assert [labels(sample) for sample in samples] == [([], [row["answer"]]) for row in rows]
-    assert not any(sample.as_released for sample in samples)
 
 
 def test_a_bad_answer_stays_refused_where_the_options_are_no_guess(written):

@@ -6,29 +6,18 @@ from pycocotools import mask as coco_mask
 
 from lit_mm.errors import DataError, LitMMError
 from lit_mm.sources.parsing.run_lengths import mask_size
+from tests.sources.earlier_keys import TURNED_COCO, TURNED_VOC
 from tests.sources.examples import IMAGE
 from tests.sources.examples.tool_exports import COCO, MASKED
 from tests.sources.test_tool_exports import boxes, read
 
 ROW = "0 0.5 0.5 0.5 0.2"
-TURNED_COCO = {**COCO, "annotations": [{**MASKED, "bbox": [10, 10, 20, 6], "attributes": {"rotation": 90.0}}]}
-TURNED_VOC = (
-    "<annotation><object><name>cat</name><bndbox><xmin>11</xmin><ymin>11</ymin><xmax>30</xmax><ymax>16</ymax></bndbox>"
-    "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes></object></annotation>"
-)
 
 
-@pytest.mark.parametrize(
-    ("files", "released"),
-    [
-        ({"c.json": TURNED_COCO}, "a7b46c0f13653a176d1e8ca2f46e0557"),
-        ({"a.xml": TURNED_VOC}, "5a02b1493c6b186bffa194472b887fe3"),
-    ],
-)
-def test_a_box_that_cvat_rotated_is_oriented_and_keeps_its_released_fingerprint(tmp_path, files, released):
-    [sample], summary, _ = read(tmp_path, {"a.png": IMAGE, **files})
+@pytest.mark.parametrize("files", [{"c.json": TURNED_COCO}, {"a.xml": TURNED_VOC}])
+def test_a_box_that_cvat_rotated_is_oriented(tmp_path, files):
+    [sample], _, _ = read(tmp_path, {"a.png": IMAGE, **files})
     assert boxes(sample) == [("cat", (17, 3, 23, 23))] and sample.objects[0].quad == (23, 3, 23, 23, 17, 23, 17, 3)
-    assert summary.fingerprint == released and summary.corrections
 
 
 def test_only_a_sure_parent_is_dropped_from_the_categories(tmp_path):

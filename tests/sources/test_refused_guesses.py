@@ -174,9 +174,6 @@ def test_where_folder_names_collide_the_category_is_the_path(data, tmp_path):
         summary = open_source(Source(path))[2].summary
         assert (summary.size, len(summary.categories)) == (2720, 136)
         assert {"Greek/character01", "Latin/character01"} <= set(summary.categories)
-    assert (
-        summary.fingerprint == "87774289add5ef9bb2b0c78f6849b4af" and summary.corrections
-    )  # As release 0.1.0 made it.
 
 
 def test_the_same_class_in_two_splits_is_one_category(tmp_path):

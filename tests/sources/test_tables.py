@@ -302,37 +302,3 @@ def test_a_tar_member_of_an_unknown_kind_is_named_until_it_is_ignored(tmp_path):
     path = Example("", {"s.tar": members}).write(tmp_path)
     assert "the fields *.npy, json.caption" in read(path)[2]
     assert read(path, ignore=["*.npy", "json.caption"])[2] == ""
-
-
-RELEASED = {
-    "PaddleOCR": ({"Label.txt": f"a.png\t{json.dumps(TEXTS)}\n"}, "8d74e81bb05746816a27fb19a1b109bd"),
-    "Donut as text": (
-        {"m.jsonl": [{"image": "a.png", "ground_truth": json.dumps(PARSES)}]},
-        "f1dd00644d1b08152fbf5e87cad8b374",
-    ),
-    "Donut as a file": ({"a.json": PARSES}, "33cd6809cf2f984c975a628c43e40734"),
-    "one Donut question": ({"a.json": {"gt_parse": PARSES["gt_parses"][0]}}, "c3042fa491bc9ee2aaec9498af200c26"),
-    "layout": (
-        {
-            "t.jsonl": [
-                {"image": "a.png", "label": "cat", "boxes": [1, 2, 9, 8], "id": 4, "note": "n"},
-                {"image": "b.png", "label": ["dog"], "boxes": [[0.1, 0.1, 0.7, 0.3]], "caption": "one"},
-                {"image": "a.png", "label": "dog", "boxes": [3, 2, 39, 8]},
-            ]
-        },
-        "25f8529f8de3369e14bf269cc29831d2",
-    ),
-    "a caption with objects": (
-        {"t.parquet": [{"image": "a.png", "caption": "one", "objects": [{"bbox": [20, 2, 10, 8], "label": "cat"}]}]},
-        "4f029a7ccf8ae07b709fc2f49bfba37e",
-    ),
-    "a shard": (
-        {"s.tar": {"a.png": "x", "a.txt": "one", "a.cls": "3", "a.json": {"url": "u", "caption": "two"}}},
-        "905b71dc7f17d6f0826c7a9a0f973c96",
-    ),
-}
-
-
-@pytest.mark.parametrize(("files", "fingerprint"), RELEASED.values(), ids=RELEASED)
-def test_the_fingerprint_is_that_of_the_release(tmp_path, files, fingerprint):
-    assert open_source(Source(written(tmp_path, files)))[2].summary.fingerprint == fingerprint

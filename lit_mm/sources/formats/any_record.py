@@ -72,8 +72,8 @@ def _with_nested_boxes(source: Source, file: str, record: Record) -> BoxRow:
     row = box_row(source, file, record)
     if not record.has("caption"):
         return row
-    described = _described(source, file, record)  # All that release 0.1.0 read of such a record.
-    return replace(row, sample=replace(described, images=row.sample.images, objects=(), as_released=described))
+    described = _described(source, file, record)
+    return replace(row, sample=replace(described, images=row.sample.images, objects=()), optional=True)
 
 
 def _described(source: Source, file: str, record: Record) -> Sample:

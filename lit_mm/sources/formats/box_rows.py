@@ -55,8 +55,8 @@ class Spelling:
     fields: tuple[str, ...]
     orders: tuple[str, ...] = ANY_ORDER
     """Those that the names allow."""
-    released: bool = False
-    """Whether release 0.1.0 read these fields, which it did as xyxy."""
+    xyxy_by_default: bool = False
+    """True for the layout format's own fields: xyxy unless the numbers object, in pixels or fractions by the record."""
 
 
 _COLUMNS = [
@@ -82,8 +82,8 @@ class BoxRow:
     """Their `box` holds the record's four numbers as they are written."""
     joins: bool = False
     """True in a table with a row per object, whose rows for one image make one sample."""
-    released_names: tuple[str, ...] = ()
-    """The categories as release 0.1.0 read them, where it gave numbers for names."""
+    optional: bool = False
+    """True for `objects` beside a caption, which can still serve if the boxes cannot be read."""
 
 
 def box_columns(record: Record) -> Spelling | None:
@@ -141,7 +141,8 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
         _object(name, boxes[place] if boxes else None, quads[place] if quads else None)
         for place, name in enumerate(names)
     )
-    spelling = Spelling((str(record.field_for("boxes", "quads")),), ANY_ORDER if boxes else ("xyxy",), released=True)
+    orders = ANY_ORDER if boxes else ("xyxy",)
+    spelling = Spelling((str(record.field_for("boxes", "quads")),), orders, xyxy_by_default=True)
     return BoxRow(sample, source.where, spelling, objects, _is_bare(record.look("boxes", "quads")))
 
 

@@ -69,27 +69,24 @@ def _joined(source: Source, first: Sample, later: Sample) -> Sample:
         source.unused.name("caption")
     if first.image.width and later.image.width and first.image.size != later.image.size:
         source.notes["rows for one image give it different sizes, and the first is taken"] += 1
-    return replace(first, key=first.image.name, objects=first.objects + later.objects, as_released=None)
+    return replace(first, key=first.image.name, objects=first.objects + later.objects)
 
 
 def _finished(source: Source, row: BoxRow, format: BoxFormat | None) -> Sample:
     if format is None:
         return row.sample
-    # Release 0.1.0 chose between pixels and fractions record by record.
     unit = format.unit or ("fractions" if 0 < _largest([row]) < _LARGEST_FRACTION else "pixels")
     image = row.sample.image if unit == "pixels" else _measured(source, row.sample.image)
     if image is None:
         return row.sample  # It is reported as bad when it is used.
     size = (1, 1) if unit == "pixels" else image.size
-    objects, released = [], []
-    for place, item in enumerate(row.objects):
+    objects = []
+    for item in row.objects:
         box = _in_pixels(item.box, BoxFormat(format.order, unit), size) if item.box else None
         quad = in_pixels(item.quad, unit, size) if item.quad else None
         if made := make_object(source, item.category, box, quad, crowd=item.crowd, difficult=item.difficult):
             objects.append(made)
-            released += [replace(made, category=row.released_names[place])] if row.released_names else []
-    sample = replace(row.sample, images=(image,), objects=tuple(objects))
-    return replace(sample, as_released=replace(sample, objects=tuple(released))) if released else sample
+    return replace(row.sample, images=(image,), objects=tuple(objects))
 
 
 def _in_pixels(numbers: Polygon, format: BoxFormat, size: Size) -> Box:
@@ -119,20 +116,20 @@ def _format_of(source: Source, spelling: Spelling, rows: Sequence[BoxRow]) -> Bo
     if given.order and given.unit:
         return given
     found = _by_numbers(source, spelling, rows, given)
-    as_released = spelling.released and not given.unit and (given.order == "xyxy" or not given.order)
+    by_default = spelling.xyxy_by_default and not given.unit and (given.order == "xyxy" or not given.order)
     if isinstance(found, BoxFormat):
-        if as_released and found.order == "xyxy":
+        if by_default and found.order == "xyxy":
             return BoxFormat("xyxy")
         if source.box_format is None or found.unit != (given.unit or "pixels"):
             source.notes[f"the boxes in {fields} are read as {found}. Set `box_format: {found}` to silence this"] = 1
         return found
     choices = " or ".join(f"`box_format: {candidate}`" for candidate in found.candidates)
     message = f"cannot tell how the boxes in {fields} are written: {found.cause}. Set {choices}"
-    if as_released and not _inside_out(rows):
+    if by_default and not _inside_out(rows):
         source.doubts[f"the boxes in {fields}"] = len(rows), f"{rows[0].where}: {message}."
         source.notes[f"{message}. They are read as xyxy"] = 1
         return BoxFormat("xyxy")
-    if source.box_format is None and all(row.sample.as_released for row in rows):  # Their captions can still serve.
+    if source.box_format is None and all(row.optional for row in rows):
         source.notes[f"{message}. They are not read"] = 1
         return None
     raise DataError(f"{rows[0].where}: {message}.")
@@ -146,11 +143,12 @@ def _inside_out(rows: Iterable[BoxRow]) -> int:
 def _by_numbers(source: Source, spelling: Spelling, rows: Sequence[BoxRow], given: BoxFormat) -> BoxFormat | _Doubt:
     unit = given.unit or ("fractions" if _largest(rows) < _LARGEST_FRACTION else "pixels")
     orders = (given.order,) if given.order else spelling.orders
-    if not given.order and spelling.released and spelling.fields[0].lower() in _SAYS_CORNERS and not _inside_out(rows):
+    says_corners = spelling.xyxy_by_default and spelling.fields[0].lower() in _SAYS_CORNERS
+    if not given.order and says_corners and not _inside_out(rows):
         orders = ("xyxy",)
     placed: list[_Placed] = []
     for row in rows[:: -(-len(rows) // _MEASURED_ROWS)]:
-        if spelling.released and not given.unit and unit == "pixels" and _largest([row]) < _LARGEST_FRACTION:
+        if spelling.xyxy_by_default and not given.unit and unit == "pixels" and _largest([row]) < _LARGEST_FRACTION:
             continue
         image = row.sample.image if unit == "fractions" else _measured(source, row.sample.image)
         size = (1000, 1000) if unit == "fractions" else image.size if image else None

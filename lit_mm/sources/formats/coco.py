@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import ImageRef, Object, Sample, hull
@@ -15,11 +15,6 @@ from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
 from lit_mm.sources.parsing.run_lengths import mask_size
 from lit_mm.sources.source import Reader, Source
-
-
-class _Annotation(NamedTuple):
-    item: Object
-    as_released: Object
 
 
 class Coco(Reader):
@@ -46,10 +41,8 @@ def _samples(source: Source, file: str, document: Record) -> Iterator[Sample]:
     source.categories += [name for number, name in names.items() if number != parent]
     for key, image, found, fields in annotated_images(source, file, document, partial(_object, source, names)):
         if len(found) == 1 and fields.get("caption"):  # RefCOCO as MDETR saved it.
-            found = [_Annotation(*(replace(item, phrases=(str(fields["caption"]),)) for item in found[0]))]
-        sample = Sample(key, (image,), objects=tuple(one.item for one in found), fields=fields)
-        released = tuple(one.as_released for one in found)
-        yield sample if released == sample.objects else replace(sample, as_released=replace(sample, objects=released))
+            found = [replace(found[0], phrases=(str(fields["caption"]),))]
+        yield Sample(key, (image,), objects=tuple(found), fields=fields)
 
 
 def _roboflow_parent(declared: list[Any]) -> str | None:
@@ -87,7 +80,7 @@ def _run_lengths(mask: Mapping[str, Any], image: ImageRef) -> dict[str, Any]:
     return rle
 
 
-def _object(source: Source, names: Mapping[str, str], record: Record, image: ImageRef) -> _Annotation | None:
+def _object(source: Source, names: Mapping[str, str], record: Record, image: ImageRef) -> Object | None:
     category = as_id(record.need("category_id"))
     if category not in names:
         raise DataError(f"no category has the id {category}.")
@@ -116,12 +109,10 @@ def _object(source: Source, names: Mapping[str, str], record: Record, image: Ima
         difficult=as_flag(record.get("ignore", "difficult"), "ignore"),
         phrases=tuple(filter(None, phrases)),
     )
-    if item is None:
-        return None
-    if isinstance(mask, Mapping):
-        return _Annotation(item, replace(item, rle=dict(mask)))
+    if item is None or isinstance(mask, Mapping):
+        return item
     # CVAT writes a rotated box as it was before the turn. An outline is already where it belongs.
     if not polygons and isinstance(record.look("attributes"), Mapping):
         degrees = as_number(record.get("attributes").get("rotation") or 0, "attributes.rotation")
-        return _Annotation(turned_object(item, degrees), item)
-    return _Annotation(item, item)
+        return turned_object(item, degrees)
+    return item

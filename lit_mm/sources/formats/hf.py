@@ -1,7 +1,6 @@
 """Hugging Face datasets: Parquet and Arrow files, with images as bytes or paths."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -37,14 +36,10 @@ class Hf(Reader):
 
 
 def _rows(source: Source, file: str, features: Mapping[str, object], record: Record) -> Sequence[Sample | BoxRow]:
-    numbers = record.look("categories")
     name_classes(record, features)
     if (with_image := with_image_column(source, record)) is None:
         return []
-    rows = any_rows(source, file, with_image)
-    if isinstance(numbers, list) and numbers != record.look("categories") and isinstance(rows[0], BoxRow):
-        return [replace(rows[0], released_names=tuple(map(str, numbers)) if rows[0].spelling.released else ())]
-    return rows
+    return any_rows(source, file, with_image)
 
 
 class HfDataset(Protocol):

@@ -3,11 +3,11 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 from lit_mm.errors import ConfigError
-from lit_mm.samples import ImageRef, Object, Sample
+from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.unused_files import seeming_masks
 from lit_mm.sources.images import is_image
@@ -48,12 +48,8 @@ class ImageFolder(Reader):
             source.notes[f"images that seem to be masks are read as any other, as {source.relative(masks[0])} is"] = 1
         for file in files:
             image, home = source.paired_image(file), storage.parent(file)
-            by_name = _labelled(image, homes[home][-1:])
-            yield replace(_labelled(image, (paths[home],)), as_released=by_name) if home in paths else by_name
-
-
-def _labelled(image: ImageRef, label: tuple[str, ...]) -> Sample:
-    return Sample(posixpath.splitext(image.name)[0], (image,), captions=label, objects=tuple(map(Object, label)))
+            label = (paths[home],) if home in paths else homes[home][-1:]
+            yield Sample(posixpath.splitext(image.name)[0], (image,), captions=label, objects=tuple(map(Object, label)))
 
 
 def _label_folders(source: Source, images: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -15,7 +15,6 @@ from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
 from lit_mm.sources.formats.chats.plain import pack_plain_chats
-from lit_mm.sources.formats.chats.released import with_released
 from lit_mm.sources.formats.chats.tools import read_tools
 from lit_mm.sources.formats.chats.turns import LITERAL, TurnReader, refuse_audio
 from lit_mm.sources.formats.chats.verdicts import is_desirable
@@ -163,8 +162,7 @@ def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sampl
         tools=read_tools(record, reader.padded),
         rejected=tuple(rejected),
     )
-    sample = with_objects(_with_numbered_images(sample), record, media)
-    return with_released(sample, record, listed, media) if listing == "turns" else sample
+    return with_objects(_with_numbered_images(sample), record, media)
 
 
 def _with_numbered_images(sample: Sample) -> Sample:

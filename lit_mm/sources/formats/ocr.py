@@ -86,11 +86,8 @@ def _with_file(source: Source, sample: Sample, file: str) -> list[Sample]:
     return found
 
 
-def _with_json(source: Source, sample: Sample, content: Fields, text: str | None = None) -> list[Sample]:
-    """FUNSD's form, a list of words or Donut's wrapper give words; any other object is the fields to extract.
-
-    `text` is the content as it was written, where that was JSON inside a string.
-    """
+def _with_json(source: Source, sample: Sample, content: Fields) -> list[Sample]:
+    """FUNSD's form, a list of words or Donut's wrapper give words; any other object is the fields to extract."""
     record = Record(content)
     if isinstance(record.look("form"), list):
         lines = [as_cell_list(Record(item).get("words")) for item in record.get("form")]
@@ -99,16 +96,13 @@ def _with_json(source: Source, sample: Sample, content: Fields, text: str | None
     if isinstance(record.look("words"), list):
         return [replace(sample, words=tuple(map(from_json, record.get("words"))))]
     if "gt_parse" not in content and isinstance(parses := content.get("gt_parses"), list):
-        released = replace(sample, words=from_text(text)) if text else replace(sample, document=_dumped(content))
-        first, *further = _from_parses(source, sample, parses)
-        return [replace(first, as_released=released), *further]
+        return _from_parses(source, sample, parses)
     inner = content.get("gt_parse", content)
     if isinstance(inner, dict) and isinstance(inner.get("text_sequence"), str):
         return [replace(sample, words=from_text(inner["text_sequence"]))]
     sample = replace(sample, document=_dumped(use_whole(inner)))
-    if inner is not content and isinstance(inner, dict) and set(inner) == {"question", "answer"}:
-        return [replace(_from_parses(source, sample, [inner])[0], as_released=sample)]
-    return [sample]
+    is_question = inner is not content and isinstance(inner, dict) and set(inner) == {"question", "answer"}
+    return _from_parses(source, sample, [inner]) if is_question else [sample]
 
 
 def _dumped(value: object) -> str:
@@ -151,4 +145,4 @@ def ocr_samples(source: Source, file: str, record: Record) -> list[Sample]:
     if (content := donut_wrapper(text)) is None:
         return [replace(sample, words=from_text(text))]
     with source.record(content, record.values.path_of(record.field_for("text"))) as wrapper:
-        return _with_json(source, sample, wrapper.values, text)
+        return _with_json(source, sample, wrapper.values)

@@ -13,7 +13,7 @@ from lit_mm.sources.parsing.records import Record, as_flag, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import open_text, read_lines
 
-_LINE = re.compile(r'([^\t]+?)(?:\t| {4})\s*("?\s*\[.*?)\t*')
+LINE = re.compile(r'([^\t]+?)(?:\t| {4})\s*("?\s*\[.*?)\t*')
 _UNREADABLE = ("###", "*")
 _WORKING_FILES = ("fileState.txt", "rec_gt.txt")
 """PPOCRLabel writes them beside its labels, and they would pass for lists of captions."""
@@ -48,11 +48,11 @@ def _label_files(source: Source) -> list[str]:
 def _has_labels(file: str) -> bool:
     with open_text(file, sniffing=True) as text:
         lines = islice(iter(lambda: text.readline(1 << 16), ""), 20)
-        return any(_LINE.match(line) and '"transcription"' in line and '"points"' in line for line in lines)
+        return any(LINE.match(line) and '"transcription"' in line and '"points"' in line for line in lines)
 
 
 def _sample(source: Source, file: str, line: str) -> Sample:
-    if (found := _LINE.fullmatch(line)) is None:
+    if (found := LINE.fullmatch(line)) is None:
         raise DataError("expected an image's path, a tab and a JSON list.")
     quoted = found[2].startswith('"')  # As a spreadsheet saves the cell.
     try:
@@ -64,8 +64,7 @@ def _sample(source: Source, file: str, line: str) -> Sample:
         with source.record(item) as record:
             words.append(_word(record, number))
     images = (source.image(found[1].strip('"'), file),)
-    released = Sample(images=images, captions=(found[2],))
-    return Sample(images=images, words=tuple(word for word in words if word.text), as_released=released)
+    return Sample(images=images, words=tuple(word for word in words if word.text))
 
 
 def _word(record: Record, line: int) -> Word:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lit_mm.samples import Message, Object, Sample, Size
+from lit_mm.samples import Message, Object, Sample
 from lit_mm.sources.formats.chats.turns import index_lists
 from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.llava import chat_sample
@@ -53,19 +53,13 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
         sample = replace(sample, turns=_turns(record))
     boxes = [checked_box(*as_numbers(box, "each box", 4)) for box in as_cell_list(target.get("boxes"))]
     points = [as_numbers(point, "each point", 2) for point in as_cell_list(target.get("points"))]
-    return _located(sample, size, tuple(Object("", box) for box in boxes), tuple((x, y) for x, y in points))
-
-
-def _located(
-    sample: Sample, size: Size | None, objects: tuple[Object, ...], points: tuple[tuple[float, float], ...]
-) -> Sample:
     if size and sample.images:
         sample = replace(sample, images=(replace(sample.image, width=size[0], height=size[1]), *sample.images[1:]))
     turns = tuple(
         replace(turn, text=turn.text.replace("<ph_st>", "").replace("<ph_ed>", "<boxes>")) for turn in sample.turns
     )
-    released = sample.as_released and _located(sample.as_released, size, objects, points)
-    return replace(sample, turns=turns, objects=objects, points=points, as_released=released)
+    objects = tuple(Object("", box) for box in boxes)
+    return replace(sample, turns=turns, objects=objects, points=tuple((x, y) for x, y in points))
 
 
 def _turns(record: Record) -> tuple[Message, ...]:

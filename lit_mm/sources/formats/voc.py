@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Polygon, Sample
@@ -60,17 +59,14 @@ def _sample(source: Source, file: str) -> Sample:
         image = source.finder.find(name, roots, size)
         nodes = enumerate(children(root, "object"), 1)
         found = [source.attempt(f"{file}, object {number}", _object, source, node) for number, node in nodes]
-    unturned = Sample(key, (image,), objects=tuple(pair[0] for pair in found if pair))
-    objects = tuple(turned_object(*pair) for pair in found if pair)
-    return unturned if objects == unturned.objects else replace(unturned, objects=objects, as_released=unturned)
+    return Sample(key, (image,), objects=tuple(filter(None, found)))
 
 
 def _numbers(node: Node, names: Sequence[str]) -> list[float]:
     return [as_number(text_of(node, name), f"<{name}>") for name in names]
 
 
-def _object(source: Source, node: Node) -> tuple[Object, float] | None:
-    """The object, and the degrees by which it is still to be turned."""
+def _object(source: Source, node: Node) -> Object | None:
     category, upright, turned = text_of(node, "name"), child(node, "bndbox"), child(node, "robndbox")
     if category is None:
         raise DataError("the object has no <name>.")
@@ -84,7 +80,7 @@ def _object(source: Source, node: Node) -> tuple[Object, float] | None:
     quad = None if turned is None else _quad(turned)
     item = make_object(source, category, box, quad, difficult=as_flag(text_of(node, "difficult"), "<difficult>"))
     degrees = 0.0 if quad else _cvat_rotation(source, node)
-    return None if item is None else (item, degrees)
+    return None if item is None else turned_object(item, degrees)
 
 
 def _cvat_rotation(source: Source, node: Node) -> float:

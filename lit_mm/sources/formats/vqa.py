@@ -5,19 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
 from lit_mm.errors import DataError
-from lit_mm.samples import Answer, Sample
+from lit_mm.samples import Answer, ImageRef, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.choice_answers import READINGS
 from lit_mm.sources.formats.choice_guesses import read_choices
 from lit_mm.sources.formats.choice_options import GAP, has_option_fields
 from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
-from lit_mm.sources.formats.vqa_images import images_of, names_images, with_option_images
+from lit_mm.sources.formats.vqa_images import images_of, with_option_images
+from lit_mm.sources.index.serialise import content_key
 from lit_mm.sources.parsing import jsonfiles
 from lit_mm.sources.parsing.records import Record, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
@@ -114,7 +114,9 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
     if has_numbered_tags(texts) and not _tags_are_text(source, texts):
         texts, placed = place_numbered(texts, images)
     texts, placed = with_option_images(source, file, texts, placed)
-    sample = Sample(
+    if options and images and not key and (written := as_written(source, record, images)):
+        key = content_key(written)  # So it does not depend on which option the answer is taken to mean.
+    return Sample(
         key,
         tuple(placed),
         question=texts[0].strip(),
@@ -125,14 +127,15 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
         correct=correct,
         hint=texts[1].strip(),
     )
-    corrected = options or texts[0] != question or placed != images or (answers and record.look("answer") is None)
-    if corrected and role == "question" and names_images(record):
-        with suppress(DataError):  # Then the release did not read the record at all.
-            answers = _answers(Record(dict(record.values), source.columns), "answer")
-            answers = answers or answered.get(key, ((), {}))[0]
-            released = Sample(key, tuple(images), question=question, answers=answers, fields=fields)
-            return replace(sample, as_released=released)
-    return sample
+
+
+def as_written(source: Source, record: Record, images: Sequence[ImageRef]) -> Sample | None:
+    """The record as an open question, with its tags and its answer taken for plain text. None if it cannot be one."""
+    unread = Record(dict(record.values), source.columns)  # What is read of this copy does not count as used.
+    with suppress(DataError):
+        question = as_text(unread.need("question"), "question").strip()
+        return Sample(unread.key(), tuple(images), question=question, answers=_answers(unread, "answer"))
+    return None
 
 
 def _open_answer_roles(source: Source, record: Record) -> list[str]:

@@ -26,11 +26,6 @@ _BASE64_STARTS = ("/9j/", "iVBORw0KGg")
 """Of a JPEG and of a PNG."""
 
 
-def names_images(record: Record) -> bool:
-    """In one field or by id, the two ways that release 0.1.0 knew."""
-    return record.look("image", "image_id") is not None
-
-
 def images_of(source: Source, file: str, record: Record) -> list[ImageRef]:
     if record.look("image") is not None:
         return [source.image(_decoded(name), file) for name in as_texts(record.get("image"))]

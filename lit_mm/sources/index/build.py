@@ -4,13 +4,11 @@ import filecmp
 import inspect
 import json
 import math
-import posixpath
 import shutil
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from hashlib import blake2b
 from itertools import chain, islice
@@ -32,8 +30,8 @@ from lit_mm.sources.diagnostics.stray_boxes import OUTSIDE, stray_objects
 from lit_mm.sources.diagnostics.unused_files import unused_files
 from lit_mm.sources.index.notes import remove_superseded, write_note
 from lit_mm.sources.index.packed import PackedChats, PacksChats, name_hashes, storable
-from lit_mm.sources.index.serialise import as_released, content_tag, location, pack, tag_of_packed
-from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash
+from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, location, name_of, pack
+from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
 from lit_mm.sources.source import Reader, Source
 
@@ -54,8 +52,6 @@ _PARTS = (
     "rejected",
     "episode",
 )
-_DRAFT_SCHEMA = SCHEMA.append(pa.field("released_content", pa.large_string()))
-"""While it is built, a row also holds its content as release 0.1.0 read it, where that differs."""
 
 
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
@@ -123,7 +119,7 @@ def _build(
             store = _ImageStore(blob, images)
             source.store, source.readable = store, store.readable
             read = reader.read_packed if isinstance(reader, PacksChats) else reader.read
-            with pa.ipc.new_stream(spool, _DRAFT_SCHEMA) as writer:
+            with pa.ipc.new_stream(spool, SCHEMA) as writer:
                 for batch in _with_progress(rows.batches(read(source, files)), source.path):
                     writer.write_batch(batch)
             stored = [str(blob)] if images.tell() else []
@@ -133,42 +129,16 @@ def _build(
         if not stored:
             blob.unlink()
         spool.seek(0)
-        keys = _UniqueKeys(rows.key_hashes)
-        fingerprints = _Fingerprints()
-        with pa.ipc.new_file(str(draft), SCHEMA) as writer, ThreadPoolExecutor(1) as second_core:
+        keys = _UniqueKeys(rows.key_hashes, source.wants_pairs)
+        fingerprint = blake2b(digest_size=16)
+        with pa.ipc.new_file(str(draft), SCHEMA) as writer:
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
-                hashing = second_core.submit(fingerprints.add, batch)
-                writer.write_batch(batch.select(SCHEMA.names))
-                hashing.result()
+                fingerprint.update(batch["key_hash"].to_numpy().tobytes())
+                fingerprint.update(_end_to_end(batch["content"]))
+                writer.write_batch(batch)
             unused = unused_files(source, reader, {*files, *source.also_read, *rows.media})
-            summary = json.dumps(asdict(rows.summary(fingerprints, stored, unused)))
+            summary = json.dumps(asdict(rows.summary(fingerprint.hexdigest(), stored, unused)))
             writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={"summary": summary})
-
-
-class _Fingerprints:
-    """Checkpoints hold the first as release 0.1.0 made it, so what has been corrected since is hashed apart."""
-
-    def __init__(self) -> None:
-        self._released, self._corrections = blake2b(digest_size=16), blake2b(digest_size=8)
-        self._corrected = False
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        self._released.update(batch["key_hash"].to_numpy().tobytes())
-        if batch["released_content"].null_count == batch.num_rows:
-            self._released.update(_end_to_end(batch["content"]))
-            return
-        pairs = list(zip(batch["content"].to_pylist(), batch["released_content"].to_pylist(), strict=True))
-        self._released.update("".join(released or content for content, released in pairs).encode())
-        self._corrections.update("".join(content for content, released in pairs if released).encode())
-        self._corrected = True
-
-    @property
-    def released(self) -> str:
-        return self._released.hexdigest()
-
-    @property
-    def corrections(self) -> str:
-        return self._corrections.hexdigest() if self._corrected else ""
 
 
 def _end_to_end(texts: pa.LargeStringArray) -> pa.Buffer:
@@ -208,12 +178,12 @@ class _Rows:
             self._packed_rows(item) if isinstance(item, PackedChats) else [self._row(item)] for item in samples
         )
         while columns := list(zip(*islice(rows, ROWS_PER_BATCH), strict=True)):
-            batch = pa.record_batch(columns, schema=_DRAFT_SCHEMA)
+            batch = pa.record_batch(columns, schema=SCHEMA)
             self.key_hashes.append(batch["key_hash"].to_numpy().copy())
             yield batch
 
     def _packed_rows(self, chats: PackedChats) -> list[tuple[Any, ...]]:
-        """As `_row` of each. They have no objects, nothing to doubt, and nothing that the release read otherwise."""
+        """As `_row` of each. They have no objects, and nothing to doubt."""
         self._count += len(chats.rows)
         images = list(filter(None, chats.images))
         self._note_files(images)
@@ -221,21 +191,18 @@ class _Rows:
         rows = []
         for (key, key_hash, content, file_hash, name_hash, size), image in zip(chats.rows, chats.images, strict=True):
             locations, place = (f"[{location(image)}]", place_hash(image)) if image else ("[]", 0)
-            rows.append((key, key_hash, content, locations, file_hash, name_hash, place, size, (), (), (), (), None))
+            rows.append((key, key_hash, content, locations, file_hash, name_hash, place, size, (), (), (), ()))
         return rows
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)
-        # No release read pairs, so their keys and fingerprints can cover the rejected answer.
-        released = sample if self.source.wants_pairs else as_released(sample)
-        released_content = content if released is sample else pack(released)[0]
         self._look_at(sample)
         self.absent.difference_update([part for part in self.absent if getattr(sample, part)])
         self.chat_features.update(chat_features(sample.turns))
         hashes = 0, 0, 0
-        if image := _first_file(sample):
-            hashes = *name_hashes(_name(sample)), place_hash(image)
-        key = storable(str(released.key) or _name(released) + content_tag(released))
+        if image := first_file(sample):
+            hashes = *name_hashes(name_of(sample)), place_hash(image)
+        key = storable(str(sample.key) or name_of(sample) + content_tag(content, self.source.wants_pairs))
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
         texts += [turn.text for turn in sample.turns if turn.role == "assistant"][-1:]
         size = max(*map(len, texts), sum(len(word.text) + 1 for word in sample.words), 24 * len(sample.objects))
@@ -246,7 +213,6 @@ class _Rows:
             [self.categories.setdefault(item.category, len(self.categories)) for item in objects],
             [min(o.box[2] - o.box[0], o.box[3] - o.box[1]) if o.box else math.inf for o in objects],
             [item.ignored for item in objects],
-            None if released_content == content else released_content,
         )
 
     def _note_files(self, files: Sequence[ImageRef]) -> None:
@@ -271,14 +237,14 @@ class _Rows:
             self.doubts[sign] = count + 1, first
 
     def _place(self, sample: Sample) -> str:
-        name = _name(sample) or sample.key
+        name = name_of(sample) or sample.key
         return f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else "")
 
-    def summary(self, fingerprints: _Fingerprints, stored: list[str], unused_files: dict[str, int]) -> Summary:
+    def summary(self, fingerprint: str, stored: list[str], unused_files: dict[str, int]) -> Summary:
         source, finder = self.source, self.source.finder
         return Summary(
             size=sum(map(len, self.key_hashes)),
-            fingerprint=fingerprints.released,
+            fingerprint=fingerprint,
             provides=[part for part in _PARTS if part not in self.absent] + sorted(self.chat_features),
             categories=list(dict.fromkeys([*self.categories, *source.categories])),
             problems=source.problems,
@@ -289,7 +255,6 @@ class _Rows:
             image_roots=[*sorted(finder.used)[:64], *stored],
             watched={folder: storage.stamp(folder) for folder in sorted(finder.searched)} | source.witness.opened,
             left_out=source.left_out,
-            corrections=fingerprints.corrections,
             unused_fields=dict(source.unused.counts),
             unused_files=unused_files,
             idle_ignores=[pattern for pattern in source.ignored.patterns if pattern not in source.ignored.matched],
@@ -300,20 +265,11 @@ class _Rows:
         )
 
 
-def _first_file(sample: Sample) -> ImageRef | None:
-    return sample.image if sample.images else sample.videos[0].file if sample.videos else None
-
-
-def _name(sample: Sample) -> str:
-    """Of its first image or video."""
-    file = _first_file(sample)
-    return "" if file is None else file.name or posixpath.basename(file.path)
-
-
 class _UniqueKeys:
     """Real datasets reuse ids. Samples that share one each get a hash of their content after it."""
 
-    def __init__(self, hashes: Sequence[np.ndarray]) -> None:
+    def __init__(self, hashes: Sequence[np.ndarray], of_pairs: bool) -> None:
+        self.of_pairs = of_pairs
         ordered = np.concatenate([np.zeros(0, np.uint64), *hashes])
         ordered.sort()  # In place: counting with `np.unique` would take five copies.
         self.shared = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
@@ -324,10 +280,10 @@ class _UniqueKeys:
         if not len(rows):
             return batch
         keys = batch["key"].to_pylist()
-        contents = (batch[name].take(rows).to_pylist() for name in ("released_content", "content"))
-        for row, released, content in zip(rows.tolist(), *contents, strict=True):
-            tag = tag_of_packed(released or content)
-            key = keys[row].removesuffix(tag) + tag
+        for row, content in zip(rows.tolist(), batch["content"].take(rows).to_pylist(), strict=True):
+            if ":[]" in content:  # A reader's empty list, which unpacks to a default and is then left out.
+                content = pack(unpack("", content))[0]
+            key = keys[row] if has_tag(keys[row]) else keys[row] + content_tag(content, self.of_pairs)
             self.seen[key] += 1
             keys[row] = key if self.seen[key] == 1 else f"{key}-{self.seen[key]}"
-        return pa.record_batch([keys, list(map(stable_hash, keys)), *batch.columns[2:]], schema=_DRAFT_SCHEMA)
+        return pa.record_batch([keys, list(map(stable_hash, keys)), *batch.columns[2:]], schema=SCHEMA)

@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.index.serialise import pack_chat, tag_of_packed
+from lit_mm.sources.index.serialise import content_tag, pack_chat
 from lit_mm.sources.source import Source
 
 
@@ -42,7 +42,7 @@ class PackedChats:
             others = {name: value for name, value in others.items() if value is not None}
             self.unused.update([name for name, value in others.items() if value != ""])
         content = pack_chat(image, turns, others)
-        key = storable(key or image + tag_of_packed(content))
+        key = storable(key or image + content_tag(content))
         answers = [text for role, text in turns if role == "assistant"]
         file_hash, name_hash = name_hashes(image) if image else (0, 0)
         self.rows.append((key, stable_hash(key), content, file_hash, name_hash, len(answers[-1]) if answers else 0))

@@ -2,26 +2,28 @@
 
 import dataclasses
 import json
+import posixpath
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from json.encoder import encode_basestring_ascii as _quoted
-from operator import attrgetter
 from typing import Any
 
 from lit_mm.runtime.seeding import stable_hash
-from lit_mm.samples import ImageRef, Message, Sample, Video
-from lit_mm.sources.index.table import NESTED, unpack
+from lit_mm.samples import ImageRef, Sample, Video
+from lit_mm.sources.index.table import NESTED
 
-_NOT_CONTENT = "path", "key", "span", "as_released"
+_NOT_CONTENT = "path", "key", "span"
 _DEFAULTS = {
     kind: [(item.name, item.default) for item in dataclasses.fields(kind) if item.name not in _NOT_CONTENT]
     for kind in (Sample, ImageRef, Video, *NESTED.values())
 }
-_LATER_FIELDS = ("tools", "options", "correct", "hint", "rejected")
-"""Those that release 0.1.0 lacked."""
-_later_fields = attrgetter(*_LATER_FIELDS)
-_later_turn_fields = attrgetter("loss", "reasoning", "calls", "call_id", "tool_name")
-_NO_LATER_TURN_FIELDS = _later_turn_fields(Message("", ""))
+_KEYED = frozenset(
+    ("images", "videos", "captions", "turns", "question", "answers", "objects", "points", "words", "document")
+) | {"parallels", "unlisted", "hidden", "episode"}
+_KEYED_OF_TURN = frozenset(("role", "text", "boxes", "points"))
+"""The fields that a key hashes. Users store keys, so a field that `Sample` or `Message` gains stays out of these."""
+_TAGGED = re.compile(r".*#[0-9a-f]{16}(-\d+)?", re.DOTALL)
 
 
 def _without_location(value: Any) -> dict[str, Any]:
@@ -36,7 +38,7 @@ def _without_location(value: Any) -> dict[str, Any]:
 
 
 _ENCODER = json.JSONEncoder(default=_without_location, separators=(",", ":"), check_circular=False)
-_TAG_ENCODER = json.JSONEncoder(default=_without_location, ensure_ascii=False, check_circular=False)
+_TAG_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 def pack(sample: Sample) -> tuple[str, str]:
@@ -57,33 +59,41 @@ def pack_chat(image: str, turns: Iterable[tuple[str, str]], fields: Mapping[str,
     return f'{{{shown}"turns":[{said}]{beside}}}'
 
 
-def as_released(sample: Sample) -> Sample:
-    """The sample as release 0.1.0 read it. It is the same object where nothing has been corrected since."""
-    if sample.as_released is not None:
-        return sample.as_released
-    later_turns = any(_later_turn_fields(turn) != _NO_LATER_TURN_FIELDS for turn in sample.turns)
-    if not later_turns and not any(_later_fields(sample)):
-        return sample
-    turns = tuple(Message(turn.role, turn.text, turn.boxes, turn.points) for turn in sample.turns)
-    return dataclasses.replace(sample, turns=turns, **{name: getattr(Sample(), name) for name in _LATER_FIELDS})
+def first_file(sample: Sample) -> ImageRef | None:
+    return sample.image if sample.images else sample.videos[0].file if sample.videos else None
 
 
-def content_tag(sample: Sample) -> str:
-    """For keys: a hash of what the sample says, which an added column or a re-saved file leaves as it is."""
-    bare = tuple(ImageRef("", image.name) for image in sample.images)
-    return _tag(dataclasses.replace(sample, images=bare, fields={}))
+def name_of(sample: Sample) -> str:
+    """The name of the sample's first image or video."""
+    file = first_file(sample)
+    return "" if file is None else file.name or posixpath.basename(file.path)
 
 
-def tag_of_packed(content: str) -> str:
-    """The `content_tag` of the sample that was packed as `content`."""
-    if ":[]" in content:  # A reader's empty list, which unpacks to a default and is then left out.
-        return content_tag(unpack("", content))
-    values = json.loads(content)
-    values.pop("fields", None)
-    if "images" in values:
-        values["images"] = [{"name": image["name"]} if "name" in image else {} for image in values["images"]]
-    return _tag(values)
+def content_key(sample: Sample) -> str:
+    """The key that the index gives a sample without an id, as in `a.jpg#eb1446a962f41cac`."""
+    return name_of(sample) + content_tag(pack(sample)[0])
 
 
-def _tag(said: object) -> str:
+def content_tag(content: str, is_pair: bool = False) -> str:
+    """A hash of what a packed sample says, which an added column or a re-saved file leaves as it is.
+
+    Preference pairs may differ in nothing but their rejected answers, so all that a pair says is hashed.
+    """
+    said = json.loads(content)
+    said.pop("fields", None)
+    if "images" in said:
+        said["images"] = [_only(("name",), image) for image in said["images"]]
+    if not is_pair:
+        said = _only(_KEYED, said)
+        if "turns" in said:
+            said["turns"] = [_only(_KEYED_OF_TURN, turn) for turn in said["turns"]]
     return f"#{stable_hash(unicodedata.normalize('NFC', _TAG_ENCODER.encode(said))):016x}"
+
+
+def _only(names: Collection[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def has_tag(key: str) -> bool:
+    """Whether the key ends with a `content_tag`, and so depends on how its record is read."""
+    return _TAGGED.fullmatch(key) is not None

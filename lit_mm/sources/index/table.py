@@ -53,7 +53,7 @@ def box_hash(box: Sequence[float] | None) -> int:
 class Summary:
     size: int
     fingerprint: str
-    """Of the keys and the content as release 0.1.0 read them, whatever folder the dataset is in."""
+    """Of the keys and the content, whatever folder the dataset is in."""
     provides: list[str]
     """The fields of `Sample` that at least one sample fills."""
     categories: list[str]
@@ -67,8 +67,6 @@ class Summary:
     """Stamps of the folders in which images were found, or may yet appear."""
     left_out: dict[str, list[str]] = field(default_factory=dict)
     """For some of the `notes`: the file and the record of each thing that they count."""
-    corrections: str = ""
-    """A hash of the samples that are read otherwise than release 0.1.0 read them. Empty if there are none."""
     unused_fields: dict[str, int] = field(default_factory=dict)
     """How often each field had a value that no reader used."""
     unused_files: dict[str, int] = field(default_factory=dict)

@@ -148,17 +148,19 @@ def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Colle
     if not pipeline.entries["train"]:
         raise DataError("there is no train entry.")
     stream, progress = TrainingStream.of(pipeline.entries["train"], pipeline.options), Progress.from_state(place.state)
-    then, now = progress.identity, identity_of(stream)
-    if changed := next((name for name in {**then, **now} if then.get(name) != now.get(name)), None):
-        raise DataError(
-            f"the data has changed since: {changed} was {then.get(changed, 'absent')} "
-            f"and is now {now.get(changed, 'absent')}."
-        )
+    if changes := progress.changes(identity_of(stream)):
+        raise DataError(f"the data has changed since: {changes[0]}.")
+    stored_keys = {name: entry.dataset.earlier_keys for name, entry in pipeline.entries["train"].items()}
+
+    def today(key: str) -> str:
+        name = key.partition("/")[0]
+        return stored_keys[name].today(key, name, place.state["version"])
+
     producer, cards = stream.entries[0].producer, {}
     for row, positions in enumerate(_positions(stream, progress, step.batches)):
         if row in rows:
             batch = producer.collate([stream.render_row(positions, list(map(stream.plan, positions)))[0]], (), 1)
-            if batch.keys != [list(step.rows[row])]:
+            if batch.keys != [list(map(today, step.rows[row]))]:
                 raise DataError(
                     f"the data has changed since: in place of {', '.join(step.rows[row])} the stream now has "
                     f"{', '.join(batch.keys[0])}. An image may have been mended, damaged or removed."

@@ -152,7 +152,7 @@ def test_the_saved_list_holds_the_choice_and_what_was_excluded_before(show, tmp_
     assert page.keys() == ["pets/0", "pets/held/out", "pets/2", "pets/30"]
     assert page.texts("#lists code") == ["data.train.pets.exclude=pets-exclude.json"]
     saved = page.saved_list(tmp_path, "pets-exclude.json")
-    assert saved == {"version": 1, "entry": "pets", "keys": ["old", "0", "held/out", "2", "30"]}
+    assert saved == {"version": 2, "entry": "pets", "keys": ["old", "0", "held/out", "2", "30"]}
     ids = (*saved["keys"], "1", "3")
     records = [{"id": key, "image": f"{n}.png", "caption": "A pet."} for n, key in enumerate(ids)]
     for record in records:

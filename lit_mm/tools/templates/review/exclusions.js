@@ -52,7 +52,7 @@ function listLine(setting, { already, chosen }) {
   return html("div", {},
     html("b", {}, isolated(entry)),
     html("span", {}, `${whole(chosen.size)} to exclude`, already.length > 0 && `, and ${whole(already.length)} excluded already`),
-    html("button", { class: "save", onclick: () => save(file, { version: 1, entry, keys }) }, "Save the list"),
+    html("button", { class: "save", onclick: () => save(file, { version: 2, entry, keys }) }, "Save the list"),
     html("span", {}, "then train with ", html("code", {}, `${setting}=${file}`)),
     html("button", { class: "clear", onclick: clear }, "Clear"),
   );

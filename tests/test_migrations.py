@@ -1,0 +1,111 @@
+"""Keys and stream states that earlier versions stored."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lit_mm.errors import ConfigError
+from lit_mm.fewshot.manifest import find_shots
+from lit_mm.fewshot.pools import Pool
+from lit_mm.migrations import EarlierKeys
+from lit_mm.pipeline.exclusions import excluded_rows
+from lit_mm.pipeline.progress import Progress
+from lit_mm.sources.opening import open_source
+from lit_mm.sources.source import Source
+from lit_mm.stream.lanes import Topology
+from tests.sources.earlier_keys import DATASETS
+from tests.support import write_json
+
+STORED = json.loads((Path(__file__).parent / "sources/earlier_keys.json").read_text())
+"""By dataset, the key of each row."""
+
+
+def opened(name, folder):
+    example = DATASETS[name]
+    example.write(folder)
+    format, _, index = open_source(Source(folder, **example.options))
+    return index, EarlierKeys(index, lambda: Source(folder, **example.options), format)
+
+
+def excluded(index, earlier, folder, version, keys):
+    """The row that each key leaves out, from a file of this version."""
+    files = [
+        write_json(folder.parent / f"{folder.name}-{n}.json", {"version": version, "keys": [key]})
+        for n, key in enumerate(keys)
+    ]
+    return [excluded_rows(file, "entry", index, earlier).item() for file in files]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_each_stored_key_finds_its_own_sample(name, tmp_path):
+    index, earlier = opened(name, tmp_path)
+    for prefix in ("", "entry/"):
+        assert excluded(index, earlier, tmp_path, 1, [prefix + key for key in STORED[name]]) == list(range(len(index)))
+
+
+@pytest.mark.parametrize("name", ["letters", "option texts", "option numbers", "choices without an image"])
+def test_multiple_choice_questions_keep_their_keys(name, tmp_path):
+    assert [sample.key for sample in opened(name, tmp_path)[0]] == STORED[name]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("version", [2, None])
+def test_todays_keys_need_no_second_reading(version, tmp_path):
+    index, _ = opened("grounded chats", tmp_path)
+    keys = [sample.key for sample in index]
+    assert excluded(index, EarlierKeys(index, pytest.fail, "llava"), tmp_path, version, keys) == [0, 1]
+
+
+def test_a_plain_list_may_hold_earlier_keys_and_warns_of_one_with_two_meanings(tmp_path):
+    index, earlier = opened("chats that have become alike", tmp_path)
+    keys = STORED["chats that have become alike"]
+    assert excluded(index, earlier, tmp_path, None, keys[:3]) == [0, 1, 2]
+    with pytest.warns(UserWarning, match=f"is taken as a key of today.*write '{index.key(3)}'"):
+        assert excluded(index, earlier, tmp_path, None, keys[3:4]) == [0]
+
+
+def test_a_stored_key_of_a_deleted_record_is_refused_though_its_image_is_still_used(tmp_path):
+    DATASETS["grounded chats"].write(tmp_path)
+    (tmp_path / "t.jsonl").write_text((tmp_path / "t.jsonl").read_text().splitlines()[0])
+    format, _, index = open_source(Source(tmp_path))
+    earlier = EarlierKeys(index, lambda: Source(tmp_path), format)
+    with pytest.raises(ConfigError, match="has no sample"):
+        excluded_rows(STORED["grounded chats"][1:], "entry", index, earlier)
+
+
+def test_a_stored_shot_is_found_by_its_earlier_key(tmp_path):
+    index, earlier = opened("class numbers", tmp_path)
+    pool = Pool("entry", index, np.arange(len(index)), earlier)
+    assert [shot.row for shot in find_shots([pool], "cat", {STORED["class numbers"][1]: None}, 1)] == [1]
+
+
+def identity(fingerprint, count=9, share="0.5"):
+    return {
+        "seed": "0",
+        "train.a": f"{count} samples with the fingerprint {fingerprint}",
+        "the share of train.a": share,
+    }
+
+
+def resume(stored, now, **more):
+    place = {"global_batch": 2, "accumulation": 1, "steps_per_epoch": 5, "batches": 3, "cursors": {}}
+    Progress.from_state({"version": 1, **place, "identity": stored, **more}).check_resumable(Topology(2), now, False)
+
+
+@pytest.mark.parametrize("now", [identity("new"), identity("new", 8, "0.4")])
+@pytest.mark.parametrize(("named", "more"), [({}, {}), ({"the corrected reading of train.a": "x"}, {"reading": 2})])
+def test_a_fingerprint_of_an_earlier_reading_resumes_with_one_warning(now, named, more):
+    with pytest.warns(UserWarning, match="train.a: an earlier version.*may now be trained on") as caught:
+        resume(identity("old") | named, now, **more)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("now", "more"),
+    [(identity("new"), {"reading": 2}), (identity("new") | {"seed": "1"}, {}), (identity("new", share="0.4"), {})],
+)
+def test_a_change_that_no_earlier_reading_accounts_for_is_refused(now, more):
+    with pytest.raises(ConfigError, match="the data has changed"):
+        resume(identity("old"), now, **more)

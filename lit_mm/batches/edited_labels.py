@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lit_mm.runtime.torch_private import count_of_changes
+
 
 class Stamp(NamedTuple):
     """Which tensor a device's labels were, and how often torch had changed it in place."""
@@ -17,7 +19,7 @@ class Stamp(NamedTuple):
 
 def stamp_of(labels: Tensor) -> Stamp | None:
     """None on the CPU, where the values tell; and for a tensor made in inference mode, which counts no changes."""
-    return None if labels.is_cpu or labels.is_inference() else Stamp(labels, (id(labels), labels._version))
+    return None if labels.is_cpu or labels.is_inference() else Stamp(labels, (id(labels), count_of_changes(labels)))
 
 
 def supervised_places(labels: NDArray[np.int64], ignored: int) -> NDArray[np.intp]:

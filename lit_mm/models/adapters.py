@@ -10,9 +10,12 @@ from torch.nn.functional import linear
 from lit_mm.errors import ConfigError
 from lit_mm.models.weight_types import release_pages
 
+BYTES_PER_WEIGHT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""Each 64 weights share a scale of one byte, and each 256 scales one of four."""
 
-def add_adapters(model: Any, targets: list[str], rank: int, alpha: int | None, dropout: float) -> Any:
-    """Changes `model` in place, so that it stays a transformers model. The result can `merge_and_unload()` it."""
+
+def add_adapters(model: Any, targets: list[str], rank: int, alpha: int | None, dropout: float) -> None:
+    """Put an adapter on each linear layer among `targets`, in place, so that `model` stays a transformers model."""
     try:
         from peft import LoraConfig, LoraModel
     except ImportError:
@@ -25,7 +28,7 @@ def add_adapters(model: Any, targets: list[str], rank: int, alpha: int | None, d
     for weight in weights:
         weight.data = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
     try:
-        return LoraModel(model, config, "default")
+        LoraModel(model, config, "default")
     finally:
         for weight, values in weights.items():
             weight.data = values
@@ -47,10 +50,6 @@ def _with_adapter(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Ten
     return (output + linear(linear(inputs[0].float(), layer.adapter_down), layer.adapter_up)).to(output.dtype)
 
 
-BYTES_PER_WEIGHT = 1 / 2 + 1 / 64 + 4 / (64 * 256)
-"""Each 64 weights share a scale of one byte, and each 256 scales one of four."""
-
-
 def bitsandbytes() -> Any:
     try:
         import bitsandbytes
@@ -60,8 +59,13 @@ def bitsandbytes() -> Any:
 
 
 def adapted_layers(model: torch.nn.Module) -> dict[str, Any]:
-    """peft's layers, by the name of the frozen weight that each adapts."""
-    return {f"{name}.base_layer.weight": layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
+    """The layers that have an adapter of peft's, by name."""
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
+
+
+def adapted_weights(model: torch.nn.Module) -> list[str]:
+    """The names of the frozen weights of those layers, which `quantize` takes to 4 bits."""
+    return [f"{name}.base_layer.weight" for name in adapted_layers(model)]
 
 
 def quantize(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) -> None:
@@ -80,6 +84,8 @@ class FourBitLinear(torch.nn.Module):
         self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
         self._dtype, self._matmul = dtype, bitsandbytes().matmul_4bit
         self._quantize(linear.weight.data, device)
+        self.register_state_dict_post_hook(FourBitLinear._save_the_original)
+        self.register_load_state_dict_pre_hook(FourBitLinear._quantize_the_loaded)
 
     def _quantize(self, original: Tensor, device: torch.device) -> None:
         self._original = original.cpu()
@@ -95,12 +101,10 @@ class FourBitLinear(torch.nn.Module):
         scales = self.weight.quant_state  # type: ignore[attr-defined]
         return self._matmul(inputs.to(self._dtype), self.weight.t(), bias=bias, quant_state=scales)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = self._original
+    def _save_the_original(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        state[f"{prefix}weight"] = self._original
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if (key := f"{prefix}weight") in state_dict:
-            self._quantize(state_dict[key], self.weight.device)
-            state_dict = {**state_dict, key: self.weight}
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _quantize_the_loaded(self, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+        if (key := f"{prefix}weight") in state:
+            self._quantize(state[key], self.weight.device)
+            state[key] = self.weight

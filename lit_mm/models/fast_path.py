@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy
 
 from lit_mm.errors import brief, warn
 from lit_mm.families.architecture import why_state_leaks
@@ -17,31 +16,16 @@ from lit_mm.models.adapters import adapted_layers
 from lit_mm.models.towers import outermost
 from lit_mm.models.varlen import attending_by_boundaries
 from lit_mm.runtime.patching import attribute_replaced, forward_replaced
+from lit_mm.runtime.torch_private import compile_failures, compiler_settings
+from lit_mm.runtime.transformers_private import (
+    qwen_deep_features_by_index,
+    qwen_patches_as_a_product,
+    qwen_with_a_flat_tower,
+    unrecorded,
+)
 
 PASSES_TO_RECORD = 2
 """The first pass over a new shape warms up, and the second is recorded as a CUDA graph."""
-_SETTINGS = {
-    "specialize_float": True,  # A layer's epsilon and scale are constants, also where lengths are not.
-    "optimize_ddp": False,  # It would cut a block into pieces. DDP overlaps its work between the blocks anyway.
-    "recompile_limit": 64,  # transformers wraps all kinds of block in one function, so they share this limit.
-    # Each attention layer sets and resets a variable of the package `kernels`. Under gradient checkpointing that
-    # would keep the whole block from compiling.
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-}
-
-
-@contextmanager
-def compiler_settings(checkpointing: bool) -> Iterator[None]:
-    from torch._dynamo import config
-    from torch._functorch import config as autograd
-    from torch.fx.experimental import _config as shapes
-
-    known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
-    # Left to itself, torch 2.11 keeps the outputs of 4-bit layers in spite of gradient checkpointing.
-    kept = {"activation_memory_budget": 0.0} if checkpointing else {}
-    # With "duck shapes", two lengths that are equal in the first batch would be compiled as always equal.
-    with config.patch(known), autograd.patch(kept), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        yield
 
 
 def repeated_blocks(part: torch.nn.Module) -> list[torch.nn.Module]:
@@ -51,24 +35,11 @@ def repeated_blocks(part: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def unrecorded(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn off the hooks within a block by which transformers can record its attention weights.
-
-    LLaVA's tower gets them when it is asked for its hidden states, and torch 2.11 cannot compile them.
-    """
-    from transformers.utils.output_capturing import _active_collector
-
-    def call(*positional: Any, **named: Any) -> Any:
-        earlier = _active_collector.set(None)
-        output = forward(*positional, **named)
-        _active_collector.reset(earlier)
-        return output
-
-    return call
-
-
 class Compiler:
-    """Compiles functions whole, at their first call. A kind that does not compile is named once, and runs as it is."""
+    """Compiles functions whole, at their first call. A kind that does not compile is named once, and runs as it is.
+
+    Blocks of one kind share their code, which serves every length.
+    """
 
     backend: str | Callable[..., Any] = "inductor"
 
@@ -77,10 +48,7 @@ class Compiler:
 
     def function(self, plain: Callable[..., Any], kind: str, graphs: bool = False) -> Callable[..., Any]:
         """With `graphs`, a GPU records the kernels for each shape of the inputs, and replays them in one call."""
-        from torch._dynamo import exc
-
-        failures = exc.TorchDynamoException, exc.FailOnRecompileLimitHit
-
+        failures = compile_failures()
         mode = "reduce-overhead" if graphs else None
         compiled = torch.compile(plain, fullgraph=True, dynamic=True, backend=self.backend, mode=mode)
 
@@ -183,8 +151,7 @@ class FastPath:
                 changes.enter_context(attribute_replaced(layer, "cast_input_dtype_enabled", False))
             for tower in self._towers if self.flat_tower else ():
                 changes.enter_context(attending_by_boundaries(tower.config))
-                projection = tower.patch_embed.proj
-                changes.enter_context(forward_replaced(projection, partial(_as_a_product, projection)))
+                changes.enter_context(qwen_patches_as_a_product(tower))
             yield
 
     def forward_pass(self) -> AbstractContextManager[None]:
@@ -206,34 +173,11 @@ class FastPath:
         with self.evaluating(), attribute_replaced(self._model, "fast_path", self), ExitStack() as changes:
             if self.flat:
                 changes.enter_context(attending_by_boundaries(self._language.config))
-                changes.enter_context(attribute_replaced(self._language, "_deepstack_process", _with_deep_features))
+                changes.enter_context(qwen_deep_features_by_index(self._language))
             if self.flat_tower:
-                changes.enter_context(self._language.register_forward_pre_hook(_without_the_towers, with_kwargs=True))
-                body = self._model.base_model
-                changes.enter_context(attribute_replaced(body, "get_placeholder_mask", partial(_uncounted, body)))
+                changes.enter_context(qwen_with_a_flat_tower(self._model.base_model, self._language))
             if self.compiler:
                 changes.enter_context(compiler_settings(self._checkpointing))
             for block, forward in self._forwards.items():
                 changes.enter_context(forward_replaced(block, forward))
             yield
-
-
-def _as_a_product(convolution: torch.nn.Conv3d, patches: Tensor) -> Tensor:
-    """Qwen's kernel is as large as a patch. As a convolution, cuDNN would plan it anew for each number of patches."""
-    return linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
-
-
-def _with_deep_features(states: Tensor, is_image: Tensor, features: Tensor) -> Tensor:
-    """Qwen3-VL adds a tower's early features to the image tokens. Its own way waits for the device to find them."""
-    places = torch.nonzero_static(is_image[0], size=len(features))[:, 0]
-    return states.index_add(1, places, features[None].to(states.dtype))
-
-
-def _uncounted(body: Any, input_ids: Tensor, inputs_embeds: Tensor, **features: Tensor) -> Any:
-    """Qwen's masks of its image tokens, without its wait to count them. `Patches.prepare` fails if they are wrong."""
-    return type(body).get_placeholder_mask(body, input_ids, inputs_embeds)
-
-
-def _without_the_towers(language: torch.nn.Module, positional: Any, named: dict[str, Any]) -> tuple[Any, Any]:
-    """Qwen hands the tower's indexes on to the language model, whose blocks would be compiled again without them."""
-    return positional, {name: value for name, value in named.items() if not name.startswith(("image_", "video_"))}

@@ -16,10 +16,11 @@ from lit_mm.families.family import WeightParts
 from lit_mm.models.feature_store import FeatureStore
 from lit_mm.models.towers import TURN_OFF, Arguments, tower_of
 from lit_mm.runtime.patching import forward_replaced
+from lit_mm.runtime.torch_private import count_of_changes
 
 _DROP_RATE = re.compile(r"dropout|drop_(prob|rate|path)")
-_NOT_THE_ARCHITECTURE = ("_name_or_path", "architectures", "dtype")
-"""Of a config: they tell how a tower was loaded."""
+_NOT_THE_ARCHITECTURE = ("_", "architectures", "dtype")
+"""How the names start of those settings in a config that tell how a tower was loaded, and from where."""
 
 
 class FeatureCache:
@@ -69,10 +70,10 @@ class FeatureCache:
 
     def _tower_hash(self) -> str:
         weights = self._tensors()
-        now = [(weight.data_ptr(), weight._version) for weight in weights.values()]
+        now = [(weight.data_ptr(), count_of_changes(weight)) for weight in weights.values()]
         if now != self._hashed:
             config = self._tower.module.config.to_dict()
-            described = {name: value for name, value in config.items() if name not in _NOT_THE_ARCHITECTURE}
+            described = {name: value for name, value in config.items() if not name.startswith(_NOT_THE_ARCHITECTURE)}
             described["code"] = type(self._tower.module).__qualname__, version("transformers")
             self._hashed, self._weights_hash = now, _digest(described | weights | self._tensors(buffers=True))
         return self._weights_hash
@@ -93,7 +94,7 @@ class FeatureCache:
 
 def _why_it_varies(module: torch.nn.Module) -> str | None:
     """A frozen tower is still in training mode during a training step."""
-    if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d | torch.nn.BatchNorm3d | torch.nn.SyncBatchNorm):
         return "batch statistics"
     drops = "Drop" in type(module).__name__
     for name, value in vars(module).items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lit_mm.models.adapters import BYTES_PER_WEIGHT, adapted_layers
+from lit_mm.models.adapters import BYTES_PER_WEIGHT, adapted_weights
 from lit_mm.models.choice import Choice
 from lit_mm.models.optimizers import build_optimizer
 from lit_mm.models.tuning import Tuning
@@ -33,7 +33,7 @@ class MemoryEstimate:
     @classmethod
     def of(cls, model: Any, tuning: Tuning, optimizer: Choice, shards: int = 1) -> "MemoryEstimate":
         """Before the weights are placed. None of them is read."""
-        types, four_bit = held_types(model, tuning.frozen_type), adapted_layers(model) if tuning.quantize else {}
+        types, four_bit = held_types(model, tuning.frozen_type), adapted_weights(model) if tuning.quantize else []
         weights, trained = 0.0, []
         for name, weight in model.named_parameters():
             each = BYTES_PER_WEIGHT if name in four_bit else types.get(name, weight.dtype).itemsize

@@ -13,11 +13,12 @@ from lit_mm.errors import ConfigError, located
 from lit_mm.families.model_inputs import ComposedInputs, PretrainedInputs, TinyInputs
 from lit_mm.families.processors import input_side
 from lit_mm.families.registry import WithConfig
-from lit_mm.models.opening import load_model, skeleton_of
+from lit_mm.models.loading import load_model, skeleton_of
 from lit_mm.models.options import TUNING_KEYS
-from lit_mm.models.tuning import Tuning
+from lit_mm.models.tuning import Tuning, idle_weights
 from lit_mm.models.weight_types import release_pages
 from lit_mm.runtime import components
+from lit_mm.runtime.transformers_private import built_in_float32
 
 
 class Recipe(Protocol):
@@ -103,7 +104,7 @@ class Composed(ComposedInputs):
         language = load_model("AutoModelForCausalLM", self.language, mapped, attn_implementation=self.attention)
         config = self.joined_config(tower.config, language.config)
         with torch.device("meta"):
-            model = LlavaForConditionalGeneration._from_config(config, dtype=torch.float32, **_for_text(self.attention))
+            model = built_in_float32(LlavaForConditionalGeneration, config, **_for_text(self.attention))
         model.model.vision_tower, model.model.language_model = tower, language.base_model
         model.lm_head = language.get_output_embeddings()
         model.model.multi_modal_projector = type(model.model.multi_modal_projector)(config)
@@ -144,15 +145,11 @@ def fit_vocabulary(model: Any, tokenizer: Any) -> Any:
 
 def _without_idle_weights(model: Any, side: int, mapped: bool = False) -> Any:
     """Freeze what LLaVA never runs, such as the tower's last layer and norm: DDP would wait for their gradients."""
-    tried = model
-    if mapped:  # Running the model itself would read its weights.
-        tried = skeleton_of(model, attn_implementation="eager").to("meta")
-    weights = {name: weight for name, weight in tried.model.vision_tower.named_parameters() if weight.requires_grad}
-    with torch.enable_grad():
-        features = tried.get_image_features(torch.ones(1, 3, side, side, device=tried.device)).pooler_output[0]
-        gradients = torch.autograd.grad(features.sum(), list(weights.values()), allow_unused=True)
-    for name, gradient in zip(weights, gradients, strict=True):
-        model.model.vision_tower.get_parameter(name).requires_grad_(gradient is not None)
+    # Running a mapped model itself would read its weights.
+    tried = skeleton_of(model, attn_implementation="eager").to("meta") if mapped else model
+    tile = torch.ones(1, 3, side, side, device=tried.device)
+    for name in idle_weights(tried.model.vision_tower, lambda: tried.get_image_features(tile).pooler_output[0]):
+        model.model.vision_tower.get_parameter(name).requires_grad_(False)
     return model
 
 

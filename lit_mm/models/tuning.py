@@ -22,10 +22,8 @@ class Tuning(TuningOptions):
     def frozen_type(self) -> torch.dtype:
         return getattr(torch, self.dtype or "float32")
 
-    def add_lora(self, model: Any, parts: WeightParts = Family.weight_parts) -> Any:
-        """peft's handle on the adapters, or None without any. Embeddings that grew new tokens keep training."""
-        if not self.lora_rank:
-            return None
+    def _add_lora(self, model: Any, parts: WeightParts) -> None:
+        """Put adapters on the language model. The other parts keep training, as do embeddings that grew new tokens."""
         head = model.get_output_embeddings()
         kept = [
             weight for name, weight in model.named_parameters() if weight.requires_grad and parts.of(name) != "language"
@@ -34,13 +32,13 @@ class Tuning(TuningOptions):
         targets = [
             name for name, module in model.named_modules() if parts.of(name) == "language" and module is not head
         ]
-        adapters = add_adapters(model, targets, self.lora_rank, self.lora_alpha, self.lora_dropout)
+        add_adapters(model, targets, self.lora_rank, self.lora_alpha, self.lora_dropout)
         for weight in kept:
             weight.requires_grad_(True)
-        return adapters
 
     def apply(self, model: Any, parts: WeightParts = Family.weight_parts) -> Any:
-        self.add_lora(model, parts)
+        if self.lora_rank:
+            self._add_lora(model, parts)
         for name, weight in model.named_parameters():
             if parts.of(name) in (*self.freeze, "unused") and "lora_" not in name:
                 weight.requires_grad_(False)
@@ -76,10 +74,6 @@ class Tuning(TuningOptions):
         # A plain function, as LambdaLR would put the attributes of any other callable into the checkpoint.
         return lambda step: (step + 1) / warmup if step < warmup else decay(step - warmup)
 
-    def factor(self, step: int, steps: float) -> float:
-        """The share of the full rate at `step`, under the default schedule."""
-        return self.schedule(steps)(step)
-
     def check(self, optimizer: Choice, schedule: Choice) -> None:
         """Try both on a stand-in, so that a wrong name or option shows before the model loads."""
         self.optimizer(torch.nn.Linear(1, 1), choice=optimizer)
@@ -91,35 +85,32 @@ def _recompute_activations(model: Any) -> None:
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     # It makes inputs ask for gradients too. Only the reentrant kind needs that, and a frozen tower would run twice.
-    if hasattr(model, "_require_grads_hook"):
-        model.disable_input_require_grads()
+    model.disable_input_require_grads()
 
 
 def freeze_idle_weights(model: Any, inputs: Mapping[str, Any]) -> list[str]:
-    """Freeze the trainable weights on which the output for `inputs` does not depend, and give their names.
+    """Freeze the weights that `inputs` do not pass through, and give their names. DDP would wait for their gradients.
 
     They keep their place in the optimizer, so that a checkpoint resumes on any number of devices.
     """
+    unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
     was_training = model.training
+    idle = idle_weights(model, lambda: model.eval()(**unlabelled | {"use_cache": False}).logits)
+    model.train(was_training)
+    for name in idle:
+        model.get_parameter(name).requires_grad_(False)
+    model.idle_weights = {*getattr(model, "idle_weights", ()), *idle}
+    return idle
+
+
+def idle_weights(module: torch.nn.Module, forward: Callable[[], torch.Tensor]) -> list[str]:
+    """The names of the module's trainable weights on which the result of `forward` does not depend."""
     # Only the graph is needed, so nothing is kept for a backward pass.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-        unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
-        used = _leaves(model.eval()(**unlabelled | {"use_cache": False}).logits)
-    model.train(was_training)
-    idle = {
-        name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in used
-    }
-    for weight in idle.values():
-        weight.requires_grad_(False)
-    model.idle_weights = {*getattr(model, "idle_weights", ()), *idle}
-    return list(idle)
-
-
-def _leaves(output: torch.Tensor) -> set[int]:
-    """The `id` of each weight in the graph that leads to `output`."""
-    pending, seen = [output.grad_fn], set[Any]()
+        pending, seen = [forward().grad_fn], set[Any]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    used = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return [name for name, weight in module.named_parameters() if weight.requires_grad and id(weight) not in used]

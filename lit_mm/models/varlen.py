@@ -1,7 +1,6 @@
 """Attention over a flat row, in which samples or images lie end to end and do not see each other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from lit_mm.runtime.transformers_private import attending_through
 
 _NAME = "lit_mm_flash_varlen"
 """Qwen's towers hand over all images at once only to an attention whose name has "flash" in it."""
@@ -35,22 +36,12 @@ def why_no_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if _HAS_KERNEL else "their kernel needs torch 2.11"
 
 
-def uses_flash(config: Any) -> bool:
-    return "flash" in (config._attn_implementation or "")
-
-
-@contextmanager
-def attending_by_boundaries(config: Any) -> Iterator[None]:
+def attending_by_boundaries(config: Any) -> AbstractContextManager[None]:
     """The layers that have this config use `attention` meanwhile, and transformers makes no mask for them."""
     from transformers import AttentionInterface
 
     AttentionInterface.register(_NAME, attention)
-    # `set_attn_implementation` would take the name for that of a flash-attn package.
-    own, config._attn_implementation = config._attn_implementation, _NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation = own
+    return attending_through(config, _NAME)
 
 
 def attention(

@@ -15,12 +15,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from lit_mm.runtime.transformers_private import delicate_parts
+
+_IN_USE, _OF_A_FILE = np.uint64(0b11 << 62), np.uint64(1 << 61)
+"""Bits of an entry in Linux's /proc/self/pagemap: the page is in memory or swapped out; a file holds its content."""
+_M_MMAP_THRESHOLD = -3
+"""The option of glibc's `mallopt` for the size from which a block has pages of its own."""
+
 
 def held_types(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """By the weight's name. A model may name weights that are too delicate for 16 bits, and those stay float32."""
-    delicate = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    if dtype == torch.float16:
-        delicate |= set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    delicate = delicate_parts(model, dtype)
     return {
         name: torch.float32 if weight.requires_grad or any(f".{part}." in f".{name}." for part in delicate) else dtype
         for name, weight in model.named_parameters()
@@ -104,12 +109,6 @@ def copy_into(weight: Tensor, source: Tensor) -> None:
     else:
         weight.copy_(source)
     release_pages(source)
-
-
-_IN_USE, _OF_A_FILE = np.uint64(0b11 << 62), np.uint64(1 << 61)
-"""Bits of an entry in Linux's /proc/self/pagemap: the page is in memory or swapped out; a file holds its content."""
-_M_MMAP_THRESHOLD = -3
-"""The option of glibc's `mallopt` for the size from which a block has pages of its own."""
 
 
 def return_freed_blocks() -> None:

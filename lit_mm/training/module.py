@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -14,7 +14,6 @@ from torch.distributed.fsdp import FSDPModule
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.datamodule import MultimodalDataModule
-from lit_mm.errors import warn
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.choice import Choice
 from lit_mm.models.fast_path import FastPath
@@ -22,18 +21,16 @@ from lit_mm.models.memory_estimate import MemoryEstimate
 from lit_mm.models.optimizers import ADAMW, COSINE
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.models.tuning import Tuning, freeze_idle_weights
-from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
-from lit_mm.runtime.ranks import largest
+from lit_mm.pipeline.worker_batches import Batching
 from lit_mm.training.callbacks.kept_predictions import KeepPredictions
 from lit_mm.training.callbacks.progress import logging_interval
-from lit_mm.training.evaluation.batch_size import Row, free_bytes
-from lit_mm.training.evaluation.evaluator import Evaluation, mean_loss
-from lit_mm.training.evaluation.scoring import Outcome, gathered, in_order
-from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, log_probs, pair_outcomes
+from lit_mm.training.evaluation.batch_size import halving, sized_to_the_device
+from lit_mm.training.evaluation.evaluator import Evaluation
+from lit_mm.training.evaluation.scoring import Outcome, in_order
+from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, has_pairs, log_probs, pair_entries
 from lit_mm.training.losses.dpo_reference import Reference
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
-from lit_mm.training.losses.token_weighting import WeightedAndClipped, add_by_entry
-from lit_mm.training.read_ahead import has_pairs, pair_entries
+from lit_mm.training.losses.token_weighting import WeightedAndClipped
 from lit_mm.training.speed.cached_features import CachedFeatures
 from lit_mm.training.speed.path_check import probe_batch
 from lit_mm.training.speed.placement import Start, estimate_memory, place_weights, report_memory
@@ -108,8 +105,9 @@ class VisionLanguageModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Lightning calls this before it loads the weights: the last moment at which they may be those of the start."""
-        self.reference.load(checkpoint, self._trainer)
-        if self._trainer is not None:
+        has_trainer = self.memory is not None  # `load_from_checkpoint` brings none, and sets nothing up.
+        self.reference.load(checkpoint, self.trainer if has_trainer else None)
+        if has_trainer:
             self._prepare_reference()
 
     def _prepare_reference(self) -> None:
@@ -178,17 +176,25 @@ class VisionLanguageModule(LightningModule):
             with self.path.forward_pass():
                 found = self.pair_losses(batch)
             losses, terms = found.losses, torch.ones_like(found.losses, dtype=torch.int64)
-            add_by_entry(self._running, self._names, batch.chosen, losses, terms, *found.scores.values())
+            self._add_by_entry(batch.chosen, losses, terms, *found.scores.values())
         else:
             with self.path.forward_pass():
                 losses, terms = self.sample_losses(batch)
-            add_by_entry(self._running, self._names, batch, losses, terms)
+            self._add_by_entry(batch, losses, terms)
         self.batch_losses = losses.detach(), terms
         trainer, step = self.trainer, self.global_step + 1
         due = step % logging_interval(trainer) == 0 or step in (1, trainer.max_steps)
         if due and (batch_idx + 1) % trainer.accumulate_grad_batches == 0:
             self._log_training()
         return trainable(losses.sum() / terms.sum(), self)
+
+    def _add_by_entry(self, batch: Batch, *columns: Tensor) -> None:
+        """Add each sample's values to its entry's running sums, which stay on the device until they are logged."""
+        of_samples = torch.stack([column.detach() for column in columns], dim=1).to(self._running.dtype)
+        of_entries = self._running.new_zeros(len(batch.entries), len(columns))
+        of_entries.index_add_(0, batch.prepared["sample_entries"], of_samples)
+        for name, own in zip(batch.entries, of_entries, strict=True):
+            self._running[self._names.index(name)].add_(own)
 
     def backward(self, loss: Tensor, *positional: Any, **named: Any) -> None:
         with self.path.backward_pass(accumulating=self.trainer.accumulate_grad_batches > 1):
@@ -212,73 +218,49 @@ class VisionLanguageModule(LightningModule):
         for logger in self.loggers:  # `self.log` would repeat an entry's old loss while it has no new one.
             logger.log_metrics(values, self.global_step)
 
-    def on_train_end(self) -> None:
-        parts = gathered([self.data.counts()])
-        self.results |= {name: sum(part[name] for part in parts) for name in parts[0]}
-
     def eval_batching(self, stage: str, name: str) -> Batching | None:
         """The DataModule asks this, on all ranks together. None keeps an entry's batches plain and in order."""
         limit = getattr(self.trainer, f"limit_{stage}_batches")
         if not (isinstance(limit, float) and limit == 1):  # Other batches would score other samples.
             return None
-        if self.reference.kind == "stored" and name in pair_entries(self.data.pipeline, stage):
-            return None  # In other batches than its reference had, rounding would decide a pair's ties.
+        if self._has_stored_reference(stage, name):
+            return None
         if (stage, name) not in self._batchings:
-            self._batchings[stage, name] = self._sized_to_the_device(stage, name)
+            entry, generates = self.data.pipeline.entry(name, stage), self.evaluation(stage).generates(name)
+            training_bytes = self.memory.total if self.memory else 0
+            self._batchings[stage, name] = sized_to_the_device(
+                self.model, entry, generates, self.data.options, self.trainer, training_bytes
+            )
         return self._batchings[stage, name]
 
-    def _sized_to_the_device(self, stage: str, name: str) -> Batching:
-        pipeline, trainer = self.data.pipeline, self.trainer
-        options, entry = pipeline.options, pipeline.entry(name, stage)
-        # A fit asks before its first step, when gradients and the optimizer's state are still to come.
-        fitting = trainer.state.fn == "fit"
-        needed = self.memory.total if self.memory and fitting else 0
-        if options.eval_batch_size or (free := free_bytes(trainer.strategy.root_device, needed)) is None:
-            return Batching(options.eval_rows)
-        free //= 2 if fitting else 1  # CUDA graphs may yet take much of it.
-        least_free, samples_per_rank = -largest(-free), math.ceil(len(entry.visited) / trainer.world_size)
-        row = Row.of(entry, Evaluation(pipeline, stage).generates(name))
-        return row.batching(self.model, least_free, options.batch_size, samples_per_rank)
+    def _has_stored_reference(self, stage: str, name: str) -> bool:
+        """Such pairs get the batches and the plain path that their reference had. Else rounding would decide ties."""
+        return self.reference.kind == "stored" and name in pair_entries(self.data.pipeline, stage)
+
+    def evaluation(self, stage: str) -> Evaluation:
+        return Evaluation(self.data.pipeline, stage, self.pair_losses)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("val", self.data.names("val")[dataloader_idx], batch)
+        self._evaluate("val", dataloader_idx, batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("test", self.data.names("test")[dataloader_idx], batch)
+        self._evaluate("test", dataloader_idx, batch)
 
     def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._evaluate("predict", self.data.names("predict")[dataloader_idx], batch)
+        self._evaluate("predict", dataloader_idx, batch)
 
-    def _evaluate(self, stage: str, name: str, batch: Batch | PairBatch) -> None:
-        """A batch that was sized to the device and runs out of its memory is made again, as two halves."""
-        pipeline, numbers = self.data.pipeline, batch.numbers
-        try:
-            self._outcomes[name] += self._outcomes_of(stage, name, batch)
-            return
-        except torch.OutOfMemoryError:
-            # FSDP's ranks must stay in step.
-            if len(numbers) <= pipeline.options.eval_rows or isinstance(self.model, FSDPModule):
-                raise
-        # Outside the handler, whose traceback holds the tensors of the failed attempt.
-        warn(f"{stage}.{name}: a batch ran out of memory, and is scored in halves. data.eval_batch_size sets its rows.")
-        for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
-            smaller = evaluation_batch(pipeline.entry(name, stage), half, self.trainer.world_size)
-            self._evaluate(stage, name, cast(Batch, smaller.to(self.device)))
+    def _evaluate(self, stage: str, loader: int, batch: Batch | PairBatch) -> None:
+        name, evaluation = self.data.names(stage)[loader], self.evaluation(stage)
+        path = nullcontext if self._has_stored_reference(stage, name) else self.path.evaluating
 
-    def _outcomes_of(self, stage: str, name: str, batch: Batch | PairBatch) -> list[Outcome]:
-        evaluation, sharded = Evaluation(self.data.pipeline, stage), isinstance(self.model, FSDPModule)
-        generate = evaluation.generates(name)
-        as_its_reference = isinstance(batch, PairBatch) and self.reference.kind == "stored"  # On the plain path.
-        with (
-            self.features.used_for(batch, training=False),
-            nullcontext() if as_its_reference else self.path.evaluating(),
-        ):
-            if not isinstance(batch, PairBatch):
-                return list(evaluation.outcomes(self.model, name, batch, generate=generate, sharded=sharded))
-            with one_tower_pass(self.model, self.parts):
-                found = self.pair_losses(batch)
-                predictions = evaluation.predictions(self.model, name, batch.chosen, sharded) if generate else []
-        return list(pair_outcomes(batch, found, predictions))
+        def outcomes_of(part: Batch | PairBatch) -> list[Outcome]:
+            with self.features.used_for(part, training=False), path():
+                return list(evaluation.outcomes(self.model, name, part, generate=evaluation.generates(name)))
+
+        # FSDP's ranks must stay in step, so none of them can halve a batch.
+        least_rows = math.inf if isinstance(self.model, FSDPModule) else self.data.options.eval_rows
+        entry = self.data.pipeline.entry(name, stage)
+        self._outcomes[name] += halving(outcomes_of, batch, entry, least_rows, self.device)
 
     def on_validation_epoch_end(self) -> None:
         self._finish("val")
@@ -292,13 +274,9 @@ class VisionLanguageModule(LightningModule):
     def _finish(self, stage: str) -> None:
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
-        outcomes = {name: in_order(self._outcomes.pop(name, [])) for name in self.data.names(stage)}
-        evaluation = Evaluation(self.data.pipeline, stage)
-        by_entry = evaluation.scores(outcomes)
-        scores = {f"{stage}/{name}/{metric}": value for name, own in by_entry.items() for metric, value in own.items()}
-        if stage == "val" and (loss := mean_loss(by_entry)) is not None:
-            scores["val/loss"] = loss
-        self.outcomes = outcomes
+        self.outcomes = {name: in_order(self._outcomes.pop(name, [])) for name in self.data.names(stage)}
+        scores = self.evaluation(stage).scores(self.outcomes, stage, "/")
+        scores.pop("test/loss", None)  # The mean over entries is only for choosing the best checkpoint.
         if not self.trainer.sanity_checking:
             self.results |= scores
         for key, value in scores.items() if stage != "predict" else ():

@@ -13,12 +13,10 @@ from lit_mm.batches.flat_rows import bucket
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError
-from lit_mm.pipeline.allowance import Allowance
-from lit_mm.pipeline.loaders import EvalLoader, TrainLoader, workers_for
-from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.pipeline.producers import OpenEntry
-from lit_mm.pipeline.worker_batches import EvaluationBatches, TrainingStream
+from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
+from lit_mm.pipeline.worker_batches import EvaluationBatches
 from lit_mm.stream.lanes import Cost, Topology
+from lit_mm.training.losses.dpo import pair_entries
 
 _SECONDS = 3.0
 _LEAST_BATCHES = 16
@@ -26,7 +24,7 @@ _LEAST_BATCHES = 16
 
 
 class ComingBatches:
-    """The `most` next ones, or as many as can be planned in a few seconds. Planning reads no pixel."""
+    """The `most` next training batches, or as many as can be planned in a few seconds, without pixels."""
 
     def __init__(self, loader: TrainLoader, most: int | None) -> None:
         batches = loader.batches_from_here()
@@ -50,35 +48,19 @@ class ComingBatches:
             yield self._stream.entries[0].producer.collate(rendered, (), self._ranks)
 
 
-def pair_entries(pipeline: Pipeline, stage: str) -> dict[str, OpenEntry]:
-    entries = pipeline.entries[stage].items()
-    return {name: entry for name, entry in entries if entry.producer.setup.traits.batch_kind == "preference"}
-
-
-def has_pairs(pipeline: Pipeline) -> bool:
-    return any(pair_entries(pipeline, stage) for stage in pipeline.entries)
-
-
 class ComingPairs:
-    """This rank's share. The stream is a function of its settings, so it shows the augmentation and prompts to come."""
+    """This rank's batches of pairs from the run's start, with the augmentation and the prompts that they will have."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.pipeline: Pipeline = trainer.datamodule.pipeline  # type: ignore[attr-defined]
-        on_cpu = trainer.strategy.root_device.type == "cpu"
-        self._allowance = Allowance.here(trainer.world_size, trainer.num_devices, on_cpu)
-
-    def _train_loader(self) -> TrainLoader:
-        trainer, options = self._trainer, self.pipeline.options
-        stream = TrainingStream.of(self.pipeline.entries["train"], options)
-        topology = Topology(
-            options.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._trainer, self._allowance, self.pipeline = trainer, data.own_process().allowance, data.pipeline
+        self._topology = Topology(
+            data.options.batch_size, trainer.global_rank, trainer.world_size, trainer.accumulate_grad_batches
         )
-        return TrainLoader(stream, topology, _uncounted, False, self._allowance)
 
     def steps(self) -> int:
         """The most optimizer steps that the run can take."""
-        trainer, per_epoch = self._trainer, self._train_loader().progress.steps_per_epoch
+        trainer, per_epoch = self._trainer, self.pipeline.stream.steps_per_epoch(self._topology)
         epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         if not (limits := [limit for limit in (trainer.max_steps, epochs * per_epoch) if limit >= 0]):
             raise ConfigError(
@@ -88,9 +70,9 @@ class ComingPairs:
         return min(limits)
 
     def training_batches(self, steps: int) -> Iterator[PairBatch]:
-        loader = self._train_loader()
+        loader = TrainLoader(self.pipeline.stream, self._topology, _uncounted, False, self._allowance)
         try:
-            for _ in range(steps * self._trainer.accumulate_grad_batches):
+            for _ in range(steps * self._topology.accumulation):
                 yield cast(PairBatch, loader.next_batch())
         finally:
             loader.close()
@@ -99,7 +81,7 @@ class ComingPairs:
         trainer, options = self._trainer, self.pipeline.options
         topology = Topology(options.eval_rows, trainer.global_rank, trainer.world_size)
         for entry in pair_entries(self.pipeline, stage).values():
-            loader = EvalLoader(EvaluationBatches(entry, topology), workers_for(options, self._allowance), _uncounted)
+            loader = EvalLoader(EvaluationBatches(entry, topology), self._allowance.workers(options), _uncounted)
             yield from cast(Iterator[PairBatch], iter(loader))
 
 

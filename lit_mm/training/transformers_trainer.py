@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from importlib.util import find_spec
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, PredictionOutput, TrainOutput, get_last_checkpoint
@@ -23,7 +24,7 @@ from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
 from lit_mm.training.checkpoint.lessons import lesson_of
-from lit_mm.training.evaluation.evaluator import Evaluation, mean_loss
+from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.scoring import Outcome, in_order
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
 
@@ -35,6 +36,40 @@ _REPLACED = {
     "compute_metrics": "Name the metrics in the entry's `metrics`.",
     "preprocess_logits_for_metrics": "Name the metrics in the entry's `metrics`.",
     "compute_loss_func": "For another loss, write your own loop over `pipeline.steps`.",
+}
+_PIPELINE_OPTIONS = {
+    "per_device_train_batch_size": "batch_size",
+    "per_device_eval_batch_size": "eval_batch_size",
+    "data_seed": "seed",
+    "dataloader_num_workers": "num_workers",
+    "dataloader_prefetch_factor": "prefetch_factor",
+    "dataloader_pin_memory": "pin_memory",
+    "dataloader_multiprocessing_context": "multiprocessing_context",
+}
+_REFUSED = {
+    name: fix
+    for names, fix in {
+        "train_sampling_strategy group_by_length sortish_sampler": "Use the Pipeline's group_by_length or packing.",
+        "auto_find_batch_size": "The batch size decides the stream, so set the Pipeline's batch_size.",
+        "label_smoothing_factor": "For another loss, write your own loop over `pipeline.steps`.",
+        "bf16_full_eval fp16_full_eval": "Use bf16 or fp16, which hold for evaluation too.",
+        "enable_jit_checkpoint": "It can save in the middle of a step, so use save_steps.",
+        "fsdp deepspeed parallelism_config": "Use DDP, or `lit-mm train trainer=fsdp`.",
+        "generation_max_length": "Set the entry's max_new_tokens.",
+        "generation_num_beams generation_config": "Set it in the model's generation_config.",
+    }.items()
+    for name in names.split()
+}
+_WITHOUT_EFFECT = {
+    name: reason
+    for names, reason in {
+        "remove_unused_columns label_names length_column_name": "the pipeline makes the model's inputs",
+        "ignore_data_skip": "a resume goes on from the stored place, and reads no batch twice",
+        "average_tokens_across_devices": "every supervised token of a step weighs alike, on all ranks",
+        "eval_accumulation_steps eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics "
+        "predict_with_generate": "evaluation keeps no logits, and scores each entry by its own metrics",
+    }.items()
+    for name in names.split()
 }
 
 
@@ -55,7 +90,7 @@ class PipelineTrainer(Trainer):
             if options.pop(name, None) is not None:
                 raise ConfigError(f"PipelineTrainer takes no {name}. {fix}")
         _check_pipeline(pipeline)
-        args = agreeing_with(pipeline.options, args or TrainingArguments())
+        args = _agreeing_with(pipeline.options, args or TrainingArguments())
         if args.eval_strategy != "no" or args.eval_on_start:
             _check_entries(pipeline, "val")
         self.pipeline = pipeline
@@ -75,6 +110,7 @@ class PipelineTrainer(Trainer):
                 with located(checkpoint):
                     self.pipeline.resume(_read_state(Path(checkpoint)))
                     self.get_train_dataloader()  # Refuses other data or another global batch before weights are read.
+                    _check_weights_fit(Path(checkpoint), self.model)
             return super().train(checkpoint, *more, **options)
         finally:
             self.pipeline.close()
@@ -111,7 +147,7 @@ class PipelineTrainer(Trainer):
         """The scores of the val entries as `eval_NAME_METRIC`, and the mean of their losses as `eval_loss`."""
         if eval_dataset is not None:
             raise ConfigError(f"evaluate takes no eval_dataset. {_REPLACED['eval_dataset']}")
-        metrics = self._scores("val", self._outcomes("val"), metric_key_prefix)
+        metrics = Evaluation(self.pipeline, "val").scores(self._outcomes("val"), metric_key_prefix, "_")
         self.log(metrics)
         self.control: TrainerControl = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -126,52 +162,42 @@ class PipelineTrainer(Trainer):
         if not isinstance(test_dataset, str):
             raise ConfigError("predict takes no dataset. Give the Pipeline a test entry, and call predict().")
         check_choice("stage", test_dataset, ("test", "predict"))
-        outcomes = self._outcomes(test_dataset)
+        evaluation, outcomes = Evaluation(self.pipeline, test_dataset), self._outcomes(test_dataset)
         if self.args.should_save:
-            Evaluation(self.pipeline, test_dataset).write(Path(self.args.output_dir), outcomes)
-        metrics = self._scores(test_dataset, outcomes, metric_key_prefix)
+            evaluation.write(Path(self.args.output_dir), outcomes)
+        metrics = evaluation.scores(outcomes, metric_key_prefix, "_")
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         predictions = {name: {item.target.key: item.prediction for item in found} for name, found in outcomes.items()}
         return PredictionOutput(predictions, None, metrics)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Also save the pipeline's processor, as `lit-mm export` does, unless a `processing_class` was given."""
-        from lit_mm.training.export.exporting import (
-            save_processor,  # It imports Lightning, which training here does without.
-        )
+    def save_model(self, output_dir: str | None = None, *more: Any, **options: Any) -> None:
+        """Also save the pipeline's processor, as `lit-mm export` does, unless a `processing_class` was given.
 
-        super().save_model(output_dir, _internal_call)
-        if _internal_call or self.processing_class is not None or not self.args.should_save:
-            return
+        The Trainer begins each checkpoint with this call. A checkpoint gets the place in the stream instead.
+        """
+        folder, args = Path(output_dir or self.args.output_dir), self.args
+        is_checkpoint = self.control.should_save and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
+        with _saving_own_names(self.model) if is_checkpoint else nullcontext():
+            super().save_model(output_dir, *more, **options)
+        if is_checkpoint:
+            state = self.pipeline.state_dict()  # On all ranks together.
+            if args.should_save and not args.save_only_model:
+                torch.save(state, folder / STATE_FILE)
+        elif args.should_save and self.processing_class is None:
+            self._save_processor(folder)
+
+    def _save_processor(self, folder: Path) -> None:
+        from lit_mm.training.export.exporting import save_processor  # It imports Lightning, which training does not.
+
         pipeline, family = self.pipeline, self.pipeline.chat_format.family
         is_llava = getattr(getattr(self.model, "config", None), "model_type", None) == "llava"
         if family.processor is None and not (isinstance(family, ModelSpec) and is_llava):
             return
         lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
-        folder = Path(output_dir or self.args.output_dir)
         try:
             save_processor(pipeline.chat_format, lessons, pipeline.options.max_tiles, folder)
         except ConfigError as error:
             warn(f"the model was saved without a processor: {error}")
-
-    def _save_checkpoint(self, model: Any, trial: Any, *more: Any, **options: Any) -> None:
-        """Our state goes first, as the Trainer ends by uploading the folder and deleting older ones."""
-        state = self.pipeline.state_dict()
-        if self.args.should_save and not self.args.save_only_model:
-            folder = Path(self._get_output_dir(trial=trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            folder.mkdir(parents=True, exist_ok=True)
-            torch.save(state, folder / STATE_FILE)
-        with _saving_own_names(self.model):
-            super()._save_checkpoint(model, trial, *more, **options)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """The Trainer would only log weights that it could not place, and go on without them."""
-        if unplaced := load_result.unexpected_keys:
-            raise ConfigError(
-                f"the model has no place for {len(unplaced)} of the checkpoint's weights, such as {unplaced[0]}. "
-                "Build the model as in the run that saved it."
-            )
-        super()._issue_warnings_after_load(load_result)
 
     def _checkpoint(self, wanted: str | Path | bool | None) -> str | None:
         if wanted is not True:
@@ -200,13 +226,6 @@ class PipelineTrainer(Trainer):
                     own += evaluation.outcomes(self.model, name, batch.to(self.args.device), generate=generate)
             outcomes[name] = in_order(own)
         return outcomes
-
-    def _scores(self, stage: str, outcomes: dict[str, list[Outcome]], prefix: str) -> dict[str, float]:
-        by_entry = Evaluation(self.pipeline, stage).scores(outcomes)
-        scores = {f"{prefix}_{name}_{metric}": value for name, own in by_entry.items() for metric, value in own.items()}
-        if (loss := mean_loss(by_entry)) is not None:
-            scores[f"{prefix}_loss"] = loss
-        return scores
 
 
 class _EpochFromSteps(TrainerCallback):
@@ -245,6 +264,16 @@ def _check_entries(pipeline: Pipeline, stage: str) -> None:
         )
 
 
+def _check_weights_fit(checkpoint: Path, model: Any) -> None:
+    """The Trainer would only log weights that it cannot place, and go on without them."""
+    stored = {name for file in checkpoint.glob("model*.safetensors") for name in safe_open(file, "pt").keys()}  # noqa: SIM118
+    if unplaced := sorted(stored - model.state_dict().keys()):
+        raise ConfigError(
+            f"the model has no place for {len(unplaced)} of the checkpoint's weights, such as {unplaced[0]}. "
+            "Build the model as in the run that saved it."
+        )
+
+
 def _read_state(checkpoint: Path) -> State:
     if not checkpoint.is_dir():
         raise ConfigError("there is no such checkpoint folder.")
@@ -256,44 +285,11 @@ def _read_state(checkpoint: Path) -> State:
     return torch.load(checkpoint / STATE_FILE, weights_only=True)
 
 
-_PIPELINE_OPTIONS = {
-    "per_device_train_batch_size": "batch_size",
-    "per_device_eval_batch_size": "eval_batch_size",
-    "data_seed": "seed",
-    "dataloader_num_workers": "num_workers",
-    "dataloader_prefetch_factor": "prefetch_factor",
-    "dataloader_pin_memory": "pin_memory",
-    "dataloader_multiprocessing_context": "multiprocessing_context",
-}
-_REFUSED = {
-    name: fix
-    for names, fix in {
-        "train_sampling_strategy group_by_length sortish_sampler": "Use the Pipeline's group_by_length or packing.",
-        "auto_find_batch_size": "The batch size decides the stream, so set the Pipeline's batch_size.",
-        "label_smoothing_factor": "For another loss, write your own loop over `pipeline.steps`.",
-        "bf16_full_eval fp16_full_eval": "Use bf16 or fp16, which hold for evaluation too.",
-        "enable_jit_checkpoint": "It can save in the middle of a step, so use save_steps.",
-        "fsdp deepspeed parallelism_config": "Use DDP, or `lit-mm train trainer=fsdp`.",
-        "generation_max_length": "Set the entry's max_new_tokens.",
-        "generation_num_beams generation_config": "Set it in the model's generation_config.",
-    }.items()
-    for name in names.split()
-}
-_WITHOUT_EFFECT = {
-    name: reason
-    for names, reason in {
-        "remove_unused_columns label_names length_column_name": "the pipeline makes the model's inputs",
-        "ignore_data_skip": "a resume goes on from the stored place, and reads no batch twice",
-        "average_tokens_across_devices": "every supervised token of a step weighs alike, on all ranks",
-        "eval_accumulation_steps eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics "
-        "predict_with_generate": "evaluation keeps no logits, and scores each entry by its own metrics",
-    }.items()
-    for name in names.split()
-}
+def _agreeing_with(options: Options, args: TrainingArguments) -> TrainingArguments:
+    """A copy of `args` that has the pipeline's batch sizes, and under which the Trainer skips no batch.
 
-
-def agreeing_with(options: Options, args: TrainingArguments) -> TrainingArguments:
-    """A copy of `args` that has the pipeline's batch sizes, and under which the Trainer skips no batch."""
+    Each argument that concerns the data must agree with the pipeline, or is warned about, or is refused.
+    """
     decided = {**vars(options), "eval_batch_size": options.eval_rows}
     if options.num_workers is None:
         decided["num_workers"] = args.dataloader_num_workers

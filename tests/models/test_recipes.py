@@ -44,7 +44,7 @@ def test_each_part_gets_its_own_rate_and_norms_no_decay():
 
 
 def test_the_rate_warms_up_and_falls_as_a_cosine():
-    factors = [Tuning(warmup=0.1, final_lr_ratio=0.2).factor(step, 100) for step in (0, 9, 55, 100)]
+    factors = [Tuning(warmup=0.1, final_lr_ratio=0.2).schedule(100)(step) for step in (0, 9, 55, 100)]
     assert factors == pytest.approx([0.1, 1.0, 0.6, 0.2])
 
 

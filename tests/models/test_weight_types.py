@@ -13,7 +13,7 @@ from lit_mm.batches.batch import Collator
 from lit_mm.batches.probes import probe
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
-from lit_mm.models.adapters import FourBitLinear, adapted_layers, quantize
+from lit_mm.models.adapters import FourBitLinear, adapted_weights, quantize
 from lit_mm.models.recipes import Composed, Pretrained, Tiny, opened
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.weight_types import hold_weights, release_pages
@@ -104,7 +104,7 @@ def test_just_the_language_models_linear_layers_are_quantized():
     model = Tuning(lora_rank=2).apply(Tiny().build())
     quantize(model, torch.bfloat16, CPU)
     small = [name for name, weight in model.named_parameters() if weight.dtype == torch.uint8]
-    assert small == list(adapted_layers(model)) and len(small) == 14 and all("language_model" in n for n in small)
+    assert small == list(adapted_weights(model)) and len(small) == 14 and all("language_model" in n for n in small)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.pipeline.worker_batches import Batching
 from lit_mm.pipeline.workers import Workers
-from lit_mm.training import module as module_file
+from lit_mm.training.evaluation import batch_size
 from lit_mm.training.evaluation.batch_size import Row
 from lit_mm.training.module import VisionLanguageModule
 from tests.support import QUIET, captions, chat, jsonl, keys_of, on_ranks, train, write_json
@@ -39,7 +39,7 @@ def entry(tmp_path_factory):
 
 @pytest.fixture
 def roomy(monkeypatch):
-    monkeypatch.setattr(module_file, "free_bytes", lambda *_: 80 * GB)
+    monkeypatch.setattr(batch_size, "free_bytes", lambda *_: 80 * GB)
 
 
 class Seen(Callback):

@@ -194,9 +194,9 @@ def written(folder, entry):
     pipeline = Pipeline(test={"e": entry}, processor="tiny", num_workers=0)
     evaluation, outcomes = Evaluation(pipeline, "test"), {"e": list(noisy_outcomes(pipeline))}
     evaluation.write(folder, outcomes)
-    scores = evaluation.scores(outcomes)["e"]
-    assert 0.05 < scores["map"] < scores["map_50"] < 1
-    return pytest.approx([scores["map"], scores["map_50"]], abs=1e-9)
+    scores = evaluation.scores(outcomes, "test", "/")
+    assert 0.05 < scores["test/e/map"] < scores["test/e/map_50"] < 1
+    return pytest.approx([scores["test/e/map"], scores["test/e/map_50"]], abs=1e-9)
 
 
 @pytest.mark.parametrize("image_id", [int, str])

@@ -8,12 +8,10 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from torch.distributed.fsdp import FSDPModule
 
-from lit_mm.batches.batch import Batch
 from lit_mm.pipeline.worker_batches import evaluation_batch
 from lit_mm.results import Prediction
 from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.training.callbacks.logged_pictures import log_pictures
-from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.prediction_files import only_warning
 from lit_mm.training.evaluation.scoring import Outcome
 
@@ -37,24 +35,21 @@ class KeepPredictions(Callback):
         if trainer.sanity_checking:
             return
         outcomes = {name: _with_first_answers(trainer, pl_module, name) for name in pl_module.outcomes}
-        if not trainer.is_global_zero:
-            return
-        pipeline = pl_module.data.pipeline
         with only_warning() if trainer.state.fn == "fit" else nullcontext():
-            Evaluation(pipeline, "val").write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
-        for name, found in outcomes.items():
-            log_pictures(trainer.loggers, pipeline.entry(name, "val").dataset, found, self._step(trainer))
+            self._write("val", trainer, pl_module, outcomes)
+        for name, found in outcomes.items() if trainer.is_global_zero else ():
+            dataset = pl_module.data.pipeline.entry(name, "val").dataset
+            log_pictures(trainer.loggers, dataset, found, self._step(trainer))
 
     def on_test_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._write("test", trainer, pl_module)
+        self._write("test", trainer, pl_module, pl_module.outcomes)
 
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._write("predict", trainer, pl_module)
+        self._write("predict", trainer, pl_module, pl_module.outcomes)
 
-    def _write(self, stage: str, trainer: Trainer, pl_module: Any) -> None:
+    def _write(self, stage: str, trainer: Trainer, pl_module: Any, outcomes: dict[str, list[Outcome]]) -> None:
         if trainer.is_global_zero:
-            evaluation = Evaluation(pl_module.data.pipeline, stage)
-            evaluation.write(Path(trainer.default_root_dir), pl_module.outcomes, self._step(trainer))
+            pl_module.evaluation(stage).write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
 
     def _step(self, trainer: Trainer) -> int:
         return trainer.global_step if self._loaded_step is None else self._loaded_step
@@ -63,23 +58,22 @@ class KeepPredictions(Callback):
 def _with_first_answers(trainer: Trainer, pl_module: Any, name: str) -> list[Outcome]:
     """A val entry's outcomes, with predictions that are made only to be looked at. All ranks must call it."""
     pipeline, model, outcomes = pl_module.data.pipeline, pl_module.model, pl_module.outcomes[name]
-    evaluation, entry = Evaluation(pipeline, "val"), pipeline.entry(name, "val")
+    evaluation, entry = pl_module.evaluation("val"), pipeline.entry(name, "val")
     if entry.dataset.config.metrics is not None or evaluation.generates(name):
         return outcomes
     batching = pl_module.eval_batching("val", name)
     rows = batching.rows if batching else pipeline.options.eval_rows
     most_tokens = None if entry.dataset.config.max_new_tokens else _ANSWER_TOKENS
-    first, sharded = [item.order for item in outcomes[:_ANSWERED] if item.error is None], isinstance(model, FSDPModule)
+    first = [item.order for item in outcomes[:_ANSWERED] if item.error is None]
     own: dict[int, Prediction] = {}
     # A rank without samples takes its turn with a filler, as those of a sharded model must generate together.
     for turn in range(0, len(first), rows * trainer.world_size):
         start = turn + rows * trainer.global_rank
-        batch: Any = evaluation_batch(entry, first[start : start + rows], trainer.world_size).to(pl_module.device)
-        asked = batch if isinstance(batch, Batch) else batch.chosen
-        with trainer.precision_plugin.val_step_context(), pl_module.features.used_for(asked, training=False):
-            predictions = evaluation.predictions(model, name, asked, sharded, most_tokens)
+        batch = evaluation_batch(entry, first[start : start + rows], trainer.world_size).to(pl_module.device)
+        with trainer.precision_plugin.val_step_context(), pl_module.features.used_for(batch, training=False):
+            predictions = evaluation.predictions(model, name, batch, most_tokens)
         own.update(zip(batch.numbers, predictions, strict=False))
-    if sharded:
+    if isinstance(model, FSDPModule):
         model.reshard()
     answers = {number: said for part in from_each_rank(own) for number, said in part.items()}
     return [replace(item, prediction=answers.get(item.order)) for item in outcomes]

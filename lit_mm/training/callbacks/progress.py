@@ -8,29 +8,42 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
 from lit_mm.batches.pairs.batch import PairBatch
-from lit_mm.training.evaluation.scoring import gathered
+from lit_mm.runtime.ranks import from_each_rank
 
 
 class PlainProgressBar(RichProgressBar):
+    """Lightning's progress bar, with epochs counted from 1 and without the logger's version number."""
+
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         return {name: value for name, value in super().get_metrics(trainer, pl_module).items() if name != "v_num"}
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_start(trainer, pl_module)
+        self._correct(trainer, done=0)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Lightning's own total is the steps that are left, which is too few after a resume or with accumulation."""
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if trainer.max_steps > 0 and self.progress is not None and self.train_progress_bar_id is not None:
-            done, per_step = batch_idx + 1, trainer.accumulate_grad_batches
-            last = done - done % per_step + (trainer.max_steps - trainer.global_step) * per_step
-            self.progress.update(self.train_progress_bar_id, total=min(max(last, done), trainer.num_training_batches))
-            self.refresh()
+        self._correct(trainer, done=batch_idx + 1)
 
-    def _get_train_description(self, current_epoch: int) -> str:
-        """Lightning's own reads `Epoch 0/-2` when the run's length is given in steps."""
-        epochs = self.trainer.max_epochs or -1
-        description = f"Epoch {current_epoch + 1}" + (f"/{epochs}" if epochs > 0 else "")
-        return description.ljust(len(self.validation_description))
+    def _correct(self, trainer: Trainer, done: int) -> None:
+        """Rewrite the bar's title and total, after `done` batches of the epoch.
+
+        For a run whose length is given in steps, Lightning's title reads `Epoch 0/-2`, and its total is the steps that
+        are left, which is too few after a resume or with accumulation.
+        """
+        if self.progress is None or self.train_progress_bar_id is None:
+            return
+        epochs, total = trainer.max_epochs or -1, None
+        title = f"Epoch {trainer.current_epoch + 1}" + (f"/{epochs}" if epochs > 0 else "")
+        if trainer.max_steps > 0 and done:
+            per_step = trainer.accumulate_grad_batches
+            last = done - done % per_step + (trainer.max_steps - trainer.global_step) * per_step
+            total = min(max(last, done), trainer.num_training_batches)
+        title = title.ljust(len(self.validation_description))
+        self.progress.update(self.train_progress_bar_id, description=title, total=total)
+        self.refresh()
 
 
 def logging_interval(trainer: Any) -> int:
@@ -38,7 +51,7 @@ def logging_interval(trainer: Any) -> int:
 
 
 class Throughput(Callback):
-    """Every `log_every_n_steps`, over all ranks and since the last time. Validation is left out of the clock."""
+    """Logs the speed every `log_every_n_steps`, over all ranks and since the last time. Validation is not counted."""
 
     def __init__(self) -> None:
         self._rows: list[list[float]] = []
@@ -67,7 +80,7 @@ class Throughput(Callback):
         if len(self._rows) < logging_interval(trainer) * trainer.accumulate_grad_batches:
             return
         # Each is (ranks, batches).
-        samples, tokens, tiled, positions, waiting, seconds = np.array(gathered([self._rows])).transpose(2, 0, 1)
+        samples, tokens, tiled, positions, waiting, seconds = np.array(from_each_rank(self._rows)).transpose(2, 0, 1)
         self._rows = []
         elapsed = seconds.sum(axis=1).max()
         values = {

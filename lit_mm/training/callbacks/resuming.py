@@ -1,4 +1,4 @@
-"""What makes a resumed run go on as it would have: the same dropout, and the results of its earlier legs."""
+"""What makes a resumed run go on as it would have: the same dropout, its own rates, and its earlier results."""
 
 from collections import Counter
 from typing import Any
@@ -9,8 +9,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.runtime.seeding import stable_hash
 
+_KEY, _VERSION = "lit_mm_results", 1
+
 
 class SeededSteps(Callback):
+    """Makes the model's own randomness, such as dropout, a function of seed, step and rank."""
+
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
@@ -22,11 +26,24 @@ class SeededSteps(Callback):
             torch.get_device_module(pl_module.device).manual_seed(seed)
 
 
-_KEY, _VERSION = "lit_mm_results", 1
+class KeepRates(Callback):
+    """The optimizer's stored state holds the earlier rates and weight decay. This run's own are put back."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        groups = trainer.optimizers[0].param_groups
+        self._own = [{key: group[key] for key in ("initial_lr", "weight_decay")} for group in groups]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for group, own in zip(trainer.optimizers[0].param_groups, self._own, strict=True):
+            group.update(own)
+        trainer.lr_scheduler_configs[0].scheduler.base_lrs = [own["initial_lr"] for own in self._own]
 
 
 class WholeRunResults(Callback):
-    """For a `VisionLanguageModule`. The counts are sums over the ranks, so a resume may have any number of them."""
+    """Carries a `VisionLanguageModule`'s scores and sample counts in its checkpoints, for a resumed run's metrics.json.
+
+    The counts are sums over the ranks, so a resume may have any number of them.
+    """
 
     def __init__(self) -> None:
         self._earlier_counts: dict[str, int] = {}

@@ -18,8 +18,10 @@ from lit_mm.runtime.ranks import largest
 from lit_mm.training.callbacks.divergence import StopOnDivergence
 from lit_mm.training.callbacks.resuming import WholeRunResults
 from lit_mm.training.evaluation.prediction_files import keep_as_best
-from lit_mm.training.losses.dpo import SCORES
-from lit_mm.training.read_ahead import pair_entries
+from lit_mm.training.lightning_private import turn_off_signal_handling, validate_now, validation_follows
+from lit_mm.training.losses.dpo import SCORES, pair_entries
+
+Direction = Literal["min", "max"]
 
 _KEY, _VERSION = "lit_mm_stop", 1
 
@@ -42,17 +44,14 @@ class SaveLast(Checkpoint):
         self._reached_max_steps: int | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Lightning's handlers save or stop in mid-step, and on each rank at another moment. Its way to tell the other
-        # ranks also waits for the GPU at every step. It has no option to turn either off.
-        vars(trainer._signal_connector)["register_signal_handlers"] = _nothing
-        vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = _nothing
+        turn_off_signal_handling(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
         if self._reached_max_steps is not None:
             trainer.fit_loop.epoch_loop.max_steps = self._reached_max_steps
         if self._validation_due:
-            _validate(trainer)
+            validate_now(trainer)
             self._validation_due = False
         elif self._same_limits and _stopped_early(trainer):
             trainer.should_stop = True
@@ -68,8 +67,7 @@ class SaveLast(Checkpoint):
         self._step = trainer.global_step
         if self._step == trainer.max_steps:
             trainer.should_stop = True
-        loop: Any = trainer.fit_loop
-        self._validation_due = loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        self._validation_due = validation_follows(trainer)
         self._stop_if_signalled(trainer)
         if self.every_n_steps and self._step % self.every_n_steps == 0:
             trainer.save_checkpoint(self.path, weights_only=False)
@@ -122,10 +120,6 @@ def _show_notice(number: int) -> None:
     show(f"Got {signal.Signals(number).name}: finishing the step, then saving.{caution}")
 
 
-def _nothing() -> None:
-    pass
-
-
 def _limits(trainer: Trainer) -> list[int | None]:
     """A run that stopped early stays stopped, unless it is resumed with other limits."""
     return [trainer.max_steps, trainer.max_epochs]
@@ -135,29 +129,9 @@ def _stopped_early(trainer: Trainer) -> bool:
     return any(stop.wait_count >= stop.patience for stop in trainer.early_stopping_callbacks)
 
 
-def _validate(trainer: Trainer) -> None:
-    """Lightning takes the validation after a checkpoint's step as done."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    trainer.validating, loop.restarting = True, False
-    loop.run()
-    trainer.training = True
-    loop._has_run = False  # Else a resumed epoch that has no batch left would never end.
-
-
-class KeepRates(Callback):
-    """The optimizer's stored state holds the earlier rates and weight decay. This run's own are put back."""
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        groups = trainer.optimizers[0].param_groups
-        self._own = [{key: group[key] for key in ("initial_lr", "weight_decay")} for group in groups]
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for group, own in zip(trainer.optimizers[0].param_groups, self._own, strict=True):
-            group.update(own)
-        trainer.lr_scheduler_configs[0].scheduler.base_lrs = [own["initial_lr"] for own in self._own]
-
-
 class EarlyStoppingWithOwnPatience(EarlyStopping):
+    """Keeps this run's patience in a resume, where Lightning would take the checkpoint's."""
+
     @property
     def state_key(self) -> str:
         """That of the base class, under which checkpoints hold the count so far."""
@@ -198,11 +172,8 @@ class BestCheckpoint(ModelCheckpoint):
             self.kth_best_model_path, self.best_k_models = path, {path: score}
 
 
-Direction = Literal["min", "max"]
-
-
 def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:
-    """Lightning would report a wrong name only after the first epoch, and before saving it."""
+    """Which way `checkpoint.monitor` improves. A wrong name is refused here; Lightning would first train an epoch."""
     if monitor == "val/loss":
         return "min"
     of_pairs = [f"val/{entry}/{name}" for entry in pair_entries(data.pipeline, "val") for name in SCORES]

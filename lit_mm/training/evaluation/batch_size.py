@@ -1,15 +1,21 @@
 """How many rows of an evaluation entry a GPU takes at once. A new token costs about the same for 4 rows as for 64."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
-from lit_mm.errors import BadSample
+from lit_mm.errors import BadSample, warn
+from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.producers import OpenEntry
-from lit_mm.pipeline.worker_batches import Batching
+from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
+from lit_mm.runtime.ranks import largest, world_size
+from lit_mm.runtime.transformers_private import attention_of
+from lit_mm.training.evaluation.scoring import Outcome
 
 _MOST_ROWS = 256
 _MOST_ROWS_FOR_LOSSES = 32
@@ -58,7 +64,7 @@ class Row:
         cache_per_token = 2 * setting("num_hidden_layers", 32) * keys_per_layer * model.dtype.itemsize
         cache = cache_per_token * (self.tokens + self.new_tokens) if self.new_tokens else 0
         activations = self.tokens * (3 * setting("intermediate_size", 4 * width) + 8 * width) * float32
-        is_eager = getattr(config, "_attn_implementation", None) == "eager"
+        is_eager = attention_of(config) == "eager"
         attention = self.tokens**2 * (2 * heads if is_eager else 1) * float32  # Its scores, or only its mask.
         logits = _COPIES_OF_LOGITS * setting("vocab_size", 1) * float32
         return max(self.pixels * _TOWER_BYTES_PER_PIXEL, self.beams * (cache + activations + attention + logits))
@@ -75,6 +81,20 @@ class Row:
         return Batching(max(least, min(power_of_two, samples_per_rank)), pixel_bytes)
 
 
+def sized_to_the_device(
+    model: Any, entry: OpenEntry, generates: bool, options: Options, trainer: Trainer, training_bytes: int
+) -> Batching:
+    """The batches that fit on the device with the least free memory. All ranks must call this together."""
+    # A fit asks before its first step, when gradients and the optimizer's state are still to come.
+    fitting = trainer.state.fn == "fit"
+    needed = training_bytes if fitting else 0
+    if options.eval_batch_size or (free := free_bytes(trainer.strategy.root_device, needed)) is None:
+        return Batching(options.eval_rows)
+    free //= 2 if fitting else 1  # CUDA graphs may yet take much of it.
+    least_free, samples_per_rank = -largest(-free), math.ceil(len(entry.visited) / trainer.world_size)
+    return Row.of(entry, generates).batching(model, least_free, options.batch_size, samples_per_rank)
+
+
 def free_bytes(device: torch.device, needed_in_all: int) -> int | None:
     """What a GPU has left once this process holds `needed_in_all` bytes on it. None for any other device."""
     if device.type != "cuda":
@@ -82,3 +102,23 @@ def free_bytes(device: torch.device, needed_in_all: int) -> int | None:
     torch.cuda.empty_cache()  # Blocks that torch holds unused would else not count as free.
     still_to_come = max(0, needed_in_all - torch.cuda.memory_allocated(device))
     return max(0, torch.cuda.mem_get_info(device)[0] - still_to_come)
+
+
+def halving(
+    outcomes_of: Callable[[Any], list[Outcome]], batch: Any, entry: OpenEntry, least_rows: float, device: torch.device
+) -> list[Outcome]:
+    """`outcomes_of(batch)`. One of more than `least_rows` that runs out of memory is made again, as two halves."""
+    numbers = batch.numbers
+    try:
+        return outcomes_of(batch)
+    except torch.OutOfMemoryError:
+        if len(numbers) <= least_rows:
+            raise
+    # Outside the handler, whose traceback holds the tensors of the failed attempt.
+    label = entry.dataset.label
+    warn(f"{label}: a batch ran out of memory, and is scored in halves. data.eval_batch_size sets its rows.")
+    outcomes = []
+    for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
+        smaller = evaluation_batch(entry, half, world_size()).to(device)
+        outcomes += halving(outcomes_of, smaller, entry, least_rows, device)
+    return outcomes

@@ -1,58 +1,73 @@
 """Evaluate a transformers model on a pipeline's batches, under Lightning or transformers' Trainer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch.distributed.fsdp import FSDPModule
 from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
+from lit_mm.runtime.ranks import from_each_rank, own_rank
 from lit_mm.training.evaluation.confidences import confidences, generated_with_log_probs
 from lit_mm.training.evaluation.prediction_files import write_coco_results, write_predictions
-from lit_mm.training.evaluation.scoring import Outcome, once, score, with_own_scores
+from lit_mm.training.evaluation.scoring import Outcome, score, with_own_scores
+from lit_mm.training.losses.dpo import PairLosses, pair_entries
 from lit_mm.training.losses.sample_losses import SampleLosses
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Turns a stage's batches into outcomes, and the outcomes into scores and files."""
+
     pipeline: Pipeline
     stage: str
+    pair_losses: Callable[[PairBatch], PairLosses] | None = None
+    """Needed for entries of preference pairs, whose loss depends on a reference."""
 
     def generates(self, name: str) -> bool:
         """Whether all of its samples need a prediction. Without metrics, a val entry or one of pairs needs none."""
-        has_pairs = self.pipeline.entry(name, self.stage).producer.setup.traits.batch_kind == "preference"
+        has_pairs = name in pair_entries(self.pipeline, self.stage)
         return (self.stage != "val" and not has_pairs) or len(self.pipeline.metrics(name, self.stage)) > 0
 
-    def outcomes(
-        self, model: Any, name: str, batch: Batch, *, generate: bool, sharded: bool = False
-    ) -> Iterator[Outcome]:
+    def outcomes(self, model: Any, name: str, batch: Batch | PairBatch, *, generate: bool) -> Iterator[Outcome]:
         """Of the batch's samples, bad ones too. The loss and the answer share one pass through the tower."""
-        losses, tokens, predictions = [], [], []
         has_loss, parts = self.stage != "predict", self.pipeline.chat_format.family.weight_parts
         with one_tower_pass(model, parts) if has_loss and generate else nullcontext():
-            if has_loss:
-                losses, tokens = (values.tolist() for values in SampleLosses(model)(model, batch))
-            if generate:
-                predictions = self.predictions(model, name, batch, sharded)
+            losses = self._losses(model, batch) if has_loss else []
+            predictions = self.predictions(model, name, batch) if generate else []
         for at, target in enumerate(batch.targets):
-            loss, count = (losses[at], tokens[at]) if losses else (0.0, 0)
-            prediction = predictions[at] if predictions else None
-            yield Outcome(batch.numbers[at], target, loss, count, prediction, target.key in batch.truncated)
+            loss, terms, scores = losses[at] if losses else (0.0, 0, {})
+            said, truncated = predictions[at] if predictions else None, target.key in batch.truncated
+            yield Outcome(batch.numbers[at], target, loss, terms, said, truncated, scores=scores)
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)
 
+    def _losses(self, model: Any, batch: Batch | PairBatch) -> list[tuple[float, int, dict[str, float]]]:
+        """Each sample's summed loss, its number of terms and its own scores. A pair is one term."""
+        if not isinstance(batch, PairBatch):
+            losses, tokens = SampleLosses(model)(model, batch)
+            return [(loss, count, {}) for loss, count in zip(losses.tolist(), tokens.tolist(), strict=True)]
+        assert self.pair_losses is not None
+        found = self.pair_losses(batch)
+        scores = {name: values.tolist() for name, values in found.scores.items()}
+        return [(loss, 1, {name: scores[name][at] for name in scores}) for at, loss in enumerate(found.losses.tolist())]
+
     def predictions(
-        self, model: Any, name: str, batch: Batch, sharded: bool = False, most_tokens: int | None = None
+        self, model: Any, name: str, batch: Batch | PairBatch, most_tokens: int | None = None
     ) -> list[Prediction]:
-        if sharded:  # `generate` is not the forward pass that FSDP gathers the root's weights for.
-            model.unshard()
+        """Generate an answer to each prompt. The ranks of a sharded model must call this together."""
+        batch = batch.chosen if isinstance(batch, PairBatch) else batch
+        if sharded := isinstance(model, FSDPModule):
+            model.unshard()  # `generate` is not the forward pass that FSDP gathers the root's weights for.
         inputs, options = batch.generation_inputs(model.dtype), self.pipeline.generation_options(name, self.stage)
         if most_tokens:
             options["max_new_tokens"] = min(options["max_new_tokens"], most_tokens)
@@ -80,15 +95,19 @@ class Evaluation:
             if has_map and self.stage != "val":
                 write_coco_results(run_folder / "predictions", entry.dataset, found)
 
-    def scores(self, outcomes: Mapping[str, Sequence[Outcome]]) -> dict[str, dict[str, float]]:
-        """By entry, then by metric, from the outcomes of all ranks. Every rank must call it."""
-        return once(lambda: {name: score(found, partial(self._metrics, name)) for name, found in outcomes.items()})
+    def scores(self, outcomes: Mapping[str, Sequence[Outcome]], prefix: str, separator: str) -> dict[str, float]:
+        """Each entry's as `PREFIX/NAME/METRIC`, and the mean of their losses as `PREFIX/loss`.
+
+        `outcomes` are those of all ranks. Every rank must call this, and gets what the first one computes.
+        """
+        scores, losses = {}, []
+        for name, found in outcomes.items() if own_rank() == 0 else ():
+            own = score(found, partial(self._metrics, name))
+            scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}
+            losses += [own["loss"]] if "loss" in own else []
+        if losses:
+            scores[f"{prefix}{separator}loss"] = sum(losses) / len(losses)
+        return from_each_rank(scores, by_host=False)[0]
 
     def _metrics(self, name: str) -> MetricCollection:
         return MetricCollection({}) if self.stage == "predict" else self.pipeline.metrics(name, self.stage)
-
-
-def mean_loss(scores: Mapping[str, Mapping[str, float]]) -> float | None:
-    """Over the entries that have one."""
-    losses = [own["loss"] for own in scores.values() if "loss" in own]
-    return sum(losses) / len(losses) if losses else None

@@ -4,15 +4,13 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from itertools import chain
 
-import torch.distributed as dist
 from torchmetrics import MetricCollection
 
 from lit_mm.metrics.each import scores_of_each
 from lit_mm.results import Prediction, Target
-
-T = TypeVar("T")
+from lit_mm.runtime.ranks import from_each_rank
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,9 @@ class Outcome:
     """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""
 
 
-def gathered(items: list[T]) -> list[T]:
-    """The lists of all ranks, joined."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return items
-    parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, items)
-    return [item for part in parts for item in part]
-
-
-def once(compute: Callable[[], T]) -> T:
-    """What the first rank computes, on every rank."""
-    is_first = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-    return gathered([compute()] if is_first else [])[0]
-
-
 def in_order(own: list[Outcome]) -> list[Outcome]:
     """The outcomes of all ranks, in the order of their entry."""
-    return sorted(gathered(own), key=lambda outcome: outcome.order)
+    return sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
 
 
 def score(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollection]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """Direct preference optimization (DPO): the loss and the scores of each pair of answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch.nn.functional import logsigmoid
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.families.family import WeightParts
 from lit_mm.models.towers import one_tower_pass
-from lit_mm.results import Prediction, Target
-from lit_mm.training.evaluation.scoring import Outcome
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.training.losses.sample_losses import SampleLosses
 
 SCORES = (
@@ -37,6 +37,15 @@ class PairLosses:
     """(pairs,), as is each score."""
     scores: Mapping[str, Tensor]
     """By the names in `SCORES`, in their order. They carry no gradient."""
+
+
+def pair_entries(pipeline: Pipeline, stage: str) -> dict[str, OpenEntry]:
+    entries = pipeline.entries[stage].items()
+    return {name: entry for name, entry in entries if entry.producer.setup.traits.batch_kind == "preference"}
+
+
+def has_pairs(pipeline: Pipeline) -> bool:
+    return any(pair_entries(pipeline, stage) for stage in pipeline.entries)
 
 
 def log_probs(model: Any, parts: WeightParts, batch: PairBatch) -> PairLogProbs:
@@ -70,20 +79,3 @@ def dpo_losses(policy: PairLogProbs, reference: Tensor, beta: float, sft_weight:
 def _wins(lead: Tensor) -> Tensor:
     """A tie counts half, so a model that still equals its reference scores 0.5."""
     return (torch.sign(lead) + 1) / 2
-
-
-def pair_outcomes(batch: PairBatch, found: PairLosses, predictions: Sequence[Prediction]) -> Iterator[Outcome]:
-    """Each pair is one term of the entry's loss."""
-    losses, scores = found.losses.tolist(), {name: values.tolist() for name, values in found.scores.items()}
-    for at, target in enumerate(batch.targets):
-        yield Outcome(
-            batch.numbers[at],
-            target,
-            loss=losses[at],
-            tokens=1,
-            prediction=predictions[at] if predictions else None,
-            truncated=target.key in batch.truncated,
-            scores={name: values[at] for name, values in scores.items()},
-        )
-    for at, bad in enumerate(batch.skipped, len(batch.targets)):
-        yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -23,14 +23,15 @@ from lit_mm.models.tuning import Tuning
 from lit_mm.models.weight_types import local_part
 from lit_mm.runtime.console import show
 from lit_mm.runtime.patching import forward_replaced
-from lit_mm.training.evaluation.scoring import gathered
-from lit_mm.training.losses.dpo import log_probs
-from lit_mm.training.read_ahead import ComingPairs, pair_entries
+from lit_mm.runtime.ranks import from_each_rank
+from lit_mm.training.losses.dpo import log_probs, pair_entries
+from lit_mm.training.read_ahead import ComingPairs
 from lit_mm.training.speed.cached_features import CachedFeatures
 
 _KEY, _VERSION = "lit_mm_reference", 1
 _STAGES = {"fit": ("train", "val", "test"), "validate": ("val",), "test": ("test",), "predict": ()}
 """Those that a Trainer's call needs. A test follows a fit, when the starting weights are gone."""
+_BYTES_AT_ONCE = 1 << 22
 
 
 class Reference:
@@ -106,7 +107,7 @@ class Reference:
     def _keep_earlier_learning(self) -> None:
         """An earlier `fit` may have trained the adapters. What they have learnt is then part of the reference."""
         factors = [weight for name, weight in self._model.named_parameters() if "lora_B" in name]
-        if self.kind != "adapters_off" or not any(gathered([any(local_part(each).any() for each in factors)])):
+        if self.kind != "adapters_off" or not any(from_each_rank(any(local_part(one).any() for one in factors))):
             return
         if self._asked == "adapters_off":
             raise ConfigError(
@@ -120,14 +121,14 @@ class Reference:
         for batch in (batch.to(device) for batch in batches):
             prints = fingerprints(batch)
             # All ranks run the model together, which FSDP needs.
-            if not (lacking := gathered(self._stored.lacking(batch, prints)[:1])):
+            if not (lacking := list(chain(*from_each_rank(self._stored.lacking(batch, prints)[:1])))):
                 continue
             if not began:
                 self._begin(trainer, f"{stage}.{lacking[0]}")
                 began = True
             with trainer.precision_plugin.forward_context(), self._features.used_for(batch, stage == "train"):
                 values = self._computed(batch).tolist()
-            self._stored.add(gathered(list(zip(prints, values, strict=False))))
+            self._stored.add(chain(*from_each_rank(list(zip(prints, values, strict=False)))))
         if isinstance(self._model, FSDPModule):
             self._model.reshard()
 
@@ -191,11 +192,10 @@ def _adapters_off(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-_BYTES_AT_ONCE = 1 << 22
-
-
 @dataclass
 class StoredLogProbs:
+    """The reference's log-probabilities, found by all that the model is shown of a pair: its tokens and its pixels."""
+
     values: dict[int, Sequence[float]] = field(default_factory=dict)
     """Of the chosen and the rejected answer, by the pair's fingerprint."""
     checksum: str | None = None
@@ -274,7 +274,7 @@ def checksum_of(model: torch.nn.Module) -> str:
     """
     weights = [weight for name, weight in model.named_parameters() if "lora_A" not in name]
     own = [_byte_sum(local_part(weight.detach())) for weight in weights]
-    by_weight = zip(*gathered([own]), strict=True)
+    by_weight = zip(*from_each_rank(own), strict=True)
     sums = [
         sum(of_ranks) if isinstance(weight, DTensor) else of_ranks[0]
         for weight, of_ranks in zip(weights, by_weight, strict=True)

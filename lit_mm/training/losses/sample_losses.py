@@ -1,7 +1,7 @@
 """The cross-entropy of each sample's answer, with the logits of only a few tokens in memory at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,16 +14,21 @@ from lit_mm.batches.flat_rows import flat_row
 from lit_mm.errors import ConfigError
 from lit_mm.models.adapters import unwrapped
 from lit_mm.models.fast_path import FastPath, token_losses
-from lit_mm.models.varlen import uses_flash
 from lit_mm.runtime.patching import forward_replaced
+from lit_mm.runtime.transformers_private import attention_of
+
+CHUNK = 2**25
+"""The most logits that are made at once: 134 MB in float32, of which the backward pass holds a few copies."""
+_FUSED_GAIN = 8
+"""A compiled loss on a GPU makes no such copies, and keeps the logits in 16 bits. It takes this many times more."""
 
 
 class SampleLosses:
-    """Made from the model itself, and called with whatever wraps it, such as DDP."""
+    """Computes a batch's losses. It is made from the model itself, and called with whatever wraps it, such as DDP."""
 
     def __init__(self, model: Any) -> None:
         self._model = unwrapped(model)
-        self._flash = uses_flash(self._model.config.get_text_config())
+        self._flash = "flash" in attention_of(self._model.config.get_text_config())
 
     def __call__(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
@@ -61,7 +66,7 @@ class _TokenLosses:
         self._body = getattr(model, "base_model", model)
         self._losses = fast.token_losses if fast else token_losses
         fused = bool(fast and fast.compiler) and targets.is_cuda
-        self._chunk = tokens_per_chunk(getattr(self._head, "out_features", 1), fused)
+        self._chunk = max(1, CHUNK * (_FUSED_GAIN if fused else 1) // getattr(self._head, "out_features", 1))
         self._body_output: object = None
         self._states: Tensor | None = None
         self._in_chunks = False
@@ -76,10 +81,16 @@ class _TokenLosses:
             return self._losses(self._supervised(logits), self._targets)
         if not self._in_chunks:
             return self._losses(logits[0], self._targets)
-        after_head = _AfterHead(self._forward, inputs, self._body, self._body_output, self._head)
 
         def losses(logits: Tensor, targets: Tensor) -> Tensor:
-            return self._losses(after_head(logits[None])[0], targets)
+            # Only the model's `forward` knows what it does to its head's output, such as scaling or soft-capping it.
+            # So it runs again, with its body and its head giving ready results.
+            with (
+                forward_replaced(self._body, lambda *_, **__: self._body_output),
+                forward_replaced(self._head, lambda *_: logits[None]),
+            ):
+                finished = self._forward(**inputs).logits
+            return self._losses(finished[0], targets)
 
         return chunked_losses(self._states, self._targets, self._head, losses, self._chunk)
 
@@ -102,41 +113,11 @@ class _TokenLosses:
         return flat.index_select(0, self._places)
 
 
-class _AfterHead:
-    """What a model does to its head's output, such as scaling or soft-capping it.
-
-    That is known only to the model's `forward`. So it is run again, with its body and its head giving ready results.
-    """
-
-    def __init__(
-        self, forward: Callable[..., Any], inputs: Mapping[str, Any], body: Any, body_output: object, head: Any
-    ) -> None:
-        self._forward, self._inputs = forward, inputs
-        self._body, self._body_output, self._head = body, body_output, head
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        with (
-            forward_replaced(self._body, lambda *_, **__: self._body_output),
-            forward_replaced(self._head, lambda *_: logits),
-        ):
-            return self._forward(**self._inputs).logits
-
-
 def trainable(loss: Tensor, model: torch.nn.Module) -> Tensor:
     """The loss, tied to a weight that trains. It is not when a batch is only text and the language model is frozen."""
     if loss.requires_grad:
         return loss
     return loss + 0 * next(weight for weight in model.parameters() if weight.requires_grad).sum()
-
-
-CHUNK = 2**25
-"""The most logits that are made at once: 134 MB in float32, of which the backward pass holds a few copies."""
-_FUSED_GAIN = 8
-"""A compiled loss on a GPU makes no such copies, and keeps the logits in 16 bits. It takes this many times more."""
-
-
-def tokens_per_chunk(vocabulary: int, fused: bool = False) -> int:
-    return max(1, CHUNK * (_FUSED_GAIN if fused else 1) // vocabulary)
 
 
 def chunked_losses(

@@ -1,6 +1,5 @@
 """Weigh every supervised token of an optimizer step alike, across ranks and accumulated batches."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
-from lit_mm.batches.batch import IGNORE, Batch
+from lit_mm.batches.batch import IGNORE
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.models.weight_types import local_part
+from lit_mm.runtime.torch_private import multiply_all
 
 _SCALE = 256
 """Keeps gradients near their usual size until the step's count is known. A power of two, so it rounds nothing."""
@@ -75,13 +75,4 @@ def _gradients(optimizer: Any) -> list[Tensor]:
 @torch.no_grad()
 def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
     if gradients:
-        torch._foreach_mul_([local_part(gradient) for gradient in gradients], factor)
-
-
-def add_by_entry(totals: Tensor, names: Sequence[str], batch: Batch, *columns: Tensor) -> None:
-    """Add each sample's values, such as its loss and its terms, to its entry's row of `totals`: (names, columns)."""
-    of_samples = torch.stack([column.detach() for column in columns], dim=1).to(totals.dtype)
-    of_entries = totals.new_zeros(len(batch.entries), len(columns))
-    of_entries.index_add_(0, batch.prepared["sample_entries"], of_samples)
-    for name, own in zip(batch.entries, of_entries, strict=True):
-        totals[names.index(name)].add_(own)
+        multiply_all([local_part(gradient) for gradient in gradients], factor)

@@ -11,8 +11,8 @@ from lit_mm.training.checkpoint.stored_weights import load_weights
 from lit_mm.training.config.optimization import Optimization
 from lit_mm.training.config.precision import is_sharded
 from lit_mm.training.config.settings import Settings
+from lit_mm.training.losses.dpo import has_pairs
 from lit_mm.training.module import VisionLanguageModule
-from lit_mm.training.read_ahead import has_pairs
 from lit_mm.training.speed.placement import freeze_unless_training
 
 _UNSHARDABLE = ("adafactor", "torch.optim.Adafactor")

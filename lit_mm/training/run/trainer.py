@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.training.callbacks.progress import PlainProgressBar, Throughput
-from lit_mm.training.callbacks.resuming import SeededSteps
+from lit_mm.training.callbacks.resuming import KeepRates, SeededSteps
 from lit_mm.training.callbacks.step_logging import LogSteps
 from lit_mm.training.checkpoint.files import AtomicCheckpointIO
 from lit_mm.training.checkpoint.lessons import Lesson
@@ -23,7 +23,6 @@ from lit_mm.training.checkpoint.saving import (
     BestCheckpoint,
     Direction,
     EarlyStoppingWithOwnPatience,
-    KeepRates,
     RequireScore,
     survival_callbacks,
 )

@@ -17,8 +17,9 @@ from lit_mm.models.varlen import why_no_kernel
 from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.runtime.console import show
 from lit_mm.runtime.ranks import from_each_rank
+from lit_mm.training.losses.dpo import pair_entries
 from lit_mm.training.losses.sample_losses import trainable
-from lit_mm.training.read_ahead import ComingBatches, pair_entries
+from lit_mm.training.read_ahead import ComingBatches
 from lit_mm.training.speed.path_check import LOSS, path_gaps, probe_batch
 
 _BATCHES_TO_REPAY_COMPILING = 300

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_mm.errors import warn
-from lit_mm.models.adapters import adapted_layers, quantize
+from lit_mm.models.adapters import adapted_weights, quantize
 from lit_mm.models.choice import Choice
 from lit_mm.models.memory_estimate import MemoryEstimate, capacity, in_units
 from lit_mm.models.tuning import Tuning
@@ -48,7 +48,7 @@ def place_weights(model: Any, tuning: Tuning, trainer: Trainer, start: Start | N
         gather_as = torch.bfloat16 if trainer.precision == "bf16-mixed" else None
         shard(model, strategy.device_mesh["data_parallel"], tuning.frozen_type, gather_as)
     elif tuning.dtype or tuning.quantize:
-        hold_weights(model, tuning.frozen_type, strategy.root_device, adapted_layers(model) if tuning.quantize else ())
+        hold_weights(model, tuning.frozen_type, strategy.root_device, adapted_weights(model) if tuning.quantize else ())
     if start:
         start(model)
     if tuning.quantize:

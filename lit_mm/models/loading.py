@@ -13,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lit_mm.families.processors import load
 from lit_mm.models.weight_types import release_pages
+from lit_mm.runtime.transformers_private import built_in_float32
 
 
 def load_model(kind: str, name: str, mapped: bool, **options: Any) -> Any:
@@ -40,19 +41,22 @@ def _stored_tensors(name: str) -> dict[str, torch.Tensor]:
     """The floating-point ones, mapped. Empty where the model has no safetensors files."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
-    from transformers.utils import cached_file
-
-    def fetched(file: str) -> Any:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
     try:
-        paths = [fetched("model.safetensors")]
-        if not paths[0] and (index := fetched("model.safetensors.index.json")):
-            paths = [fetched(file) for file in set(json.loads(Path(index).read_bytes())["weight_map"].values())]
-        tensors = {key: tensor for path in paths if path for key, tensor in load_file(path).items()}
+        tensors = {key: tensor for path in _weight_files(name) for key, tensor in load_file(path).items()}
     except (OSError, ValueError, SafetensorError):
         return {}  # Loading the model meets the same fault, and reports it.
     return {key: tensor for key, tensor in tensors.items() if tensor.is_floating_point() and tensor.itemsize > 1}
+
+
+def _weight_files(name: str) -> list[Any]:
+    from transformers.utils import cached_file
+
+    try:
+        return [cached_file(name, "model.safetensors")]
+    except OSError:
+        index: Any = cached_file(name, "model.safetensors.index.json")
+    return [cached_file(name, file) for file in set(json.loads(Path(index).read_bytes())["weight_map"].values())]
 
 
 def _undo_rounding(model: Any, others: dict[str, torch.Tensor]) -> bool:
@@ -97,4 +101,4 @@ def skeleton_of(model: Any, **options: Any) -> Any:
         return weight if weight.is_meta else Parameter(weight.to("meta"), weight.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
-        return type(model)._from_config(deepcopy(model.config), dtype=torch.float32, **options)
+        return built_in_float32(type(model), deepcopy(model.config), **options)

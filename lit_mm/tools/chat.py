@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from lit_mm.batches.batch import Collator, Encoded
 from lit_mm.batches.encoder import Encoder
@@ -16,15 +16,16 @@ from lit_mm.errors import ConfigError, check_choice
 from lit_mm.models.generation import generated
 from lit_mm.pipeline.entry import check_generation
 from lit_mm.results import Prediction, Target
-from lit_mm.samples import Box, ImageRef, Object, corners
+from lit_mm.samples import Box, ImageRef, Object
 from lit_mm.sources import storage
 from lit_mm.sources.headers import sized
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.checkpoint.restoring import restore
-from lit_mm.vision import rendering
 from lit_mm.vision.augmentation import Augmentation
-from lit_mm.vision.geometry import View
+from lit_mm.vision.drawing import marked, upright
+
+_RED = (255, 0, 0)
 
 
 class ChatSession:
@@ -94,10 +95,8 @@ class ChatSession:
         parts: list[Part] = [Picture(shown)] if shown else []
         parts += [next(regions[piece]) if piece in regions else piece for piece in re.split("(<box>|<point>)", text)]
         conversation = Conversation(*self._turns, user(*parts), assistant("?"))
-        chat_format, plan = (
-            self._chat_format,
-            self._encoder.draft(conversation, conversation.turns, self._encoder.max_tiles, 0),
-        )
+        chat_format = self._chat_format
+        plan = self._encoder.draft(conversation, conversation.turns, self._encoder.max_tiles, 0)
         self._encoder.check_prompt(plan)
         sample = Encoded(
             "chat/", "chat", plan.tokens, self._encoder.render(plan), [framed.tiling for framed in plan.pictures]
@@ -114,20 +113,4 @@ class ChatSession:
         """The latest image, with the answer's boxes and points on it."""
         if self._image is None:
             raise ConfigError("there is no image to draw on.")
-        view = View.of(self._image.size, self._image.size)
-        picture = Image.fromarray(rendering.render(rendering.load(self._image, view), view, (0, 0, 0)).copy())
-        pen, width = ImageDraw.Draw(picture), max(2, max(picture.size) // 300)
-        for item in answer.objects:
-            outline = item.quad or corners(item.box or (0, 0, 0, 0))
-            pen.line([*outline, *outline[:2]], "red", width)
-            pen.text(
-                (outline[0] + width, outline[1] + width),
-                item.category,
-                "white",
-                font_size=6 * width,
-                stroke_width=1,
-                stroke_fill="black",
-            )
-        for x, y in answer.points:
-            pen.ellipse((x - 2 * width, y - 2 * width, x + 2 * width, y + 2 * width), "red")
-        return picture
+        return marked(upright(self._image), answer.objects, answer.points, _RED)

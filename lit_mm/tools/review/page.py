@@ -10,12 +10,10 @@ import io
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from lit_mm.batches.cards import LONGEST_SIDE, Figure
@@ -28,6 +26,7 @@ from lit_mm.tools.review.page_data import BoxRanks, Json, a_few, as_json, number
 from lit_mm.tools.review.records import Review, ReviewedEntry, ReviewedSample, Spike
 from lit_mm.tools.templates import fill
 from lit_mm.vision.decoding import decode
+from lit_mm.vision.drawing import upright
 
 _PAGE_BYTES = 19_500_000
 """Leaves room for the scripts, and for the lists that say which sample has which picture."""
@@ -179,42 +178,30 @@ def _spikes(spikes: Sequence[Spike], pictures: Pictures) -> list[Json]:
     ]
 
 
-@dataclass(frozen=True)
-class _Upright:
-    image: Image.Image
-    size: Size
-    """Of the original, to which the coordinates of boxes refer."""
-
-
 def _picture(image: ImageRef | Figure, share: int) -> Json:
     try:
-        upright = _from_figure(image) if isinstance(image, Figure) else _from_file(image)
+        shown, size = _opened(image)
     except (LitMMError, OSError) as error:
         return {"problem": str(error)}
-    encoded = _encoded(upright.image, share * 3 // 4)  # Base64 writes three bytes as four.
+    encoded = _encoded(shown, share * 3 // 4)  # Base64 writes three bytes as four.
     return {
         "source": "data:image/webp;base64," + base64.b64encode(encoded).decode(),
-        "size": upright.size,
+        "size": size,
         "name": "" if isinstance(image, Figure) else image.name,
     }
 
 
-def _from_figure(figure: Figure) -> _Upright:
-    return _Upright(Image.open(io.BytesIO(base64.b64decode(figure.source.partition(",")[2]))), figure.size)
-
-
-def _from_file(image: ImageRef) -> _Upright:
+def _opened(image: ImageRef | Figure) -> tuple[Image.Image, Size]:
+    """The picture, upright and at most `LONGEST_SIDE` long, and the original's size, to which boxes refer."""
+    if isinstance(image, Figure):
+        return Image.open(io.BytesIO(base64.b64decode(image.source.partition(",")[2]))), image.size
     if image.frame is None:
         image = sized(image)
-    pixels, to_upright = decode(image, 1.0 if image.frame else LONGEST_SIDE / max(image.size))
-    turn = to_upright[:2, :2]
-    if turn[0, 0] == 0:
-        pixels = pixels.swapaxes(0, 1)
-    across, down = np.sign(turn.sum(axis=1)).astype(int)
-    upright = Image.fromarray(np.ascontiguousarray(pixels[::down, ::across]))
-    size = upright.size if image.frame else image.size
-    upright.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-    return _Upright(upright, size)
+        return upright(image, min(1.0, LONGEST_SIDE / max(image.size))), image.size
+    frame = Image.fromarray(decode(image).pixels)
+    size = frame.size
+    frame.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    return frame, size
 
 
 def _encoded(image: Image.Image, most_bytes: int) -> bytes:

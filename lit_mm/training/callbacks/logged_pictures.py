@@ -3,19 +3,17 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from lit_mm.errors import BadSample
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.results import Prediction
-from lit_mm.samples import ImageRef, Object, Sample, corners
+from lit_mm.samples import ImageRef, Sample
 from lit_mm.training.evaluation.scoring import Outcome
-from lit_mm.vision import rendering
-from lit_mm.vision.geometry import View
+from lit_mm.vision.drawing import font_of, marked, upright, wrapped
 
 TRUE, PREDICTED = (0, 140, 60), (220, 30, 30)
 SIDE, MARGIN = 384, 8
@@ -64,15 +62,11 @@ def _texts(outcome: Outcome) -> tuple[str, str, str]:
 
 def side_by_side(image: ImageRef | None, outcome: Outcome) -> Image.Image:
     """The images are at the top, so that they stay in place from one validation to the next."""
-    from matplotlib import get_data_path
-
-    # Pillow's other layout engine raises on some of what an untrained model writes.
-    font_file = Path(get_data_path()) / "fonts/ttf/DejaVuSansMono.ttf"
-    font = ImageFont.truetype(font_file, _FONT_SIZE, layout_engine=ImageFont.Layout.BASIC)
-    panels = _panels(image, outcome, font) if image else []
+    font = font_of(_FONT_SIZE)
+    panels = _panels(image, outcome) if image else []
     asked, truth, said = _texts(outcome)
     top = MARGIN + (panels[0].height + MARGIN if panels else 0)
-    heading = _wrapped(asked, 2 * _CHARACTERS_PER_LINE, _LINES // 2)
+    heading = wrapped(asked, 2 * _CHARACTERS_PER_LINE, _LINES // 2)
     below = top + len(heading) * _LINE_HEIGHT + MARGIN
     picture = Image.new("RGB", (2 * SIDE + 3 * MARGIN, below + _LINES * _LINE_HEIGHT + MARGIN), "white")
     left, right = MARGIN, SIDE + 2 * MARGIN
@@ -81,50 +75,18 @@ def side_by_side(image: ImageRef | None, outcome: Outcome) -> Image.Image:
     pen = ImageDraw.Draw(picture)
     for lines, x, y, colour in (
         (heading, left, top, (0, 0, 0)),
-        (_wrapped(truth, _CHARACTERS_PER_LINE, _LINES), left, below, TRUE),
-        (_wrapped(said, _CHARACTERS_PER_LINE, _LINES), right, below, PREDICTED),
+        (wrapped(truth, _CHARACTERS_PER_LINE, _LINES), left, below, TRUE),
+        (wrapped(said, _CHARACTERS_PER_LINE, _LINES), right, below, PREDICTED),
     ):
         for number, line in enumerate(lines):
             pen.text((x, y + number * _LINE_HEIGHT), line, colour, font)
     return picture
 
 
-def _wrapped(text: str, width: int, most: int) -> list[str]:
-    start = "".join(character if character.isprintable() else " " for character in text[: 2 * width * most])
-    return textwrap.wrap(start, width, max_lines=most, placeholder=" …")
-
-
-def _panels(image: ImageRef, outcome: Outcome, font: ImageFont.FreeTypeFont) -> list[Image.Image]:
+def _panels(image: ImageRef, outcome: Outcome) -> list[Image.Image]:
     scale = SIDE / max(image.size)
-    view = View.of(image.size, image.size).scaled(scale)
-    plain = Image.fromarray(rendering.render(rendering.load(image, view), view, (0, 0, 0)).copy())
-    prediction = outcome.prediction or Prediction("")
+    plain, prediction = upright(image, scale), outcome.prediction or Prediction("")
     return [
-        _marked(plain, scale, outcome.target.objects, (), TRUE, font),
-        _marked(plain, scale, prediction.objects, prediction.points, PREDICTED, font),
+        marked(plain, outcome.target.objects, (), TRUE, scale),
+        marked(plain, prediction.objects, prediction.points, PREDICTED, scale),
     ]
-
-
-def _marked(
-    plain: Image.Image,
-    scale: float,
-    objects: Sequence[Object],
-    points: Sequence[tuple[float, float]],
-    colour: tuple[int, int, int],
-    font: ImageFont.FreeTypeFont,
-) -> Image.Image:
-    panel = plain.copy()
-    pen = ImageDraw.Draw(panel)
-    for item in objects:
-        if outline := _placed(item.quad or (corners(item.box) if item.box else ()), scale):
-            label = "".join(_wrapped(item.category, _CHARACTERS_PER_LINE, 1))
-            pen.line([*outline, *outline[:2]], colour, 1 if item.ignored else 3)
-            pen.text((outline[0] + 3, outline[1] + 2), label, "white", font, stroke_width=1, stroke_fill=colour)
-    for x, y in (_placed(point, scale) for point in points):
-        pen.ellipse((x - 4, y - 4, x + 4, y + 4), colour, "white")
-    return panel
-
-
-def _placed(coordinates: Sequence[float], scale: float) -> list[float]:
-    """A model may write numbers that are too large for Pillow."""
-    return [max(-10.0 * SIDE, min(10.0 * SIDE, scale * value)) for value in coordinates]

@@ -17,7 +17,8 @@ from lit_mm.errors import BadSample, EmptyAnswer, TooLong
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Target
 from lit_mm.sources.headers import sized
-from lit_mm.text.masking import EMPTY_ANSWER, ImageText, Text, TextEncoder, Tokens, Written, with_strings
+from lit_mm.text.masking import EMPTY_ANSWER, Piece, Text, TextEncoder, Tokens, with_strings
+from lit_mm.text.templates import Said
 from lit_mm.vision import rendering
 from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Decoded, Pixels
@@ -206,11 +207,11 @@ class Encoder:
         parts = THINK_TAG.split(text, maxsplit=2)
         return "".join(self.chat_format.vocabulary.head(part, self.max_length) for part in parts)
 
-    def _heads(self, turn: Written) -> Written:
-        if not (turn.reasoning or turn.calls or any(len(piece.text) > HUGE_TEXT for piece in turn.pieces)):
+    def _heads(self, turn: Said[Piece]) -> Said[Piece]:
+        if not (turn.reasoning or turn.calls or any(len(piece.text) > HUGE_TEXT for piece in turn.content)):
             return turn
         return turn._replace(
-            pieces=[p._replace(text=self.head(p.text)) if isinstance(p, Text) else p for p in turn.pieces],
+            content=[p._replace(text=self.head(p.text)) if isinstance(p, Text) else p for p in turn.content],
             reasoning=self.head(turn.reasoning),
             calls=tuple(replace(call, arguments=with_strings(call.arguments, self.head)) for call in turn.calls),
         )
@@ -223,9 +224,9 @@ class Encoder:
     def write(self, conversation: Conversation, turns: Sequence[Turn], seen: list[PictureView]) -> Plan:
         """As `draft`, with the views of the turns' pictures given."""
         pictures, owner_of = iter(seen), iter(owners([part for turn in turns for part in turn.parts]))
-        written: list[Written] = []
+        written: list[Said[Piece]] = []
         for turn in turns:
-            pieces: list[Text | ImageText] = []
+            pieces: list[Piece] = []
             for part, owner in zip(turn.parts, owner_of, strict=False):
                 if isinstance(part, str):
                     pieces.append(Text(part, control=isinstance(part, Verbatim)))
@@ -233,14 +234,12 @@ class Encoder:
                     pieces.append(self.chat_format.family.media_text(next(pictures).tiling))
                 else:
                     pieces += write_region(part, seen[owner or 0].view, self.chat_format.codec)
-            written.append(
-                Written(turn.role, pieces, turn.loss, turn.reasoning, turn.calls, turn.call_id, turn.tool_name)
-            )
+            written.append(Said(turn.role, pieces, turn.loss, turn.reasoning, turn.calls, turn.call_id, turn.tool_name))
         heads, tools = list(map(self._heads, written)), tuple(with_strings(t, self.head) for t in conversation.tools)
         tokens = self.text(heads, conversation.supervise, tools)
         asked = next(turn for turn in reversed(written) if turn.role == "user")
         question, answer = (
-            "".join(p.text for p in turn.pieces if isinstance(p, Text)).strip() for turn in (asked, written[-1])
+            "".join(p.text for p in turn.content if isinstance(p, Text)).strip() for turn in (asked, written[-1])
         )
         prompt_cut = heads[:-1] != written[:-1] or tools != conversation.tools
         return Plan(tokens, seen, turns, question, answer, prompt_cut=prompt_cut)

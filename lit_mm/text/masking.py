@@ -45,19 +45,7 @@ class ImageText(NamedTuple):
     video: bool = False
 
 
-Pieces = Sequence[Text | ImageText]
-
-
-class Written(NamedTuple):
-    """A `Turn` whose parts have become text."""
-
-    role: str
-    pieces: Pieces
-    loss: bool = True
-    reasoning: str = ""
-    calls: Sequence[ToolCall] = ()
-    call_id: str = ""
-    tool_name: str = ""
+Piece = Text | ImageText
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,17 +77,13 @@ class TextEncoder:
         self._ending = re.compile(rf"{_CLOSE}(\s*(?:{re.escape(self.end_text)}|{re.escape(self.endings.earlier)}))?")
         self._find_spans = SpanFinder(template, self.endings)
 
-    def __call__(
-        self, turns: Sequence[Written | tuple[str, Pieces]], supervise: str = "all", tools: Sequence[str] = ()
-    ) -> Tokens:
-        written = [Written(*turn) for turn in turns]
-        losses = [turn.loss and (supervise == "all" or n == len(turns)) for n, turn in enumerate(written, 1)]
-        said = [self._said(turn, loss) for turn, loss in zip(written, losses, strict=True)]
+    def __call__(self, turns: Sequence[Said[Piece]], supervise: str = "all", tools: Sequence[str] = ()) -> Tokens:
+        said = [self._said(turn, supervise == "all" or n == len(turns)) for n, turn in enumerate(turns, 1)]
         if tools or not all(map(is_plain, said)):
-            text, left_out = self._marked_after_rendering(said, losses, [self._escaped_json(tool) for tool in tools])
+            text, left_out = self._marked_after_rendering(said, [self._escaped_json(tool) for tool in tools])
         else:
-            text, left_out = self._marked_before_rendering(said, losses), False
-        text, images = self._with_media(text, [p for turn in written for p in turn.pieces if isinstance(p, ImageText)])
+            text, left_out = self._marked_before_rendering(said), False
+        text, images = self._with_media(text, [p for turn in turns for p in turn.content if isinstance(p, ImageText)])
         # The space after "Assistant:" is the answer's, also where it is a token of its own, as before a digit.
         # Left in the prompt, it would tell the model how the answer starts.
         text, aliased = self.vocabulary.resolve(_SPACES_BEFORE_ANSWER.sub(rf"{_OPEN}\2\1", text))
@@ -121,21 +105,16 @@ class TextEncoder:
         placed = [waiting[marker].pop(0) for marker in rest[0::2]]
         return first + "".join(item.text + after for item, after in zip(placed, rest[1::2], strict=True)), placed
 
-    def _marked_before_rendering(self, turns: Sequence[Said], losses: Sequence[bool]) -> str:
+    def _marked_before_rendering(self, turns: Sequence[Said[Content]]) -> str:
         text = self.template.render(
-            [
-                Said(turn.role, [_enclosed(texts_in(turn.content)[0], loss)]) if turn.role == "assistant" else turn
-                for turn, loss in zip(turns, losses, strict=True)
-            ]
+            [Said(turn.role, [_enclosed(turn)]) if turn.role == "assistant" else turn for turn in turns]
         )
         answers = sum(turn.role == "assistant" for turn in turns)
         if text.count(_OPEN) != answers or text.count(_CLOSE) != answers:
             raise BadSample(REWRITTEN)
         return self._ending.sub(lambda found: (found[1] or self.end_text) + _CLOSE, text)
 
-    def _marked_after_rendering(
-        self, turns: Sequence[Said], losses: Sequence[bool], tools: Sequence[str]
-    ) -> tuple[str, bool]:
+    def _marked_after_rendering(self, turns: Sequence[Said[Content]], tools: Sequence[str]) -> tuple[str, bool]:
         messages = [
             Message(turn.role, "".join(texts_in(turn.content)), reasoning=turn.reasoning, calls=tuple(turn.calls))
             for turn in turns
@@ -145,7 +124,7 @@ class TextEncoder:
         text, pieces, at = located.text, [], 0
         for span in located.spans:
             own = text[span.start : span.end] + self.end_text * span.unended
-            pieces += [text[at : span.start], _OPEN, _PAUSE * (not losses[span.turn]), own, _CLOSE]
+            pieces += [text[at : span.start], _OPEN, _PAUSE * (not turns[span.turn].loss), own, _CLOSE]
             at = span.end
         return "".join(pieces) + text[at:], located.left_out
 
@@ -168,21 +147,23 @@ class TextEncoder:
         supervised[0] = False  # Nothing comes before it to predict it from.
         return Tokens(ids.repeat(counts), supervised.repeat(counts), int(counts[ends <= last_answer].sum()))
 
-    def _said(self, turn: Written, loss: bool) -> Said:
-        """The turn with all that a user wrote escaped."""
+    def _said(self, turn: Said[Piece], supervised: bool) -> Said[Content]:
+        """The turn as the template gets it, with all that a user wrote escaped."""
+        loss = turn.loss and supervised
         if turn.role == "assistant":
             content = self._answer(turn, loss)
         else:
             # A system turn may tell the model which tags to write, so there the template's markup is meant.
-            content = self._question(turn.pieces, self.vocabulary.escape if turn.role == "system" else self._escaped)
+            content = self._question(turn.content, self.vocabulary.escape if turn.role == "system" else self._escaped)
         if not (turn.reasoning or turn.calls or turn.role == "tool"):
-            return Said(turn.role, content)
+            return Said(turn.role, content, loss)
         calls = [
             ToolCall(self._escaped(call.name), self._escaped_json(call.arguments), self._escaped(call.id))
             for call in turn.calls
         ]
         reasoning = self._escaped(turn.reasoning) if turn.reasoning.strip() else ""
-        return Said(turn.role, content, reasoning, calls, self._escaped(turn.call_id), self._escaped(turn.tool_name))
+        call_id, tool_name = self._escaped(turn.call_id), self._escaped(turn.tool_name)
+        return Said(turn.role, content, loss, reasoning, calls, call_id, tool_name)
 
     def _escaped(self, text: str) -> str:
         return self.vocabulary.escape(text, markup=True)
@@ -196,8 +177,8 @@ class TextEncoder:
         parts = THINK_TAG.split(text)
         return "".join(part if number % 2 else self.vocabulary.escape(part) for number, part in enumerate(parts))
 
-    def _question(self, pieces: Pieces, escape: Callable[[str], str]) -> Content:
-        content: list[str | Slot | None] = []
+    def _question(self, pieces: Sequence[Piece], escape: Callable[[str], str]) -> list[Content]:
+        content: list[Content] = []
         for is_text, run in groupby(pieces, lambda piece: isinstance(piece, Text)):
             group = list(run)
             if is_text:
@@ -205,8 +186,8 @@ class TextEncoder:
             content += [Slot.VIDEO if piece.video else None for piece in group if isinstance(piece, ImageText)]
         return content
 
-    def _answer(self, turn: Written, supervised: bool) -> Content:
-        texts = [piece for piece in turn.pieces if isinstance(piece, Text)]
+    def _answer(self, turn: Said[Piece], supervised: bool) -> list[Content]:
+        texts = [piece for piece in turn.content if isinstance(piece, Text)]
         if not (turn.calls or any(piece.text.strip() for piece in texts)):
             raise EmptyAnswer(EMPTY_ANSWER)
         text, counting = "", True
@@ -246,9 +227,10 @@ def _spelt(pieces: Sequence[Text], escape: Callable[[str], str]) -> str:
     return "".join(text if control else escape(text) for control, text in joined)
 
 
-def _enclosed(answer: str, loss: bool) -> str:
-    """Outer white space stays outside the marks, where a template that trims can reach it."""
-    paused = answer.startswith(_PAUSE) or not loss
+def _enclosed(turn: Said[Content]) -> str:
+    """An answer between its marks. Outer white space stays outside them, where a template that trims can reach it."""
+    answer = texts_in(turn.content)[0]
+    paused = answer.startswith(_PAUSE) or not turn.loss
     answer = answer.removeprefix(_PAUSE)
     core = answer.strip()
     before, _, after = answer.partition(core)

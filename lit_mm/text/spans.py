@@ -15,7 +15,20 @@ from typing import NamedTuple
 
 from lit_mm.conversation import THINK_TAG
 from lit_mm.errors import BadSample, ConfigError
-from lit_mm.text.templates import ANSWER, ARGUMENT, CALLING, QUESTION, REASONING, REPLY, ChatTemplate, Said, texts_in
+from lit_mm.text.templates import (
+    ANSWER,
+    ANSWERED,
+    ARGUMENT,
+    ASKED,
+    CALLING,
+    QUESTION,
+    REASONING,
+    REPLY,
+    ChatTemplate,
+    Content,
+    Said,
+    texts_in,
+)
 from lit_mm.text.vocabulary import Vocabulary
 
 REWRITTEN = "the chat template rewrites or drops a part of the conversation."
@@ -23,7 +36,7 @@ _NUMBERED = re.compile("\ufdd2(\\d+)\ufdd3")
 _ESCAPED_MARK = re.compile(r"\\u(fdd[0-5])")
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^][\s]*]|\w+|.", re.DOTALL)
 _CLOSING_THINK = re.compile(r"(\s*</think>)?")
-_ASKED, _ANSWERED, _REPLIED = Said("user", [QUESTION]), Said("assistant", [ANSWER]), Said("tool", [REPLY])
+_REPLIED = Said("tool", [REPLY])
 _FURTHER = [Said("user", ["\ue010"]), Said("assistant", ["\ue011"])]
 
 
@@ -38,7 +51,7 @@ class Endings:
         self.last: str = leading[0] if leading else template.ending or template.tokenizer.eos_token or ""
         if not self.last:
             raise ConfigError("nothing ends an answer: the template writes no end token and the tokenizer has no EOS.")
-        following = _between(template.probe([_ASKED, _ANSWERED, *_FURTHER]), ANSWER, "\ue010").lstrip()
+        following = _between(template.probe([ASKED, ANSWERED, *_FURTHER]), ANSWER, "\ue010").lstrip()
         other = None if following.startswith(self.last) else self._token.match(following)
         self.earlier: str = other[0] if other else self.last
         """Of an answer that a question follows. gpt-oss has another token for it, and GLM the question's header."""
@@ -46,12 +59,12 @@ class Endings:
     @cached_property
     def call(self) -> str:
         """Of a turn that calls a tool."""
-        alone = self._template.probe([_ASKED, CALLING]).partition(ARGUMENT)[2]
+        alone = self._template.probe([ASKED, CALLING]).partition(ARGUMENT)[2]
         if not alone or self.last in alone:
             return self.last
         if self._template.ending:
             return str((self._token.findall(alone) or [self.last])[-1])
-        replied = _between(self._template.probe([_ASKED, CALLING, _REPLIED, _ANSWERED]), ARGUMENT, REPLY)
+        replied = _between(self._template.probe([ASKED, CALLING, _REPLIED, ANSWERED]), ARGUMENT, REPLY)
         header = self._token.search(replied, len(_shared_start(alone, replied)))
         return header[0] if header else self.last
 
@@ -88,7 +101,7 @@ class SpanFinder:
     def __init__(self, template: ChatTemplate, endings: Endings) -> None:
         self.template, self.endings = template, endings
 
-    def __call__(self, turns: Sequence[Said], tools: Sequence[str]) -> Located:
+    def __call__(self, turns: Sequence[Said[Content]], tools: Sequence[str]) -> Located:
         marker = _Marker()
         marked = self._render([marker.turn(number, turn) for number, turn in enumerate(turns)], tools)
         text, found = marker.found_in(marked)
@@ -100,11 +113,11 @@ class SpanFinder:
             raise BadSample(REWRITTEN)
         return Located(text, list(self._spans(text, turns, list(found.values()))), bool(missing))
 
-    def _render(self, turns: Sequence[Said], tools: Sequence[str]) -> str:
+    def _render(self, turns: Sequence[Said[Content]], tools: Sequence[str]) -> str:
         """A template that writes JSON or Python's notation may spell our marks as escapes."""
         return _ESCAPED_MARK.sub(lambda found: chr(int(found[1], 16)), self.template.render(turns, tools))
 
-    def _spans(self, text: str, turns: Sequence[Said], marks: Sequence[_Mark]) -> Iterator[Span]:
+    def _spans(self, text: str, turns: Sequence[Said[Content]], marks: Sequence[_Mark]) -> Iterator[Span]:
         """A turn has two spans where the template puts replies between its calls and its words, as Gemma 4's does."""
         runs = [list(run) for _, run in groupby(marks, lambda mark: mark.turn)]
         limits = [*(run[0].at for run in runs[1:]), len(text)]
@@ -132,25 +145,25 @@ class SpanFinder:
 
     @cached_property
     def _words_follow_replies(self) -> bool:
-        text = self.template.probe([_ASKED, CALLING._replace(content=[ANSWER]), _REPLIED, _FURTHER[1]])
+        text = self.template.probe([ASKED, CALLING._replace(content=[ANSWER]), _REPLIED, _FURTHER[1]])
         return ANSWER in text.partition(REPLY)[2]
 
     @cached_property
     def _headers(self) -> dict[str, list[str]]:
         """What can stand between a question or a reply and the assistant's own text, the surest first."""
         return {
-            "user": self._headers_after([_ASKED], QUESTION),
-            "tool": self._headers_after([_ASKED, CALLING, _REPLIED], REPLY),
+            "user": self._headers_after([ASKED], QUESTION),
+            "tool": self._headers_after([ASKED, CALLING, _REPLIED], REPLY),
         }
 
-    def _headers_after(self, before: list[Said], last_text: str) -> list[str]:
-        def following(*turns: Said, prompting: bool = False) -> str:
+    def _headers_after(self, before: list[Said[Content]], last_text: str) -> list[str]:
+        def following(*turns: Said[Content], prompting: bool = False) -> str:
             return self.template.probe([*before, *turns], prompting=prompting).partition(last_text)[2]
 
-        plain = [text.partition(ANSWER)[0] for text in (following(_ANSWERED), following(_ANSWERED, *_FURTHER)) if text]
+        plain = [text.partition(ANSWER)[0] for text in (following(ANSWERED), following(ANSWERED, *_FURTHER)) if text]
         prompt = following(prompting=True)
         others = [prompt] if prompt != following() else []
-        others += [following(_ANSWERED._replace(reasoning=REASONING)), following(CALLING)]
+        others += [following(ANSWERED._replace(reasoning=REASONING)), following(CALLING)]
         shared = [_shared_start(plain[0], other) for other in others if plain and other]
         return [*sorted(plain, key=len, reverse=True), *shared]
 
@@ -168,7 +181,7 @@ class SpanFinder:
         return len(text.rstrip()), False
 
 
-def is_plain(turn: Said) -> bool:
+def is_plain(turn: Said[Content]) -> bool:
     """Whether the turn is only text, which a template writes in one piece."""
     thinks = turn.role == "assistant" and any("</think>" in text for text in texts_in(turn.content))
     return not (turn.role == "tool" or turn.calls or turn.reasoning or thinks)
@@ -180,7 +193,7 @@ class _Marker:
     def __init__(self) -> None:
         self.marks: list[_Mark] = []
 
-    def turn(self, number: int, turn: Said) -> Said:
+    def turn(self, number: int, turn: Said[Content]) -> Said[Content]:
         if turn.role == "system":
             return turn
         words = _Mark(number, "text")

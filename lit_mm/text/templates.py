@@ -4,11 +4,12 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError
+from jinja2 import TemplateError, TemplateSyntaxError
+from typing_extensions import NamedTuple
 
 from lit_mm.errors import BadSample, ConfigError, unknown
 from lit_mm.samples import ToolCall
@@ -22,15 +23,17 @@ class Slot(Enum):
     VIDEO = "video"
 
 
-Content = Sequence[str | Slot | None]
-"""Pieces of text, None for each image, and a slot for each clip."""
+Content = str | Slot | None
+"""A piece of text, None for an image, or the slot of a clip."""
+Item = TypeVar("Item", covariant=True)
 
 
-class Said(NamedTuple):
-    """A turn as a template gets it."""
+class Said(NamedTuple, Generic[Item]):
+    """A `Turn` whose parts have become text. The encoder gets it as pieces of text, and a template as `Content`."""
 
     role: str
-    content: Content
+    content: Sequence[Item]
+    loss: bool = True
     reasoning: str = ""
     calls: Sequence[ToolCall] = ()
     call_id: str = ""
@@ -40,7 +43,8 @@ class Said(NamedTuple):
 # The texts of the example chats from which a template's ways are learnt.
 QUESTION, ANSWER, _INSTRUCTION, REASONING, REPLY = "\ue000", "\ue001", "\ue002", "lit_mm_thought", "lit_mm_reply"
 ARGUMENT, _DESCRIPTION = "lit_mm_argument", "lit_mm_description"
-CALLING = Said("assistant", [], calls=[ToolCall("look", json.dumps({"at": ARGUMENT}))])
+ASKED, ANSWERED = Said[Content]("user", [QUESTION]), Said[Content]("assistant", [ANSWER])
+CALLING = Said[Content]("assistant", [], calls=[ToolCall("look", json.dumps({"at": ARGUMENT}))])
 _PARAMETERS = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}, "required": ["at"]}
 _TOOL = {"type": "function", "function": {"name": "look", "description": _DESCRIPTION, "parameters": _PARAMETERS}}
 
@@ -123,7 +127,7 @@ def template_source(template: str) -> str:
     raise ConfigError(f"{unknown('template', template, BUILT_IN)} The path of a Jinja file works too.")
 
 
-def texts_in(content: Content) -> list[str]:
+def texts_in(content: Sequence[Content]) -> list[str]:
     return [item for item in content if isinstance(item, str)]
 
 
@@ -142,9 +146,7 @@ class ChatTemplate:
         self.source, self.tokenizer, self.image_token, self.name = source, tokenizer, image_token, name
         self._plain_source = source.removeprefix(_TOOLS_AS_TEXT)
         """Without the step of a built-in template that changes nothing in a plain chat, and would only take time."""
-        exchange = [Said("user", [None, QUESTION]), Said("assistant", [ANSWER])]
-        self._variables = {**tokenizer.special_tokens_map, "documents": None}
-        self._renders_directly = False
+        exchange = [Said("user", [None, QUESTION]), ANSWERED]
         self.has_system = True
         self.typed = True
         """Whether the template takes a list of typed parts, and so places images itself."""
@@ -159,18 +161,6 @@ class ChatTemplate:
         self.ending = text.partition(ANSWER)[2].strip()
         """What the template writes after the last answer."""
         self.has_system = _INSTRUCTION in self.probe([Said("system", [_INSTRUCTION]), *exchange])
-        self._renders_directly = self._can_render_directly(exchange)
-
-    def _can_render_directly(self, example: Sequence[Said]) -> bool:
-        """Not if the tokenizer's class, or this release of transformers, has a way of its own to apply a template."""
-        if sum("apply_chat_template" in vars(kind) for kind in type(self.tokenizer).__mro__) != 1:
-            return False
-        messages = self._messages(example)
-        try:
-            text = self._apply(self._plain_source, messages, direct=True, tools=None, add_generation_prompt=False)
-        except (BadSample, ImportError):
-            return False
-        return text == self.render(example)
 
     def _unusable(self, error: BadSample) -> str:
         for token in ("bos_token", "eos_token"):
@@ -195,51 +185,49 @@ class ChatTemplate:
         """Whether it writes the video token for a video part. If not, a clip goes in as the image token, in text."""
         if not (self.typed and self.video_token):
             return False
-        asked, answered = self._messages([Said("user", [QUESTION]), Said("assistant", [ANSWER])])
+        asked, answered = self._messages([ASKED, ANSWERED])
         text = self._try([{**asked, "content": [{"type": "video"}, *asked["content"]]}, answered])
         return text.count(self.video_token) == 1
 
     @cached_property
     def _shown(self) -> set[str]:
-        asked, answered = Said("user", [QUESTION]), Said("assistant", [ANSWER])
         second = ToolCall("look", json.dumps({"at": REPLY}))
-        reply = [asked, CALLING, Said("tool", [REPLY]), answered]
+        reply = [ASKED, CALLING, Said("tool", [REPLY]), ANSWERED]
         examples = {
-            "tools": (self.probe([asked, answered], [json.dumps(_TOOL)]), _DESCRIPTION),
-            "calls": (self.probe([asked, CALLING]), ARGUMENT),
-            "parallel_calls": (self.probe([asked, CALLING._replace(calls=[*CALLING.calls, second])]), REPLY),
-            "words_with_calls": (self.probe([asked, CALLING._replace(content=[ANSWER])]), ANSWER),
+            "tools": (self.probe([ASKED, ANSWERED], [json.dumps(_TOOL)]), _DESCRIPTION),
+            "calls": (self.probe([ASKED, CALLING]), ARGUMENT),
+            "parallel_calls": (self.probe([ASKED, CALLING._replace(calls=[*CALLING.calls, second])]), REPLY),
+            "words_with_calls": (self.probe([ASKED, CALLING._replace(content=[ANSWER])]), ANSWER),
             "replies": (self.probe(reply), REPLY),
-            "reasoning": (self.probe([asked, answered._replace(reasoning=REASONING)]), REASONING),
+            "reasoning": (self.probe([ASKED, ANSWERED._replace(reasoning=REASONING)]), REASONING),
         }
         return {name for name, (text, expected) in examples.items() if expected in text}
 
     @cached_property
     def drops_earlier_reasoning(self) -> bool:
         """Whether reasoning is left out once a later question follows, as Qwen3's template does."""
-        asked, answered = Said("user", [QUESTION]), Said("assistant", [ANSWER])
-        thinking = Said("assistant", [f"<think>{REASONING}</think>{ANSWER}"])
+        thinking = Said[Content]("assistant", [f"<think>{REASONING}</think>{ANSWER}"])
         if "reasoning" in self._shown:
-            thinking = answered._replace(reasoning=REASONING)
-        return REASONING not in self.probe([asked, thinking, asked, answered])
+            thinking = ANSWERED._replace(reasoning=REASONING)
+        return REASONING not in self.probe([ASKED, thinking, ASKED, ANSWERED])
 
     @cached_property
     def _reasoning_key(self) -> str:
-        asked, answered = self._messages([Said("user", [QUESTION]), Said("assistant", [ANSWER])])
+        asked, answered = self._messages([ASKED, ANSWERED])
         read = (key for key in _REASONING_KEYS if REASONING in self._try([asked, {**answered, key: REASONING}]))
         return next(read, _REASONING_KEYS[0])
 
     @cached_property
     def _takes_arguments_as_text(self) -> bool:
         """JSON text keeps the dataset's spelling, but most templates need a mapping or would quote the text."""
-        asked, answered = self._messages([Said("user", [QUESTION]), Said("assistant", [])])
+        asked, answered = self._messages([ASKED, Said("assistant", [])])
         text, mapping = (
             self._try([asked, {**answered, "tool_calls": [_call("call00000", "look", arguments)]}])
             for arguments in (CALLING.calls[0].arguments, {"at": ARGUMENT})
         )
         return text == mapping or ARGUMENT not in mapping
 
-    def probe(self, turns: Sequence[Said], tools: Sequence[str] = (), prompting: bool = False) -> str:
+    def probe(self, turns: Sequence[Said[Content]], tools: Sequence[str] = (), prompting: bool = False) -> str:
         """The text of an example chat, or none if the template refuses it."""
         try:
             return self.render(turns, tools, prompting)
@@ -252,20 +240,16 @@ class ChatTemplate:
         except BadSample:
             return ""
 
-    def render(self, turns: Sequence[Said], tools: Sequence[str] = (), prompting: bool = False) -> str:
+    def render(self, turns: Sequence[Said[Content]], tools: Sequence[str] = (), prompting: bool = False) -> str:
         if turns[0].role == "system" and not self.has_system:
             turns = [Said("user", [f"{turns[0].content[0]}\n\n", *turns[1].content]), *turns[2:]]
         listed = [_parsed(tool, "a tool's description") for tool in tools] or None
         plain = not (tools or any(turn.calls or turn.reasoning or turn.role == "tool" for turn in turns))
         source = self._plain_source if plain else self.source
-        direct = plain and self._renders_directly
-        return self._apply(source, self._messages(turns), direct, tools=listed, add_generation_prompt=prompting)
+        return self._apply(source, self._messages(turns), tools=listed, add_generation_prompt=prompting)
 
-    def _apply(self, source: str, messages: list[dict[str, Any]], direct: bool = False, **options: Any) -> str:
-        """`direct` leaves out transformers' copying and cleaning of messages, which change nothing in a plain chat."""
+    def _apply(self, source: str, messages: list[dict[str, Any]], **options: Any) -> str:
         try:
-            if direct:
-                return str(_compiled(source).render(self._variables, messages=messages, **options))
             text = self.tokenizer.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
         except TemplateSyntaxError as error:
             raise ConfigError(f"{self.name} is not valid Jinja: line {error.lineno}: {error}") from None
@@ -273,10 +257,10 @@ class ChatTemplate:
             raise BadSample(f"{self.name} refuses the conversation: {error}") from None
         return str(text)
 
-    def _messages(self, turns: Sequence[Said]) -> list[dict[str, Any]]:
+    def _messages(self, turns: Sequence[Said[Content]]) -> list[dict[str, Any]]:
         return [self._message(turn) for turn in _paired(turns)]
 
-    def _message(self, turn: Said) -> dict[str, Any]:
+    def _message(self, turn: Said[Content]) -> dict[str, Any]:
         message = {"role": turn.role, "content": self._content(turn)}
         if turn.reasoning:
             message[self._reasoning_key] = turn.reasoning
@@ -291,7 +275,7 @@ class ChatTemplate:
     def _arguments(self, call: ToolCall) -> Any:
         return call.arguments if self._takes_arguments_as_text else _parsed(call.arguments, "a call's arguments")
 
-    def _content(self, turn: Said) -> Any:
+    def _content(self, turn: Said[Content]) -> Any:
         content = turn.content
         # Also templates that take typed parts expect a reply, and the lack of words beside a call, as a string.
         only_text = all(isinstance(item, str) for item in content)
@@ -309,19 +293,10 @@ class ChatTemplate:
             text += item if isinstance(item, str) else self.image_token
         return text
 
-    def _part(self, item: str | Slot | None) -> dict[str, str]:
+    def _part(self, item: Content) -> dict[str, str]:
         if item is Slot.VIDEO:
             return {"type": "video"} if self.places_videos else {"type": "text", "text": self.image_token}
         return {"type": "image"} if item is None else {"type": "text", "text": item}
-
-
-@lru_cache(maxsize=32)
-def _compiled(source: str) -> Template:
-    """In transformers' own sandbox, with its filters and functions. It has no public name for this."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    template: Template = _compile_jinja_template(source)
-    return template
 
 
 def _parsed(text: str, what: str) -> Any:
@@ -335,7 +310,7 @@ def _call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _paired(turns: Sequence[Said]) -> Iterator[Said]:
+def _paired(turns: Sequence[Said[Content]]) -> Iterator[Said[Content]]:
     """The turns with an id on each call, and its call's id and name on each reply, as some templates need them.
 
     A reply that names no call answers the first that is still open. Mistral's ids must have nine letters or digits.

@@ -11,6 +11,7 @@ from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.text.masking import Text
+from lit_mm.text.templates import Said
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import built, saved
 from tests.families.zoo.gemma import MODELS, gemma4
@@ -178,7 +179,7 @@ def test_paligemma_refuses_a_second_round():
 def test_paligemma_puts_its_images_first_and_a_system_turn_before_the_question():
     family = family_of(*MODELS["paligemma"]())
     question = [Text("What is it?\n"), family.image_text(family.tiling((9, 9), None)), Text(" Say a word.")]
-    turns = [("system", [Text("Be short.")]), ("user", question), ("assistant", [Text(" Red. ")])]
+    turns = [Said("system", [Text("Be short.")]), Said("user", question), Said("assistant", [Text(" Red. ")])]
     text = family.text_of(ChatFormat(family).encoder()(turns).ids)
     assert text == "<image>" * 16 + "<bos>Be short. What is it? Say a word.\nRed.<eos>"
 

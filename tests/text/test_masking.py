@@ -14,7 +14,7 @@ from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.tiny import tiny_tokenizer
 from lit_mm.text.masking import ImageText, Text
-from lit_mm.text.templates import BUILT_IN
+from lit_mm.text.templates import BUILT_IN, Said
 from lit_mm.text.vocabulary import Vocabulary
 from tests.support import ROOT, from_hub, supervised
 
@@ -69,9 +69,9 @@ def language_of(tmp_path_factory):
 
 
 def encode(language, template, *texts, system=None, supervise="all"):
-    turns = [(("user", "assistant")[n % 2], [Text(text)]) for n, text in enumerate(texts)]
+    turns = [Said(("user", "assistant")[n % 2], [Text(text)]) for n, text in enumerate(texts)]
     turns[0][1].insert(0, ImageText("<image>", (3,)))
-    return language.encoder(template)([("system", [Text(system)])] * bool(system) + turns, supervise)
+    return language.encoder(template)([Said("system", [Text(system)])] * bool(system) + turns, supervise)
 
 
 def labelled(language, tokens):

@@ -12,10 +12,9 @@ from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.tiny import tiny_tokenizer
 from lit_mm.samples import ToolCall
-from lit_mm.text.masking import Text, Written
-from lit_mm.text.templates import BUILT_IN
+from lit_mm.text.masking import Text
+from lit_mm.text.templates import BUILT_IN, Said
 from tests.support import supervised
-from tests.text.test_templates import check_direct_rendering
 
 PUBLISHED = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {file.name: str(file) for file in sorted(PUBLISHED.glob("*.jinja"))}
@@ -56,7 +55,7 @@ def replies(text, number=0):
 
 def encode(chat_format, messages, tools=()):
     turns = [
-        Written(
+        Said(
             m["role"],
             [Text(m["content"])],
             m.get("loss", True),
@@ -130,7 +129,6 @@ CHATS = {
 @pytest.mark.parametrize("name", EVERY)
 def test_a_template_gives_its_own_text_with_the_right_labels_or_is_refused_by_name(name):
     chat_format = format_of(name)
-    check_direct_rendering(chat_format.encoder().template, 5)
     for kind, (messages, tools) in CHATS.items():
         try:
             tokens = encode(chat_format, messages, tools)

@@ -1,11 +1,9 @@
-"""A plain chat goes straight to the compiled template. Its text must be what transformers makes of it."""
+"""A plain chat skips the step of a built-in template that writes tools. Its text must be that of the whole template."""
 
-import copy
 import random
 
 import pytest
 
-from lit_mm.errors import BadSample
 from lit_mm.families.tiny import tiny_tokenizer
 from lit_mm.text.templates import BUILT_IN, ChatTemplate, Said
 
@@ -21,33 +19,17 @@ def tokenizer():
 
 def random_chat(rng):
     roles = ["system"] * rng.randrange(2) + ["user", "assistant"] * rng.randint(1, 3)
-    turns = [Said(role, ["".join(rng.choices(WORDS, k=rng.randrange(5)))]) for role in roles]
-    for turn in turns:
-        if turn.role == "user" and rng.random() < 0.5:
-            turn.content.insert(rng.randrange(2), None)
-    return turns
-
-
-def outcome(template, turns, prompting):
-    try:
-        return template.render(turns, prompting=prompting)
-    except BadSample as error:
-        return str(error)
-
-
-def check_direct_rendering(template, count):
-    """`test_spans` calls it for each published template, while that is compiled."""
-    rng, asking = random.Random(template.source), copy.copy(template)
-    asking._renders_directly = False
-    assert template._renders_directly
-    for _ in range(count):
-        chat = random_chat(rng), rng.random() < 0.3
-        assert outcome(template, *chat) == outcome(asking, *chat)
+    return [{"role": role, "content": "".join(rng.choices(WORDS, k=rng.randrange(5)))} for role in roles]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_plain_chat_has_the_text_that_transformers_renders(tokenizer, name):
-    check_direct_rendering(ChatTemplate(BUILT_IN[name], tokenizer, "<image>"), 30)
+    template, rng = ChatTemplate(BUILT_IN[name], tokenizer, "<image>"), random.Random(name)
+    for _ in range(30):
+        chat, prompting = random_chat(rng), rng.random() < 0.3
+        options = {"chat_template": BUILT_IN[name], "add_generation_prompt": prompting, "tokenize": False}
+        turns = [Said(message["role"], [message["content"]]) for message in chat]
+        assert template.render(turns, prompting=prompting) == tokenizer.apply_chat_template(chat, **options)
 
 
 def test_a_tokenizer_with_its_own_way_to_apply_a_template_is_asked():
@@ -60,12 +42,3 @@ def test_a_tokenizer_with_its_own_way_to_apply_a_template_is_asked():
     tokenizer.__class__ = Polite
     template = ChatTemplate(BUILT_IN["chatml"], tokenizer, "<image>")
     assert "Please tell me." in template.render([Said("user", ["Tell me."]), Said("assistant", ["No."])])
-
-
-def test_templates_work_when_transformers_has_renamed_its_compiler(tokenizer, monkeypatch):
-    def missing(source):
-        raise ImportError(source)
-
-    monkeypatch.setattr("lit_mm.text.templates._compiled", missing)
-    template = ChatTemplate(BUILT_IN["plain"], tokenizer, "<image>")
-    assert template.render([Said("user", ["Why?"]), Said("assistant", ["So."])]) == "Why?\nSo.</s>"

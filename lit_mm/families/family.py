@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from lit_mm.conversation import Part
-from lit_mm.families.serving import Serving
 from lit_mm.families.video_form import VideoForm
 from lit_mm.runtime.components import Spec
 from lit_mm.runtime.shared_memory import LEAST_BUFFER, own_lender
@@ -150,6 +149,14 @@ def _flattened(rows: TokenRows) -> TokenRows:
     return replace(rows, **{name: getattr(rows, name).reshape(1, -1) for name in per_token})
 
 
+def thumbnails_first(images: torch.Tensor, tilings: Sequence[Tiling]) -> torch.Tensor:
+    """The tiles of a batch with each thumbnail before its grid, as some models take them, and not after it."""
+    parts: list[torch.Tensor] = []
+    for tiling, tiles in zip(tilings, images.split([tiling.count for tiling in tilings]), strict=True):
+        parts += [tiles[-1:], tiles[:-1]] if tiling.thumbnail else [tiles]
+    return torch.cat(parts)
+
+
 def joined(parts: Sequence[Pixels]) -> torch.Tensor:
     """The arrays end to end, flat. In a worker they go straight into the buffer in which they are handed over."""
     size, start = sum(part.size for part in parts), 0
@@ -161,6 +168,28 @@ def joined(parts: Sequence[Pixels]) -> torch.Tensor:
         flat[start : start + part.size].reshape(part.shape)[...] = part
         start += part.size
     return whole
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What it takes for a model's own processor, without lit_mm, to tile an image as its family does."""
+
+    settings: Mapping[str, object] | None
+    """Those of the image processor that stand for `max_tiles`, or None where it has no such settings."""
+    plan: str = ""
+    """The body of the model card's `plan(image, max_tiles)`, which may use `processor`.
+
+    It returns the canvas's size, and the options with which the processor is to be called for this image.
+    """
+    resizes_canvas: bool = False
+    """Whether the processor may resize an image that has the canvas's size already, and must be told not to."""
+    in_a_call: bool = True
+    """Whether the processor also takes the settings as options of one call."""
+
+    @classmethod
+    def fixed(cls, canvas: Size, resizes_canvas: bool = False) -> "Serving":
+        """For a family that gives every image the same canvas."""
+        return cls({}, f"return {canvas}, {{}}", resizes_canvas)
 
 
 class Family:

@@ -7,9 +7,8 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows
+from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows
 from lit_mm.families.processors import layout_values, processed, side_of
-from lit_mm.families.serving import Serving
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels

@@ -10,10 +10,9 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, ModelInputs, TokenRows, WeightParts, joined
+from lit_mm.families.family import Family, ModelInputs, Serving, TokenRows, WeightParts, joined
 from lit_mm.families.gemma3 import NEEDS_CONFIG, ImageBlocks, PackedMasks
-from lit_mm.families.processors import layout_values
-from lit_mm.families.serving import Serving
+from lit_mm.families.processors import layout_values, resized_by
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
@@ -147,10 +146,7 @@ class Gemma4(Family):
         return Serving({"max_soft_tokens": self._budget(max_tiles)}, plan, resizes_canvas=True)
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
-        from torchvision.transforms.v2 import functional
-
-        planes = functional.resize(functional.pil_to_tensor(image), list(tiling.tile[::-1]), int(self._images.resample))
-        return [planes.permute(1, 2, 0).numpy()]
+        return [resized_by(self._images, np.array(image), tiling.tile)]
 
 
 class Gemma4Unified(Gemma4):

@@ -1,20 +1,24 @@
 """Idefics3 and SmolVLM: the image is stretched to a grid, and each tile is announced by its row and column."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
-from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows
+from lit_mm.errors import ConfigError
+from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows
 from lit_mm.families.processors import layout_values, processed, side_of
-from lit_mm.families.serving import Serving
-from lit_mm.families.smolvlm_video import SmolVLMVideo
+from lit_mm.families.video_form import VideoForm
+from lit_mm.runtime.validation import Count, check
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
-from lit_mm.vision.geometry import Tiling
+from lit_mm.vision.geometry import Tiling, Timing
 
 _FENCE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
 _PLAN = """
@@ -33,6 +37,47 @@ class _Layout(InputLayout):
     def image_inputs(self, rows: TokenRows, dtype: torch.dtype) -> ModelInputs:
         """The model flattens (rows, tiles) at once, so all tiles go as one row and none has to be padding."""
         return {} if rows.images is None else {"pixel_values": self.normalise(rows.images, dtype)[None]}
+
+
+class SmolVLMVideo(VideoForm):
+    """SmolVLM2 takes a clip as images of one tile, after a sentence on its length and each after its time."""
+
+    def __init__(self, processor: Any, frame: ImageText, side: int) -> None:
+        """`frame` is the text of an image of one tile, and `side` the size of that."""
+        self.videos, self._frame, self._side = processor.video_processor, frame, side
+        self.token, self.marker = str(processor.image_token), None
+        if self.videos.fps is None or self.videos.num_frames is None:
+            self.default_fps, self.default_frames = 1, 64  # Those of the published models.
+
+    def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
+        return Tiling((self._side, self._side))
+
+    def text(self, tiling: Tiling, timing: Timing) -> ImageText:
+        from transformers.models.smolvlm import processing_smolvlm as words
+
+        count, length = len(timing.indexes), timedelta(seconds=int(timing.seconds))
+        text = words.DEFAULT_VIDEO_INTRO.format(frame_count=words.num2words(count), video_duration=length)
+        for time in timing.times:
+            minutes, seconds = divmod(int(time), 60)
+            text += words.FRAME_TIMESTAMP_MESSAGE.format(timestamp=f"{minutes:02}:{seconds:02}") + self._frame.text
+        return ImageText(text + words.DEFAULT_MEDIA_OUTTRO, self._frame.repeats * count)
+
+    def exact_frames(self, frames: Sequence[Pixels], tiling: Tiling) -> list[Pixels]:
+        if side_of(self.videos.max_image_size, "longest_edge") != self._side:
+            return super().exact_frames(frames, tiling)
+        options = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+        video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)
+        resized = self.videos([video], **options)["pixel_values"][0]
+        return list(resized.float().round().clamp(0, 255).byte().permute(0, 2, 3, 1).numpy())
+
+    def by_rate(self, clip: Any, fps: float | None) -> Sequence[int]:
+        most = self.videos.num_frames or self.default_frames
+        return list(self.videos.sample_frames(clip, num_frames=most, fps=fps or self.videos.fps or self.default_fps))
+
+    def by_count(self, clip: Any, frames: int) -> Sequence[int]:
+        """To the processor a count is only a cap, so a short clip needs a higher rate to reach it."""
+        fps = max(self.videos.fps or self.default_fps or 1, frames / clip.duration)
+        return list(self.videos.sample_frames(clip, num_frames=frames, fps=fps))
 
 
 class Idefics3(Family):
@@ -97,3 +142,23 @@ class Idefics3(Family):
         if tiling.count == 1:
             return processed(self._images, image, do_image_splitting=False)
         return processed(self._images, image, size={"longest_edge": min(self._edge, max(tiling.canvas))})
+
+
+def with_tile_size(processor: Any, config: Any, side: int | None) -> Any:
+    """The processor, changed to make tiles of `side` pixels. An image keeps its grid, and a tile gets fewer tokens.
+
+    SmolVLM's tower spreads its position embeddings over an input of any size.
+    """
+    if side is None:
+        return processor
+    check("tile_size", side, Count)
+    if type(processor).__name__ != "Idefics3Processor":
+        raise ConfigError(f"tile_size is for SmolVLM and Idefics3, not for a {config.model_type} model. Remove it.")
+    images, per_token = processor.image_processor, config.vision_config.patch_size * config.scale_factor
+    own = side_of(images.max_image_size, "longest_edge") or config.vision_config.image_size
+    if side % per_token or side > own:
+        raise ConfigError(f"tile_size must be a multiple of {per_token} up to {own}, not {side}.")
+    images.size = type(images.size)(longest_edge=(side_of(images.size, "longest_edge") or own) * side // own)
+    images.max_image_size = {"longest_edge": side}
+    processor.image_seq_len = (side // per_token) ** 2
+    return processor

@@ -4,9 +4,8 @@ from typing import Any
 
 from PIL import Image
 
-from lit_mm.families.family import Family, InputLayout
+from lit_mm.families.family import Family, InputLayout, Serving
 from lit_mm.families.processors import input_side, layout_values, processed
-from lit_mm.families.serving import Serving
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from lit_mm.errors import ConfigError
+from lit_mm.families.idefics3 import with_tile_size
 from lit_mm.families.processors import config_beside, input_side, layout_values, load
 from lit_mm.families.spec import ModelSpec, tiny_spec
-from lit_mm.families.tile_size import with_tile_size
 from lit_mm.families.tiny import IMAGE_SIZE, PATCH_SIZE
 
 

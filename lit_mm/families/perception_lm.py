@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows
-from lit_mm.families.processors import layout_values, processed
-from lit_mm.families.serving import Serving
-from lit_mm.families.thumbnails import thumbnails_first
+from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows, thumbnails_first
+from lit_mm.families.processors import layout_values, processed, resized_by
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision import rendering
@@ -100,10 +99,7 @@ class PerceptionLM(Family):
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
         """The processor takes no cap in a call. So it resizes the image to one tile, and then to the whole grid."""
-        from torchvision.transforms.v2 import functional
-
         thumbnail = processed(self._images, image, vision_input_type="vanilla")
         if not tiling.thumbnail:
             return thumbnail
-        canvas = functional.resize(functional.pil_to_tensor(image), list(tiling.grid[::-1]), int(self._images.resample))
-        return rendering.cut(canvas.permute(1, 2, 0).numpy(), tiling) + thumbnail
+        return rendering.cut(resized_by(self._images, np.array(image), tiling.grid), tiling) + thumbnail

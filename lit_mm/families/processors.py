@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
+from lit_mm.samples import Size
 from lit_mm.vision.decoding import Pixels
 
 
@@ -34,6 +35,14 @@ def processed(image_processor: Any, image: Image.Image | list[Image.Image], **op
     values = image_processor([image], do_rescale=False, do_normalize=False, return_tensors="pt", **options)
     tiles = values["pixel_values"].flatten(0, -4).float().round().clamp(0, 255).to(torch.uint8)
     return list(tiles.permute(0, 2, 3, 1).numpy())
+
+
+def resized_by(processor: Any, pixels: Pixels, size: Size) -> Pixels:
+    """An image or a stack of frames at `size`, resampled as a processor with the torchvision backend does it."""
+    from torchvision.transforms.v2 import functional
+
+    planes = torch.from_numpy(pixels).movedim(-1, -3)
+    return functional.resize(planes, list(size[::-1]), int(processor.resample)).movedim(-3, -1).numpy()
 
 
 def layout_values(image_processor: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -14,14 +14,11 @@ from lit_mm.families.gemma4 import Gemma4, Gemma4Unified
 from lit_mm.families.generic import Generic, NarrowGeneric
 from lit_mm.families.idefics3 import Idefics3
 from lit_mm.families.internvl import InternVL
-from lit_mm.families.llava import Llava
-from lit_mm.families.llava_next import LlavaNext
-from lit_mm.families.llava_onevision import LlavaOnevision
+from lit_mm.families.llava import Llava, LlavaNext, LlavaOnevision
 from lit_mm.families.paligemma import PaliGemma
 from lit_mm.families.perception_lm import PerceptionLM
 from lit_mm.families.processors import config_beside, load
-from lit_mm.families.qwen2_vl import Qwen2VL, Qwen25VL
-from lit_mm.families.qwen3_vl import Qwen3VL, Qwen35
+from lit_mm.families.qwen import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from lit_mm.families.spec import tiny_spec
 from lit_mm.runtime import components
 

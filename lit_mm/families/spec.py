@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
-from lit_mm.errors import ConfigError, check_choice, check_count
-from lit_mm.families.family import Family, InputLayout
+from lit_mm.errors import ConfigError
+from lit_mm.families.family import Family, InputLayout, Serving
 from lit_mm.families.processors import load
-from lit_mm.families.serving import Serving
 from lit_mm.families.tiny import IMAGE_SIZE, PATCH_SIZE, tiny_tokenizer
+from lit_mm.runtime.validation import Count, checked
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
-from lit_mm.vision.geometry import FITS, Tiling
+from lit_mm.vision.geometry import Tiling
 
 
 @dataclass
+@checked
 class ModelSpec(Family):
     """Serves a model that has no Hugging Face processor. Pass it as the DataModule's `processor`."""
 
@@ -23,7 +24,7 @@ class ModelSpec(Family):
     """A fast Hugging Face tokenizer, or its name or folder. Default: the tiny model's."""
     template: str | None = None
     """A built-in template's name or a Jinja file. Default: the tokenizer's own."""
-    image_size: int = 224
+    image_size: Count = 224
     """The side of a tile, in pixels."""
     mean: Sequence[float] = (0.5, 0.5, 0.5)
     """What is subtracted from each channel of pixels that go from 0 to 1."""
@@ -31,23 +32,18 @@ class ModelSpec(Family):
     """What each channel is then divided by."""
     image_token: str = "<image>"
     """The token that stands for an image. It is added to the tokenizer if it is not there."""
-    tokens_per_tile: int | None = None
+    tokens_per_tile: Count | None = None
     """How many image tokens a tile gets. None writes one marker per image, for a model that expands it itself."""
-    max_tiles: int = 1
+    max_tiles: Count = 1
     """The most tiles in an image's grid."""
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""
-    fit: str = "pad"
+    fit: Literal["pad", "crop", "stretch"] = "pad"
     """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     packs: bool | None = None
     """Whether the model keeps packed samples apart by their `position_ids`. With None, packing gets a warning."""
 
     def __post_init__(self) -> None:
-        check_count("image_size", self.image_size)
-        check_count("max_tiles", self.max_tiles)
-        check_choice("fit", self.fit, FITS)
-        if self.tokens_per_tile is not None:
-            check_count("tokens_per_tile", self.tokens_per_tile)
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(self.mean) > 1:
             raise ConfigError("mean and std must be three numbers each, for pixels from 0 to 1, with std above 0.")
         if self.tokenizer is None:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from lit_mm.errors import BadSample
+from lit_mm.families.processors import resized_by
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
@@ -52,10 +52,7 @@ class VideoForm:
 
     def exact_frames(self, frames: Sequence[Pixels], tiling: Tiling) -> list[Pixels]:
         """The frames as the model's own processor resizes them."""
-        from torchvision.transforms.v2 import functional
-
-        resized = functional.resize(as_video(frames), list(tiling.tile[::-1]), int(self.videos.resample))
-        return list(resized.permute(0, 2, 3, 1).numpy())
+        return list(resized_by(self.videos, np.stack(frames), tiling.tile))
 
     def sample(self, total: int, rate: float, frames: int | None, fps: float | None) -> Timing:
         """Of a clip of `total` frames at `rate` a second: `frames` of them, or `fps` a second and at most `frames`."""
@@ -85,8 +82,3 @@ class VideoForm:
     def by_count(self, clip: Any, frames: int) -> Sequence[int]:
         """`frames` is a multiple of `step`, and no more than the clip has."""
         return list(self.videos.sample_frames(clip, num_frames=frames))[:frames]
-
-
-def as_video(frames: Sequence[Pixels]) -> torch.Tensor:
-    """uint8 (frames, 3, H, W)."""
-    return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)

@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.tile_size import with_tile_size
+from lit_mm.families.idefics3 import with_tile_size
 from tests.families.zoo.released import llava
 from tests.support import SMOLVLM, batches, captions, from_hub, module
 

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: each image keeps its own resolution, and its tokens have positions on three axes."""
+"""Qwen2-VL to Qwen3.5: each image keeps its own resolution, and its tokens have positions on three axes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from lit_mm.families.family import Family
-from lit_mm.families.processors import layout_values
-from lit_mm.families.qwen_patches import ClockedPatches, Patches
-from lit_mm.families.qwen_sizes import Sizing
-from lit_mm.families.qwen_tower import QwenTower
-from lit_mm.families.qwen_video import Qwen2Video, QwenVideo
-from lit_mm.families.serving import Serving
+from lit_mm.errors import ConfigError
+from lit_mm.families.family import Family, Serving
+from lit_mm.families.processors import layout_values, resized_by
+from lit_mm.families.qwen_patches import ClockedPatches, Patches, QwenTower, RecurrentPatches, StampedPatches
+from lit_mm.families.qwen_sizes import Qwen2Video, Qwen3Video, QwenVideo, Sizing
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
@@ -22,11 +20,6 @@ from lit_mm.vision.geometry import Tiling
 
 def _patch_shape(processor: Any) -> tuple[int, int, int]:
     return processor.patch_size, processor.merge_size, processor.temporal_patch_size
-
-
-def _resizes_with_torchvision(processor: Any) -> bool:
-    """Else it does so with Pillow. Older releases of transformers call the first kind fast."""
-    return bool(processor.backend == "torchvision" if hasattr(processor, "backend") else processor.is_fast)
 
 
 class Qwen2VL(Family):
@@ -65,12 +58,9 @@ class Qwen2VL(Family):
         return self._sizing.serving(self._images, max_tiles)
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
-        from torchvision.transforms.v2 import functional
-
-        if not _resizes_with_torchvision(self._images):
-            return [np.array(image.resize(tiling.tile, int(self._images.resample)))]
-        planes = functional.resize(functional.pil_to_tensor(image), list(tiling.tile[::-1]), int(self._images.resample))
-        return [planes.permute(1, 2, 0).numpy()]
+        if self._images.backend == "torchvision":
+            return [resized_by(self._images, np.array(image), tiling.tile)]
+        return [np.array(image.resize(tiling.tile, int(self._images.resample)))]
 
 
 class Qwen25VL(Qwen2VL):
@@ -88,3 +78,47 @@ class Qwen25VL(Qwen2VL):
 
     def layout_kind(self) -> Callable[..., Patches]:
         return partial(ClockedPatches, positions_per_second=self._rate)
+
+
+class Qwen3VL(Qwen2VL):
+    """Images as in Qwen2-VL, boxes as JSON in thousandths, and clips with time stamps."""
+
+    name = "qwen3_vl"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
+    packs_with: ClassVar[tuple[str, ...]] = ("qwen3_vl_text", "qwen3_vl_moe_text")
+    processors: ClassVar[tuple[str, ...]] = ("Qwen3VLProcessor",)
+    codec = "json_thousandths"
+    video_form = Qwen3Video
+
+    def __init__(self, processor: Any, config: Any = None) -> None:
+        for setting in ("do_resize", "do_rescale"):
+            if not getattr(processor.image_processor, setting):
+                raise ConfigError(f"the image processor has {setting}=False, which lit_mm cannot honour. Turn it on.")
+        super().__init__(processor, config)
+        self.reserved = (str(processor.vision_start_token), str(processor.vision_end_token))
+
+    def layout_kind(self) -> Callable[..., Patches]:
+        return StampedPatches
+
+
+class Qwen35(Qwen3VL):
+    """It has Qwen3-VL's processor class, so only the model's config tells the two apart."""
+
+    name = "qwen3_5"
+    model_types = ("qwen3_5", "qwen3_5_moe")
+    packs_with = ("qwen3_5_text", "qwen3_5_moe_text")
+    processors = ()
+    packs_on_cpu = False
+
+    def __init__(self, processor: Any, config: Any = None) -> None:
+        from transformers.utils import import_utils
+
+        if not (import_utils.is_flash_linear_attention_available() and import_utils.is_causal_conv1d_available()):
+            self.cannot_pack = (
+                "its linear-attention layers carry state from one sample into the next, "
+                "unless they run on a GPU with the packages flash-linear-attention and causal-conv1d."
+            )
+        super().__init__(processor, config)
+
+    def layout_kind(self) -> Callable[..., Patches]:
+        return StampedPatches if self.cannot_pack else RecurrentPatches

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import Self
 
-from lit_mm.batches.edited_labels import Stamp, may_be_edited, stamp_of, supervised_places
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family, InputLayout, TokenRows, joined
 from lit_mm.results import Skipped, Target
+from lit_mm.runtime.torch_private import count_of_changes
 from lit_mm.text.masking import Tokens
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.device_tiles import LateTile, Shipped, Tile, make_tiles, to_ship
@@ -50,6 +50,30 @@ class Shifted(NamedTuple):
     x: Tensor
     y: Tensor
     mask: Tensor
+
+
+class _Stamp(NamedTuple):
+    """Which tensor a device's labels were, and how often torch had changed it in place."""
+
+    labels: Tensor
+    """Kept alive, so that no later tensor gets its id."""
+    id_and_version: tuple[int, int]
+
+
+def _stamp_of(labels: Tensor) -> _Stamp | None:
+    """None on the CPU, where the values tell; and for a tensor made in inference mode, which counts no changes."""
+    return None if labels.is_cpu or labels.is_inference() else _Stamp(labels, (id(labels), count_of_changes(labels)))
+
+
+def _supervised_places(labels: Tensor) -> NDArray[np.intp]:
+    """Where the tokens with a loss are, counting row after row."""
+    supervised = labels.numpy() != IGNORE
+    supervised[:, 0] = False  # Nothing predicts a row's first token.
+    return np.flatnonzero(supervised)
+
+
+def _differ_on_the_cpu(labels: Tensor, places: Tensor) -> bool:
+    return not np.array_equal(_supervised_places(labels), places.numpy())
 
 
 class Batch(AnyBatch):
@@ -103,7 +127,7 @@ class Batch(AnyBatch):
     """Under `resize_on_device`, until `images` is first read: flat uint8, what the tiles will be made from."""
     shipped: Sequence[Shipped] = ()
     """What lies in `sources`."""
-    _stamp: Stamp | None = None
+    _stamp: _Stamp | None = None
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
@@ -132,21 +156,28 @@ class Batch(AnyBatch):
 
     def follow_labels(self) -> None:
         """Bring `prepared` up to date with an edit of `labels`. Only an edit on a device makes this wait for it."""
-        if may_be_edited(self.labels, self.prepared["loss_places"], self._stamp, IGNORE):
+        if self._labels_may_be_edited():
             self._prepare()
-            self._stamp = stamp_of(self.labels)
+            self._stamp = _stamp_of(self.labels)
+
+    def _labels_may_be_edited(self) -> bool:
+        places = self.prepared["loss_places"]
+        if self.labels.is_cpu:
+            return not places.is_cpu or _differ_on_the_cpu(self.labels, places)
+        now = _stamp_of(self.labels)
+        return now is None or self._stamp is None or now.id_and_version != self._stamp.id_and_version
 
     def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
         self.follow_labels()
         with torch.inference_mode(False):  # So that torch counts the changes to the moved labels.
             moved = super().to(device, non_blocking)
-        moved._stamp = stamp_of(moved.labels)
+        moved._stamp = _stamp_of(moved.labels)
         return moved
 
     def _prepare(self) -> None:
         self.prepared = {}
         host = self if self.input_ids.is_cpu else super().to("cpu")
-        places, width = supervised_places(host.labels.numpy(), IGNORE), self.labels.shape[1]
+        places, width = _supervised_places(host.labels), self.labels.shape[1]
         starts = [n * width + sum(row[:at]) for n, row in enumerate(self.lengths) for at in range(len(row) or 1)]
         names = [key.partition("/")[0] for row in self.keys for key in row]
         self.entries = list(dict.fromkeys(names))

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -63,11 +62,11 @@ def as_images(conversation: Conversation) -> Conversation:
 
 def with_frames(turns: Sequence[Turn], counts: dict[Clip, int], most: int) -> tuple[Turn, ...]:
     """With `most` frames from each clip that has more. `counts` is how many each has."""
-    return _with_clips(turns, partial(_capped, counts=counts, most=most))
 
+    def capped(picture: Picture, clip: Clip) -> list[Picture]:
+        return [replace(picture, clip=replace(clip, frames=most, fps=None)) if counts[clip] > most else picture]
 
-def _capped(picture: Picture, clip: Clip, counts: dict[Clip, int], most: int) -> list[Picture]:
-    return [replace(picture, clip=replace(clip, frames=most, fps=None)) if counts[clip] > most else picture]
+    return _with_clips(turns, capped)
 
 
 def _frames(picture: Picture, clip: Clip) -> list[Picture]:

@@ -1,29 +1,29 @@
 """The producer of conversation batches: a task makes turns of a sample, and the encoder tokens and tiles of those."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lit_mm.batches.batch import Batch, Collator, Encoded, stand_in
 from lit_mm.batches.cards import Card
 from lit_mm.batches.clips import as_images, check_native
 from lit_mm.batches.encoder import Encoder, Plan
-from lit_mm.batches.first_batch import describe_batch
 from lit_mm.batches.isolation import require_isolation
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
-from lit_mm.batches.readable import conversation_cards
-from lit_mm.batches.safeguards import safeguarded
+from lit_mm.batches.readable import conversation_cards, describe_batch
 from lit_mm.batches.views import ViewChooser
-from lit_mm.conversation import Boxes, Conversation, Listing, assistant
+from lit_mm.conversation import Boxes, Conversation, Listing, Part, Picture, Verbatim, assistant
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat, without_reasoning
 from lit_mm.results import Skipped, Target
 from lit_mm.runtime.console import screen_size
 from lit_mm.runtime.seeding import generator
-from lit_mm.samples import Answer
+from lit_mm.samples import Answer, Sample
 from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
 from lit_mm.tasks.chat import Chat
+from lit_mm.text.written_boxes import with_tokens_meant
 
 _UNKNOWN_ANSWER = "?"
 _LEFT_OUT = "leaves out reasoning or words of some assistant turns, so they are not trained on."
@@ -74,7 +74,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             self.collator = Collator.of(self.chat_format, least=setup.max_length)
 
     def _tell_of_foreign_forms(self) -> None:
-        """The released defaults stay, although a model may have learnt boxes and videos in another form."""
+        """Warn where the model has learnt boxes or videos in another form than this run gives them."""
         family, setup = self.chat_format.family, self.setup
         if "videos" in setup.provides and setup.video == "frames" and family.video:
             warn("videos go in as images, although this model has a form of its own for them. Set video=native.")
@@ -240,3 +240,33 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
 
     def cards(self, batch: Batch) -> Iterator[Card]:
         return conversation_cards(batch, self.chat_format)
+
+
+def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
+    """The conversation with what holds for any task, a user's own too, whether or not the task thought of it.
+
+    What the sample hides is painted over in its image, and boxes written as text keep their tokens.
+    """
+    parts = (part for turn in conversation.turns for part in turn.parts)
+    if not sample.hidden and not any(isinstance(part, str) and "<" in part for part in parts):
+        return conversation
+    guarded = copy.copy(conversation)
+    vars(guarded)["turns"] = tuple(
+        replace(turn, parts=tuple(safe for part in turn.parts for safe in _safe_parts(part, sample)))
+        for turn in conversation.turns
+    )
+    return guarded
+
+
+def _safe_parts(part: Part, sample: Sample) -> Iterator[Part]:
+    if isinstance(part, str) and not isinstance(part, Verbatim):
+        yield from filter(None, with_tokens_meant(part))
+    elif isinstance(part, Picture) and sample.hidden and _is_query(part, sample):
+        yield replace(part, hidden=tuple(dict.fromkeys((*part.hidden, *sample.hidden))))
+    else:
+        yield part
+
+
+def _is_query(picture: Picture, sample: Sample) -> bool:
+    """A varied crop of the same image is a reference, which brings its own hidden regions."""
+    return (picture.image.path, picture.image.span) == (sample.image.path, sample.image.span) and not picture.vary

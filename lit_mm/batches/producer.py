@@ -105,14 +105,16 @@ class AnyBatch:
         bare tensors."""
         if non_blocking is None:
             non_blocking = torch.device(device).type == "cuda"
-        return self._with_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+        return self._with_tensors(lambda held: held.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
-        return self._with_tensors(torch.Tensor.pin_memory)
+        return self._with_tensors(lambda held: held.pin_memory())
 
-    def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+    def _with_tensors(self, change: Callable[["torch.Tensor | AnyBatch"], object]) -> Self:
+        """A copy in which each tensor has been changed, and each batch that this one holds."""
+
         def changed(value: object) -> object:
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, (torch.Tensor, AnyBatch)):
                 return change(value)
             if isinstance(value, dict):
                 return {name: changed(item) for name, item in value.items()}

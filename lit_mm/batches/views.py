@@ -15,8 +15,7 @@ from lit_mm.text.codecs import NOTHING, Codec, Group
 from lit_mm.text.masking import Text
 from lit_mm.text.written_boxes import has_coordinates, has_location_tokens
 from lit_mm.vision.augmentation import Augmentation, speaks_of_sides
-from lit_mm.vision.crops import object_view
-from lit_mm.vision.geometry import Tiling, Timing, View
+from lit_mm.vision.geometry import Tiling, Timing, View, object_view
 
 Region = Boxes | Points | Listing
 _Tiler = Callable[[Picture, Timing | None, Size], Tiling]

@@ -9,7 +9,7 @@ from numpy.random import Generator
 from lit_mm.conversation import Conversation, assistant, picture_of, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 def captions_of(sample: Sample, split_lines: bool) -> list[str]:
@@ -19,7 +19,7 @@ def captions_of(sample: Sample, split_lines: bool) -> list[str]:
 
 
 @dataclass
-class Caption:
+class Caption(Prompted):
     """Describe the image. Each visit draws one caption and one prompt; in evaluation every caption counts as right."""
 
     prompts: Sequence[str] = default_prompts()["caption"]
@@ -29,9 +29,6 @@ class Caption:
     needs: ClassVar[tuple[str, ...]] = ("captions",)
     metrics: ClassVar = ("cider", "bleu4", "rouge_l")
     prompt_list: ClassVar = "caption"
-
-    def __post_init__(self) -> None:
-        self.prompts = as_prompts(self.prompts)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         captions = captions_of(sample, self.split_lines)

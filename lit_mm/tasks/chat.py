@@ -1,15 +1,15 @@
 """Conversations as the dataset wrote them."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from numpy.random import Generator
 
 from lit_mm.conversation import Boxes, Clip, Conversation, Part, Picture, Points, Turn, assistant
-from lit_mm.errors import BadSample, ConfigError, check_choice, check_count
+from lit_mm.errors import BadSample
+from lit_mm.runtime.validation import Count, Positive, checked
 from lit_mm.samples import Message, Sample
 from lit_mm.sources.formats.llava import LITERAL
 
@@ -18,6 +18,7 @@ _MARKER = re.compile(r"\n?(<image>|<video>)\n?|(<boxes>|<points>)")
 
 
 @dataclass
+@checked
 class Chat:
     """Train on the record's own turns, with their tools and reasoning.
 
@@ -25,25 +26,17 @@ class Chat:
     list.
     """
 
-    supervise: str = "all"
+    supervise: Literal["all", "last"] = "all"
     """Which answers carry a loss: `all`, or only the `last`."""
-    frames: int | None = None
+    frames: Count | None = None
     """How many frames are taken, evenly, from each video. Default: 8, or under `video="native"` what the model's
     processor takes."""
     stage: str = "train"
-    fps: float | None = None
+    fps: Positive | None = None
     """Take this many frames a second instead, and at most `frames`."""
 
     needs: ClassVar[tuple[str, ...]] = ("turns",)
     takes_prompt: ClassVar = False
-
-    def __post_init__(self) -> None:
-        check_choice("supervise", self.supervise, ("all", "last"))
-        if self.frames is not None:
-            check_count("frames", self.frames)
-        is_number = isinstance(self.fps, int | float) and not isinstance(self.fps, bool)
-        if self.fps is not None and not (is_number and 0 < self.fps < math.inf):
-            raise ConfigError(f"fps must be a number above 0, not {self.fps!r}.")
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         stills = [[Picture(image, () if number else sample.hidden)] for number, image in enumerate(sample.images)]

@@ -7,10 +7,10 @@ from typing import ClassVar
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Listing, assistant, picture_of, user
-from lit_mm.errors import check_count, check_share
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import Count, Share, checked
 from lit_mm.samples import Sample
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 def draw_categories(sample: Sample, known: Sequence[str], rng: Generator, absent: float, most: int = 1) -> list[str]:
@@ -31,7 +31,8 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 
 
 @dataclass
-class Detection:
+@checked
+class Detection(Prompted):
     """List objects with their boxes. Training asks for all objects or for named categories; evaluation for all.
 
     Crowd and difficult objects are left out of the answer, and ignored in scoring.
@@ -41,11 +42,11 @@ class Detection:
     """Those with `{categories}` name categories; the others ask for everything."""
     categories: Sequence[str] = ()
     """The categories to find. Default: all of the dataset's."""
-    named: float = 0.5
+    named: Share = 0.5
     """The share of training questions that name categories."""
-    absent: float = 0.2
+    absent: Share = 0.2
     """The share of those questions that name a category that is not in the image."""
-    max_named: int = 3
+    max_named: Count = 3
     """The most categories that one question names."""
     oriented: bool = False
     """Answer with the four corners of an oriented box."""
@@ -55,12 +56,6 @@ class Detection:
     metrics: ClassVar = ("map",)
     augmentation: ClassVar = "objects"
     prompt_list: ClassVar = "detection"
-
-    def __post_init__(self) -> None:
-        self.prompts = as_prompts(self.prompts)
-        check_share("named", self.named)
-        check_share("absent", self.absent)
-        check_count("max_named", self.max_named)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         naming = [prompt for prompt in self.prompts if "{categories}" in prompt]

@@ -8,17 +8,20 @@ from typing import ClassVar, Literal
 from numpy.random import Generator
 
 from lit_mm.conversation import Picture
-from lit_mm.errors import ConfigError, check_count
+from lit_mm.errors import ConfigError
 from lit_mm.fewshot.references import ReferenceTable
+from lit_mm.runtime.validation import Count, checked
 from lit_mm.samples import Sample
+from lit_mm.tasks.prompts import Prompted
 
 
 @dataclass
-class Episodes:
+@checked
+class Episodes(Prompted):
     references: ReferenceTable = field(repr=False)
     categories: Sequence[str] = ()
     """The categories to ask about. Default: all of the dataset's."""
-    n_references: int | Literal["k"] = 1
+    n_references: Count | Literal["k"] = 1
     """The most crops per category in a prompt, one tile each. `k` stands for the few-shot phase's `k_shot`."""
     anonymous: bool = False
     """Swap category names for letters drawn per episode, so that the model has to look at the references."""
@@ -30,9 +33,8 @@ class Episodes:
     must_fit: ClassVar = True
 
     def __post_init__(self) -> None:
-        if self.n_references != "k":
-            check_count("n_references, unless it is k,", self.n_references)
-        elif self.references.k_shot is None:
+        super().__post_init__()
+        if self.n_references == "k" and self.references.k_shot is None:
             raise ConfigError("n_references=k needs a few-shot phase. Set `fewshot`, or give a number.")
         if not self.references.categories:
             raise ConfigError("references come from training data only. Add a train entry that has categories.")

@@ -10,7 +10,7 @@ from lit_mm.conversation import Conversation, Picture, assistant, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
 from lit_mm.tasks.ocr import Reading, text_region
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import default_prompts
 
 
 @dataclass
@@ -22,10 +22,6 @@ class Extract(Reading):
     needs: ClassVar = ("document",)
     metrics: ClassVar = ("field_f1",)
     prompt_list: ClassVar = "extract"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.prompts = as_prompts(self.prompts)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         page = Picture(sample.image, sample.hidden, keep=(text_region(sample, sample.words),))

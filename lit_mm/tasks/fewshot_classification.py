@@ -2,34 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+from annotated_types import Ge
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Part, Picture, assistant, user
-from lit_mm.errors import BadSample, check_count
+from lit_mm.errors import BadSample
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import checked
 from lit_mm.samples import Object, Sample
 from lit_mm.tasks.episodes import Episodes
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import default_prompts
 
 
 @dataclass
+@checked
 class FewshotClassification(Episodes):
     """Labelled crops of `n_way` categories in a drawn order, then a query crop; the answer is its label."""
 
     prompts: Sequence[str] = default_prompts()["fewshot_classification"]
-    n_way: int = 5
+    n_way: Annotated[int, Ge(2)] = 5
     """How many categories a prompt shows, if there are that many. A novel query gets novel rivals first, and a base
     query base ones."""
 
     metrics: ClassVar = ("accuracy",)
     prompt_list: ClassVar = "fewshot_classification"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.prompts = as_prompts(self.prompts)
-        check_count("n_way", self.n_way, 2)
 
     def _queries(self, sample: Sample) -> list[Object]:
         return [item for item in sample.objects if not item.ignored and item.category in self.categories]

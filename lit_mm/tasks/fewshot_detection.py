@@ -7,20 +7,22 @@ from typing import ClassVar
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, assistant, picture_of, user
-from lit_mm.errors import BadSample, check_share
+from lit_mm.errors import BadSample
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import Share, checked
 from lit_mm.samples import Sample
 from lit_mm.tasks.detection import draw_categories, listing_of
 from lit_mm.tasks.episodes import Episodes
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import default_prompts
 
 
 @dataclass
+@checked
 class FewshotDetection(Episodes):
     """Reference crops of a category, then the query image; the answer is its boxes, or that there are none."""
 
     prompts: Sequence[str] = default_prompts()["fewshot_detection"]
-    absent: float = 0.2
+    absent: Share = 0.2
     """The share of questions about a category that is not in the image."""
     oriented: bool = False
     """Answer with the four corners of an oriented box."""
@@ -28,11 +30,6 @@ class FewshotDetection(Episodes):
     metrics: ClassVar = ("map",)
     augmentation: ClassVar = "objects"
     prompt_list: ClassVar = "fewshot_detection"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.prompts = as_prompts(self.prompts)
-        check_share("absent", self.absent)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         # The question is drawn before the references, so that it does not depend on how many there are.

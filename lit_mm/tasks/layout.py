@@ -3,38 +3,39 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from numbers import Real
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.random import Generator
 
-from lit_mm.errors import ConfigError, check_choice, check_count
+from lit_mm.errors import ConfigError
 from lit_mm.fewshot.references import Reference, ReferenceTable
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import Count, Number, checked
 from lit_mm.samples import Object, Sample
 
 
 @dataclass
+@checked
 class Layout:
     """Images with their boxes, for a layout-to-image model. Its entries give a `LayoutBatch`, and need no processor."""
 
     references: ReferenceTable = field(repr=False)
-    size: int = 512
+    size: Count = 512
     """The side of the output image, in pixels."""
-    fit: str = "stretch"
+    fit: Literal["pad", "crop", "stretch"] = "stretch"
     """How an image becomes a square: `stretch`, `pad` or `crop`."""
-    instance_size: int = 224
+    instance_size: Count = 224
     """The side of each reference crop."""
-    max_objects: int | None = None
+    max_objects: Count | None = None
     """Keep this many objects, the largest, and pad `instances` to one tensor."""
     masks: bool = False
     """Also give a mask for each object."""
     parallels: bool = False
     """Also give the sample's further images, such as a depth map, through the same geometry."""
-    mean: float | Sequence[float] = 0.5
+    mean: Number | Sequence[Number] = 0.5
     """Subtracted from pixels that go from 0 to 1: one number, or one for each channel."""
-    std: float | Sequence[float] = 0.5
+    std: Number | Sequence[Number] = 0.5
     """What the pixels are then divided by. The defaults give images in [-1, 1]."""
 
     needs: ClassVar = ("objects",)
@@ -43,12 +44,8 @@ class Layout:
     batch_kind: ClassVar = "layout"
 
     def __post_init__(self) -> None:
-        check_choice("fit", self.fit, ("stretch", "pad", "crop"))
-        for name in ("size", "instance_size", *(["max_objects"] if self.max_objects is not None else [])):
-            check_count(name, getattr(self, name))
         for name in ("mean", "std"):
-            values = np.array(getattr(self, name), dtype=object)
-            if values.shape not in ((), (1,), (3,)) or not all(isinstance(value, Real) for value in values.flat):
+            if np.shape(getattr(self, name)) not in ((), (1,), (3,)):
                 raise ConfigError(f"{name} must be a number, or a list of three, not {getattr(self, name)!r}.")
 
     def caption(self, sample: Sample, shown: Sequence[Object], rng: Generator) -> str:

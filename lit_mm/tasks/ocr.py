@@ -3,31 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from numpy.random import Generator
 
 from lit_mm.boxes import is_hidden
 from lit_mm.conversation import Conversation, Picture, assistant, user
-from lit_mm.errors import check_choice, check_share
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import Share, checked
 from lit_mm.samples import Box, Sample, Word, hull
 from lit_mm.sources.formats.words import donut_wrapper, from_text
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 @dataclass
-class Reading:
+@checked
+class Reading(Prompted):
     """What the tasks that read a page share: it is never mirrored, and no word of the answer leaves the view."""
 
-    style: str | None = None
+    style: Literal["document", "paragraph", "identity"] | None = None
     """The augmentation preset: `document`, `paragraph` or `identity`. Naming one turns it on."""
 
     framing: ClassVar = "identity"
     may_flip: ClassVar = False
-
-    def __post_init__(self) -> None:
-        check_choice("style", self.augmentation, ("document", "paragraph", "identity"))
 
     @property
     def augment(self) -> bool:
@@ -48,11 +46,12 @@ def text_region(sample: Sample, words: Sequence[Word]) -> Box:
 
 
 @dataclass
+@checked
 class Ocr(Reading):
     """Read all the text in the image."""
 
     prompts: Sequence[str] = default_prompts()["ocr"]
-    min_confidence: float = 0.9
+    min_confidence: Share = 0.9
     """Words under this confidence are painted black and left out of the answer, as is any word that the paint
     covers."""
     keep_lines: bool = False
@@ -61,11 +60,6 @@ class Ocr(Reading):
     needs: ClassVar = ("words", "captions")
     metrics: ClassVar = ("cer", "wer")
     prompt_list: ClassVar = "ocr"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.prompts = as_prompts(self.prompts)
-        check_share("min_confidence", self.min_confidence)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         words = sample.words or from_text(_unwrapped("\n".join(sample.captions)))

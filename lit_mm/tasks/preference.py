@@ -2,26 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation
 from lit_mm.errors import BadSample, EmptyAnswer
 from lit_mm.runtime.seeding import pick
+from lit_mm.runtime.validation import checked
 from lit_mm.samples import Message, Sample, after_last_question
 from lit_mm.tasks.chat import Chat
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 @dataclass
-class Preference(Chat):
+@checked
+class Preference(Prompted, Chat):
     """Learn to prefer a chosen answer to a rejected one. Its entries give a `PairBatch`, and train by DPO.
 
     The prompt is a chat up to its last user turn. A pair of captions gets its image and a drawn prompt.
     """
 
-    supervise: str = field(default="all", init=False)
+    supervise: Literal["all", "last"] = field(default="all", init=False)
     prompts: Sequence[str] = default_prompts()["caption"]
     """For records without a prompt of their own."""
 
@@ -29,10 +31,6 @@ class Preference(Chat):
     takes_prompt: ClassVar = True
     prompt_list: ClassVar = "caption"
     batch_kind: ClassVar = "preference"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.prompts = as_prompts(self.prompts)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         if not sample.rejected:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 import yaml
 
@@ -26,6 +27,17 @@ def as_prompts(value: object, slot: str | None = None) -> tuple[str, ...]:
             raise ConfigError(f"the prompt {prompt!r} must hold {{{slot}}}.")
     # Megatron's prompts place the image themselves; here the task does.
     return tuple(re.sub(r"\n?<image>\n?", "", prompt) for prompt in prompts)
+
+
+class Prompted:
+    """The base of a task with the option `prompts`, which it checks."""
+
+    prompts: Sequence[str]
+    slot: ClassVar[str | None] = None
+    """What every prompt must have a place for, as `{slot}`."""
+
+    def __post_init__(self) -> None:
+        self.prompts = as_prompts(self.prompts, self.slot)
 
 
 @lru_cache(maxsize=1)

@@ -11,7 +11,7 @@ from lit_mm.conversation import Boxes, Conversation, assistant, picture_of, user
 from lit_mm.errors import BadSample
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Object, Sample
-from lit_mm.tasks.prompts import as_prompts, default_prompts
+from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 def referents(sample: Sample) -> list[tuple[Object, tuple[str, ...]]]:
@@ -31,18 +31,13 @@ def _draw(sample: Sample, rng: Generator) -> tuple[Object, tuple[str, ...]]:
 
 
 @dataclass
-class _Referring:
+class _Referring(Prompted):
     prompts: Sequence[str]
     oriented: bool = False
     """Write a box as the four corners of an oriented box."""
 
     needs: ClassVar = ("objects",)
     augmentation: ClassVar = "objects"
-    slot: ClassVar[str]
-    """What every prompt must have a place for."""
-
-    def __post_init__(self) -> None:
-        self.prompts = as_prompts(self.prompts, self.slot)
 
     def usable(self, sample: Sample) -> bool:
         return bool(referents(sample))

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
-from lit_mm.errors import ConfigError, check_choice, check_count
-from lit_mm.vision.geometry import FITS
+from annotated_types import Ge, Le
+
+from lit_mm.errors import ConfigError
+from lit_mm.runtime.validation import Count, Whole, checked
 
 
 @dataclass
+@checked
 class TensorEpisodes:
     """N-way, k-shot episodes as tensors. Its entries give an `EpisodeBatch`, and need no processor.
 
@@ -17,13 +20,13 @@ class TensorEpisodes:
 
     categories: Sequence[str] = ()
     """The categories that an episode may take as its classes, or ways. Default: all."""
-    n_way: int | None = None
+    n_way: Annotated[int, Ge(2)] | None = None
     """Classes in an episode. Default: 5."""
-    k_shot: int | None = None
+    k_shot: Count | None = None
     """Support images of each class. Default: 1."""
-    n_query: int | None = None
+    n_query: Count | None = None
     """Query images of each class. Default: 5."""
-    episodes: int | None = None
+    episodes: Count | None = None
     """How many episodes an epoch or an evaluation has. Default: 600."""
     within: str | Mapping[str, Sequence[str]] | None = None
     """Take all ways of an episode from one group. `folder` groups `Greek/alpha` under `Greek`; `supercategory` is
@@ -37,17 +40,17 @@ class TensorEpisodes:
     crop: bool = True
     """Cut out each box, with a tenth of its side around it. False takes whole images, of those that have one
     category."""
-    min_side: int = 8
+    min_side: Whole = 8
     """A box with a shorter side, in pixels, is not used. Nor are crowds and difficult objects."""
-    size: int = 84
+    size: Count = 84
     """The side of the output images, in pixels."""
-    fit: str = "stretch"
+    fit: Literal["pad", "crop", "stretch"] = "stretch"
     """How an image becomes a square: `stretch`, `pad` or `crop`."""
-    fill: int = 0
+    fill: Annotated[int, Ge(0), Le(255)] = 0
     """The grey level of padding, from 0 to 255."""
     grey: bool = False
     """One channel in place of three."""
-    cache_mb: int = 512
+    cache_mb: Whole = 512
     """Memory for the entry's decoded and resized images on each rank, in MiB. Images beyond it are decoded at each
     use. Forked workers share it; spawned ones each have their own."""
 
@@ -58,15 +61,6 @@ class TensorEpisodes:
     batch_kind: ClassVar = "episode"
 
     def __post_init__(self) -> None:
-        check_choice("fit", self.fit, FITS)
-        for name, least in {"n_way": 2, "k_shot": 1, "n_query": 1, "episodes": 1}.items():
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
-        check_count("size", self.size)
-        for name in ("min_side", "fill", "cache_mb"):
-            check_count(name, getattr(self, name), 0)
-        if self.fill > 255:
-            raise ConfigError(f"fill is a grey level from 0 to 255, not {self.fill}.")
         groups = self.within.values() if isinstance(self.within, Mapping) else [self.within]
         lists = all(isinstance(names, list | tuple) for names in groups)
         if not (isinstance(self.within, str | None) or (isinstance(self.within, Mapping) and self.within and lists)):

@@ -10,14 +10,25 @@ import numpy as np
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Part, Picture, assistant, picture_of, user
-from lit_mm.errors import BadSample, check_flag, check_text
+from lit_mm.errors import BadSample
+from lit_mm.runtime.validation import Flag, Text, checked
 from lit_mm.samples import Sample
-from lit_mm.tasks.choices import are_listed_in, are_only_letters, is_sequence, may_shuffle
 
 _MARKER = "<image>"
+_REFERS = re.compile(
+    r"(?i:\b(above|below|previous|preceding|foregoing|aforementioned|former|latter)\b"
+    r"|\b(all|none|both|neither|either|any) (of (these|those|them|the (options|choices|answers|others))|are|is)\b"
+    r"|^(both|neither|all|none)\W*$|\b(options?|choices?|answers?) \(?([a-h]|\d)\b"
+    r"|\b(first|second|third|last|other) (two |three )?(option|choice|answer)s?\b"
+    r"|\b[a-h]\)?(,| and| or| nor| ?[&+/]) ?\(?[b-h]\b)"
+    r"|\([A-H]\)|\b[A-H]\)?(,| and| or| nor) \(?[A-H]\b|\b([Oo]nly|[Bb]oth|[Nn]ot|as) [A-H]\b|\b[A-H] only\b|以上|上述"
+)
+_NAMES_AN_OPTION = re.compile(r"\b(?i:options?|choices?) \(?[A-H]\b|\([A-H]\)")
+_ASKS_FOR_ORDER = re.compile(r"\b((re)?(order|arrange)|sequence|sort|rank|chronolog)|排序|顺序", re.IGNORECASE)
 
 
 @dataclass
+@checked
 class Vqa:
     """Answer a question. Each visit draws one answer, in proportion to its weight; evaluation gets them all.
 
@@ -25,18 +36,14 @@ class Vqa:
     answer that puts options in an order keeps it: "C, A, B".
     """
 
-    instruction: str = ""
+    instruction: Text = ""
     """Follows the question on a line of its own, such as a request for a short answer."""
-    shuffle_options: bool = False
+    shuffle_options: Flag = False
     """Give the options a new order at each visit in training, unless they refer to each other or to their place."""
     stage: str = "train"
 
     needs: ClassVar = ("answers",)
     metrics: ClassVar = ("accuracy",)
-
-    def __post_init__(self) -> None:
-        check_text("instruction", self.instruction)
-        check_flag("shuffle_options", self.shuffle_options)
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         question = sample.question or ""
@@ -97,3 +104,31 @@ def _joined(lines: Sequence[Sequence[Part]]) -> list[Part]:
             else:
                 parts.append(part)
     return parts
+
+
+def is_sequence(question: str, options: Sequence[str], correct: Sequence[int]) -> bool:
+    """Whether the order of the right options may be part of the answer."""
+    return list(correct) != sorted(correct) or len(correct) == len(options) or bool(_ASKS_FOR_ORDER.search(question))
+
+
+def are_only_letters(options: Sequence[str]) -> bool:
+    """Whether each option is its own letter, as where the picture shows the choices."""
+    return list(options) == list(ascii_uppercase[: len(options)])
+
+
+def are_listed_in(question: str, options: Sequence[str]) -> bool:
+    return all(
+        option in question and re.search(rf"\b{letter}[.):]\s*{re.escape(option)}", question)
+        for letter, option in zip(ascii_uppercase, options, strict=False)
+    )
+
+
+def may_shuffle(question: str, options: Sequence[str]) -> bool:
+    """False where an option or the question speaks of options by their letter or their place."""
+    letters = all(re.fullmatch(r"\(?[A-Za-z]\)?", option) for option in options)
+    # A second mention of an image is by its place among the images, which shuffling would change.
+    counts_images = any("<image>" in option for option in options) and any(
+        re.search(r"\bimage \d", text, re.IGNORECASE) for text in (question, *options)
+    )
+    refers = any(map(_REFERS.search, options)) or _NAMES_AN_OPTION.search(question)
+    return not (letters or counts_images or refers or are_listed_in(question, options))

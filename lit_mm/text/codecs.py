@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from lit_mm.errors import check_choice, check_count
+from annotated_types import Ge
+
+from lit_mm.runtime.validation import Count, checked
 from lit_mm.samples import Polygon, Size
 from lit_mm.text.masking import Text
 
@@ -62,14 +64,12 @@ def _whole(values: list[float], closed: bool, numbers: int) -> list[float]:
 
 
 @dataclass(frozen=True)
+@checked
 class Plain(Codec):
     """Shikra's and LLaVA's form: `cat [0.120,0.300,0.560,0.910;0.100,...]`, a line per category."""
 
-    decimals: int = 3
+    decimals: Count = 3
     """The digits of each number after the decimal point."""
-
-    def __post_init__(self) -> None:
-        check_count("decimals", self.decimals)
 
     def spelt(self, fraction: float) -> str:
         return f"{fraction:.{self.decimals}f}"
@@ -121,27 +121,23 @@ _WRAPPINGS = {
     ),
     "internvl": ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"),
 }
+_TELLING_TOKENS = {"<|box_start|>": "qwen2", "<IMG_CONTEXT>": "internvl"}
+"""The style of a tokenizer that has the token."""
 
 
 @dataclass(frozen=True)
+@checked
 class Thousandths(Codec):
     """Whole numbers from 0 to 1000, wrapped as `qwen` (Qwen-VL), `qwen2` (Qwen2-VL) or `internvl` does."""
 
-    style: str | None = None
+    style: Literal["qwen", "qwen2", "internvl"] | None = None
     """`qwen`, `qwen2` or `internvl`. Default: the one whose tokens the tokenizer has, else `qwen`."""
     known_tokens: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        own = (
-            "qwen2"
-            if "<|box_start|>" in self.known_tokens
-            else "internvl"
-            if "<IMG_CONTEXT>" in self.known_tokens
-            else "qwen"
-        )
-        object.__setattr__(self, "style", self.style or own)
+        own = (style for token, style in _TELLING_TOKENS.items() if token in self.known_tokens)
+        object.__setattr__(self, "style", self.style or next(own, "qwen"))
         object.__setattr__(self, "known_tokens", ())
-        check_choice("thousandths style", self.style, _WRAPPINGS)
 
     def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
         marks = _WRAPPINGS[str(self.style)]
@@ -221,20 +217,19 @@ class JsonThousandths(Pixels):
 
 
 @dataclass(frozen=True)
+@checked
 class Bins(Codec):
     """One token per number: `paligemma` (`<loc0123>`, y first, label last) or `florence` (`<loc_123>`, label first)."""
 
-    style: str | None = None
+    style: Literal["paligemma", "florence"] | None = None
     """`paligemma` or `florence`. Default: the one whose tokens the tokenizer has, else `paligemma`."""
-    bins: int | None = None
+    bins: Annotated[int, Ge(2)] | None = None
     """How many values a number can take. Default: the style's own, 1024 or 1000."""
     known_tokens: Collection[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "style", self.style or ("florence" if "<loc_0>" in self.known_tokens else "paligemma"))
         object.__setattr__(self, "known_tokens", ())
-        check_choice("bins style", self.style, ("paligemma", "florence"))
-        check_count("bins", self._count, 2)
 
     @property
     def _count(self) -> int:

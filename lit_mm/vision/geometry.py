@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 from lit_mm.boxes import MIN_VISIBLE
+from lit_mm.errors import BadSample
 from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
 
 Matrix = NDArray[np.floating]
-FITS = ("pad", "crop", "stretch")
-"""The ways in which an image can meet a canvas of another shape."""
+CONTEXT = 0.1
+"""The margin on each side of an object's crop, as a share of the box's side."""
 
 
 def scaling(x: float, y: float, shift_x: float = 0.0, shift_y: float = 0.0) -> Matrix:
@@ -144,6 +146,31 @@ class View:
 
     def shows_all_of(self, box: Box) -> bool:
         return bool(self._seen([corners(box)], 0.999))
+
+
+def object_view(size: Size, item: Object, canvas: Size, jitter: Generator | None = None, fit: str = "pad") -> View:
+    """The view that shows one object, upright and with a little context.
+
+    An oriented box is turned so that its first edge is the top. `jitter` varies the margins and the angle.
+    """
+    outline = item.quad or corners(item.box or (0, 0, *size))
+    angle = math.atan2(outline[3] - outline[1], outline[2] - outline[0])
+    margins = [CONTEXT] * 4
+    if jitter is not None:
+        angle += math.radians(jitter.uniform(-10, 10))
+        margins = jitter.uniform(0, 3 * CONTEXT, 4).tolist()
+    cos, sin = math.cos(angle), math.sin(angle)
+    turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    x0, y0, x1, y1 = hull(transform(turn, outline))
+    width, height = x1 - x0, y1 - y0
+    left, top = math.floor(x0 - margins[0] * width), math.floor(y0 - margins[1] * height)
+    right, bottom = math.ceil(x1 + margins[2] * width), math.ceil(y1 + margins[3] * height)
+    if item.quad is None and jitter is None:
+        left, top, right, bottom = max(left, 0), max(top, 0), min(right, size[0]), min(bottom, size[1])
+    view = View.of(size, canvas).then(scaling(1, 1, -left, -top) @ turn, (max(1, right - left), max(1, bottom - top)))
+    if not view.window:
+        raise BadSample(f"the box of a {item.category} lies outside its image.")
+    return view.fitted(canvas, fit)
 
 
 @dataclass(frozen=True, slots=True)

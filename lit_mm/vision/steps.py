@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import numpy as np
+from annotated_types import Ge, Le
 from numpy.random import Generator
 
-from lit_mm.errors import ConfigError, check_choice, check_positive, check_share
+from lit_mm.errors import ConfigError
+from lit_mm.runtime.validation import NonNegative, Number, Positive, Share, check, checked
 from lit_mm.samples import Size, corners, hull
 from lit_mm.vision.geometry import Matrix, View, homography, scaling, transform
 
 Step = Callable[[View, Generator], View]
-Range = float | Sequence[float]
+Range = Positive | Sequence[Positive]
 """A number, or the ends of a range to draw from."""
 
 
@@ -20,8 +23,6 @@ def _ends(name: str, value: Range) -> tuple[float, float]:
     ends = list(value) if isinstance(value, Sequence) else [value, value]
     if len(ends) != 2:
         raise ConfigError(f"{name} must be one number or two, not {value!r}.")
-    for end in ends:
-        check_positive(name, end)
     return ends[0], ends[1]
 
 
@@ -41,6 +42,7 @@ def _grown(view: View, matrix: Matrix) -> View:
 
 
 @dataclass(frozen=True)
+@checked
 class Resize:
     """Scale the image. Give one of `size`, `factor`, `long_edge` and `fill`."""
 
@@ -52,7 +54,7 @@ class Resize:
     """The length of the longer side, in pixels."""
     fill: Range | None = None
     """The share of the model's canvas that the image spans, keeping its shape."""
-    cap: int | str | None = None
+    cap: Positive | Literal["canvas"] | None = None
     """The longest edge allowed, or `canvas` to fit the model's input."""
 
     def __post_init__(self) -> None:
@@ -60,8 +62,6 @@ class Resize:
         if len(given) != 1:
             raise ConfigError("resize takes exactly one of size, factor, long_edge and fill.")
         _ends(*given.popitem())
-        if self.cap not in (None, "canvas"):
-            check_positive("cap", self.cap)
 
     def __call__(self, view: View, rng: Generator) -> View:
         if self.size is not None:
@@ -74,6 +74,7 @@ class Resize:
 
 
 @dataclass(frozen=True)
+@checked
 class Crop:
     """Keep a window at a random place."""
 
@@ -85,7 +86,7 @@ class Crop:
     """Put the window in the middle."""
 
     def __post_init__(self) -> None:
-        check_share("scale", max(_ends("scale", self.scale)))
+        check("scale", max(_ends("scale", self.scale)), Share)
         if self.size is not None:
             _size(self.size)
 
@@ -96,16 +97,14 @@ class Crop:
 
 
 @dataclass(frozen=True)
+@checked
 class Flip:
     """Mirror the image. It does nothing where the text speaks of sides, or is to be read from the image."""
 
-    p: float = 0.5
+    p: Share = 0.5
     """The chance that the step is taken."""
     vertical: bool = False
     """Swap top and bottom, and not left and right."""
-
-    def __post_init__(self) -> None:
-        check_share("p", self.p)
 
     def __call__(self, view: View, rng: Generator) -> View:
         if rng.random() >= self.p or not view.may_flip:
@@ -115,20 +114,19 @@ class Flip:
 
 
 @dataclass(frozen=True)
+@checked
 class Rotate:
     """Turn the image about its centre."""
 
-    degrees: Range = 10.0
+    degrees: Number | Sequence[Number] = 10.0
     """Counter-clockwise, drawn from ± this, or from a range."""
-    p: float = 1.0
+    p: Share = 1.0
     """The chance that the step is taken."""
     expand: bool = True
     """Grow the output so that no corner is lost."""
 
     def __post_init__(self) -> None:
-        check_share("p", self.p)
-        if np.shape(self.degrees) not in ((), (2,)) or not np.isfinite(self.degrees).all():
-            raise ConfigError(f"degrees must be one number or two, not {self.degrees!r}.")
+        _ends("degrees", self.degrees)
 
     def __call__(self, view: View, rng: Generator) -> View:
         if rng.random() >= self.p:
@@ -141,23 +139,20 @@ class Rotate:
 
 
 @dataclass(frozen=True)
+@checked
 class Affine:
     """Small changes about the centre, each drawn from ± its value. The output keeps its size."""
 
-    degrees: float = 15.0
+    degrees: NonNegative = 15.0
     """The rotation."""
-    scale: float = 0.15
+    scale: Share = 0.15
     """The change in size, as a share of each side. It is drawn for each."""
-    shear: float = 0.15
+    shear: Share = 0.15
     """The sideways move per pixel of height."""
-    shift: float = 0.07
+    shift: Share = 0.07
     """The move, as a share of each side."""
 
     def __post_init__(self) -> None:
-        if self.degrees != 0:
-            check_positive("degrees", self.degrees)
-        for name in ("scale", "shear", "shift"):
-            check_share(name, getattr(self, name))
         if self.scale == 1:
             raise ConfigError("scale must be below 1, as a side may shrink by that share.")
 
@@ -173,19 +168,15 @@ class Affine:
 
 
 @dataclass(frozen=True)
+@checked
 class Perspective:
     """Tilt the image, as if it were seen from the side."""
 
-    distortion: float = 0.1
-    """Each corner moves inwards by up to this share of half the side, as in torchvision."""
-    p: float = 1.0
+    distortion: Annotated[float, Ge(0), Le(0.5)] = 0.1
+    """Each corner moves inwards by up to this share of half the side, as in torchvision. Beyond 0.5 the image could
+    fold over."""
+    p: Share = 1.0
     """The chance that the step is taken."""
-
-    def __post_init__(self) -> None:
-        check_share("p", self.p)
-        check_share("distortion", self.distortion)
-        if self.distortion > 0.5:
-            raise ConfigError("distortion must be at most 0.5: beyond that the image can fold over.")
 
     def __call__(self, view: View, rng: Generator) -> View:
         if rng.random() >= self.p:
@@ -197,22 +188,20 @@ class Perspective:
 
 
 @dataclass(frozen=True)
+@checked
 class Pad:
     """Add a border. What is larger than the target is shrunk to fit, so padding never cuts."""
 
-    to: str | Range = "square"
+    to: Literal["square", "canvas", "same"] | Range = "square"
     """The target: `square`, the model's `canvas`, the `same` shape, or a size."""
-    place: str = "centre"
+    place: Literal["top_left", "centre", "center", "random"] = "centre"
     """Where the image lies: `top_left`, `centre` or `random`."""
     grow: Range = 1.0
     """Multiplies each side of the target."""
 
     def __post_init__(self) -> None:
-        check_choice("place", self.place, ("top_left", "centre", "center", "random"))
         _ends("grow", self.grow)
-        if isinstance(self.to, str):
-            check_choice("padding target", self.to, ("square", "canvas", "same"))
-        else:
+        if not isinstance(self.to, str):
             _size(self.to)
 
     def __call__(self, view: View, rng: Generator) -> View:

@@ -5,7 +5,7 @@ from lit_mm import Pipeline
 from lit_mm.fewshot import reading
 from lit_mm.sources.index.table import Index
 from lit_mm.vision import rendering
-from lit_mm.vision.crops import object_view
+from lit_mm.vision.geometry import object_view
 from tests.support import coco
 
 TASK = {"name": "layout", "size": 16, "instance_size": 8}

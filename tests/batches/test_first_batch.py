@@ -6,7 +6,7 @@ import random
 import pytest
 from rich.cells import cell_len
 
-from lit_mm.batches.first_batch import describe_batch, describe_pairs
+from lit_mm.batches.readable import describe_batch, describe_pairs
 from tests.support import batches, chat, module, picture, supervised, write_json
 from tests.training.pairs import pair_file, pair_records
 

@@ -83,7 +83,7 @@ def test_a_run_length_mask_is_moved_without_blending():
 
     from lit_mm.samples import Object
     from lit_mm.vision.geometry import View, scaling
-    from lit_mm.vision.masks import mask_of
+    from lit_mm.vision.rendering import mask_of
 
     pixels = np.asfortranarray(np.random.default_rng(0).integers(0, 2, (6, 8), dtype=np.uint8))
     rle = {"size": [6, 8], "counts": mask.encode(pixels)["counts"].decode()}

@@ -12,8 +12,7 @@ from torch import Tensor
 from lit_mm.batches.cards import Card, Figure
 from lit_mm.batches.episodes.batch import Episode, EpisodeBatch
 from lit_mm.batches.episodes.drawn import DrawnEpisodes
-from lit_mm.batches.episodes.examples import Choice, Way
-from lit_mm.batches.episodes.fixed import FixedEpisodes
+from lit_mm.batches.episodes.examples import Choice, FixedEpisodes, Way
 from lit_mm.batches.producer import Bundles, EntrySetup, Producer, Visit
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
@@ -23,9 +22,8 @@ from lit_mm.sources.headers import measure
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 from lit_mm.vision import rendering
 from lit_mm.vision.crop_cache import cached_crop
-from lit_mm.vision.crops import object_view
 from lit_mm.vision.decoding import Decoded, Pixels
-from lit_mm.vision.geometry import View
+from lit_mm.vision.geometry import View, object_view
 from lit_mm.vision.image_cache import ImageCache
 
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}

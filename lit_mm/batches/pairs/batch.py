@@ -1,12 +1,8 @@
 """A batch of preference pairs."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
-from typing_extensions import Self
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
@@ -15,9 +11,6 @@ from lit_mm.results import Target
 
 class RejectedBatch(Batch):
     """The rejected answers. It has no tiles of its own: those of `chosen` are made, sent and moved once for both."""
-
-    def __init__(self, chosen: Batch, **fields: Any) -> None:
-        super().__init__(chosen=chosen, **fields)
 
     chosen: Batch
 
@@ -31,16 +24,6 @@ class RejectedBatch(Batch):
 
     def images_unmade(self) -> Tensor | None:
         return self.chosen.images_unmade()
-
-    def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
-        moved = super().to(device, non_blocking)
-        moved.chosen = self.chosen.to(device, non_blocking)
-        return moved
-
-    def pin_memory(self) -> Self:
-        pinned = super().pin_memory()
-        pinned.chosen = self.chosen.pin_memory()
-        return pinned
 
 
 class PairBatch(AnyBatch):
@@ -76,16 +59,6 @@ class PairBatch(AnyBatch):
     @property
     def packed(self) -> bool:
         return self.chosen.packed
-
-    def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
-        moved = copy.copy(self)
-        moved.rejected = self.rejected.to(device, non_blocking)
-        return moved
-
-    def pin_memory(self) -> Self:
-        pinned = copy.copy(self)
-        pinned.rejected = self.rejected.pin_memory()
-        return pinned
 
     def __iter__(self) -> Iterator[Tensor]:
         """Lightning's `self.log` iterates a batch to learn its size."""

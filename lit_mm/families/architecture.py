@@ -4,6 +4,8 @@ from typing import Any
 
 _CROSS_ATTENTION = ("cross_attention_layers", "cross_layer_interval", "add_cross_attention")
 _PLAIN_LAYERS = {"attention", "full_attention", "sliding_attention"}
+_RECURRENT = ("rwkv", "xlstm")
+"""The recurrent models whose configs list no kinds of layer."""
 
 
 def why_not_served(config: Any) -> str | None:
@@ -18,13 +20,11 @@ def why_not_served(config: Any) -> str | None:
 
 def why_state_leaks(config: Any) -> str | None:
     """Which layers would carry something from one sample of a row into the next, whatever the inputs."""
-    from transformers import MODEL_MAPPING
-
     text = config.get_text_config()
     layers = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
     if others := sorted(set(layers) - _PLAIN_LAYERS):
         return f"its {' and '.join(others)} layers do not start afresh at each sample of a row."
-    if type(text) in MODEL_MAPPING and getattr(MODEL_MAPPING[type(text)], "_is_stateful", False):
+    if text.model_type in _RECURRENT:
         return "its recurrent layers do not start afresh at each sample of a row."
     return None
 

@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import transformers
 
 from lit_mm import ModelSpec
 from lit_mm.errors import ConfigError
 from lit_mm.families import registry
+from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.family import WeightParts
 from lit_mm.families.generic import Generic
 from lit_mm.models.recipes import Tiny
@@ -59,3 +61,8 @@ def test_the_family_says_which_weights_are_frozen_as_vision():
     model = Tuning(freeze=["vision"]).apply(Tiny().build(), WeightParts(vision="lm_head"))
     assert not model.lm_head.weight.requires_grad
     assert model.model.vision_tower.get_input_embeddings().weight.requires_grad
+
+
+@pytest.mark.parametrize("config", ["RwkvConfig", "xLSTMConfig", "MambaConfig", "RecurrentGemmaConfig"])
+def test_a_recurrent_model_is_known_to_carry_state_between_samples(config):
+    assert "do not start afresh" in why_state_leaks(getattr(transformers, config)())

@@ -2,7 +2,6 @@
 
 from lit_mm.cli.help import parser_for
 from lit_mm.errors import ConfigError
-from lit_mm.runtime.cache import cache_root
 from lit_mm.tools.cache_contents import prune_cache, show_cache
 
 
@@ -19,8 +18,8 @@ def main() -> None:
     if arguments.older_than is not None and not arguments.older_than >= 0:
         raise ConfigError(f"--older-than must be a number of days, 0 or more, not {arguments.older_than:g}.")
     if arguments.action == "prune":
-        prune_cache(cache_root(), arguments.older_than, arguments.all, arguments.dry_run)
+        prune_cache(arguments.older_than, arguments.all, arguments.dry_run)
     elif arguments.all or arguments.dry_run or arguments.older_than is not None:
         raise ConfigError("--older-than, --all and --dry-run are options of `lit-mm cache prune`.")
     else:
-        show_cache(cache_root())
+        show_cache()

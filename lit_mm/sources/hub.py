@@ -20,8 +20,7 @@ from urllib.parse import unquote
 import yaml
 
 from lit_mm.errors import ConfigError, DataError, LitMMError, StorageError, nearest, warn
-from lit_mm.runtime.cache import cache_folder, lock_for, write_text
-from lit_mm.runtime.cache.holds import hold
+from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, write_text
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
@@ -115,10 +114,13 @@ def _copy_for(request: _Request) -> _Copy:
     if known and known.commit == commit:
         return known
     with lock_for(record):
+        Label(f"which commit of {request} was fetched").write(record)
         copy = _stored(record)
         if copy is None or copy.commit != commit:
             copy = _fetch(request, commit, record.with_name(f"{record.stem}-{commit[:12]}"))
             write_text(record, json.dumps(asdict(copy)))
+            what, stamps = f"links to {request.name} at {commit[:12]}", {str(record): storage.stamp(str(record))}
+            Label(what, stamps=stamps, if_changed="a newer commit has been fetched").write(Path(copy.folder))
     return copy
 
 

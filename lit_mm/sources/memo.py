@@ -1,27 +1,21 @@
-"""Remember how a source was opened, for as long as the disk gives the same answers to the same questions.
+"""Remember how a source was opened, for as long as the disk looks the same.
 
-Finding a source's format and files depends only on the settings, the code, and what `storage` was asked. A memo holds
-those questions and a hash of the answers. Asking them again costs a listing per folder and at most a `stat` per file.
+A source's format and files depend only on the settings, the code, and what `storage` looked up. A memo lists those
+look-ups, with a hash of their results. Repeating them costs a listing per folder and at most a `stat` per file.
 """
 
 import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
-from functools import cache
 from hashlib import blake2b
-from pathlib import Path
+from typing import NamedTuple
 
-from lit_mm.runtime.cache import Store, cache_key
-from lit_mm.sources.storage.local import SEPARATOR, answers_within, names_in
-from lit_mm.sources.storage.witness import Witness
+from lit_mm.runtime.cache import Store
+from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, names_in
 
 
-@dataclass(frozen=True)
-class Outcome:
-    path: str
-    """The dataset's."""
+class Outcome(NamedTuple):
     format: str
     index: str
     """Its file's name in the cache."""
@@ -29,69 +23,46 @@ class Outcome:
     """Those that came before the index was built. The index keeps its own."""
 
 
-class Memo:
-    """What was found for one source with its settings. A change of the data replaces it."""
-
-    def __init__(self, settings: object) -> None:
-        self._store, self._key = Store("setups"), cache_key(settings, _code())
-
-    def recall(self) -> Outcome | None:
-        """None if there is no memo, or if anything that it depends on has changed."""
-        if (content := self._store.read(self._key)) is None:
-            return None
-        stored = json.loads(content)
-        answers = (answers_within(folder, question, names) for folder, question, names in stored["questions"])
-        return Outcome(**stored["outcome"]) if _seal(answers) == stored["seal"] else None
-
-    def keep(self, outcome: Outcome, witness: Witness) -> None:
-        answers = _by_folder(_without_implied(witness.answers))
-        stored = {
-            "outcome": asdict(outcome),
-            "seal": _seal(known.values() for known in answers.values()),
-            "questions": [(folder, question, list(known)) for (folder, question), known in answers.items()],
-        }
-        self._store.keep(self._key, json.dumps(stored).encode())
+def recall(key: str) -> Outcome | None:
+    """The outcome under this key. None if there is none, or if a look-up that led to it now gives another result."""
+    if (content := Store("setups").read(key)) is None:
+        return None
+    outcome, lookups, digest = json.loads(content)
+    results = (look_up_each(lookup, folder, names) for lookup, folder, names in lookups)
+    return Outcome(*outcome) if _digest(results) == digest else None
 
 
-def _seal(answers: Iterable[Iterable[str]]) -> str:
+def remember(key: str, outcome: Outcome, recorded: Recording) -> None:
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for lookup, results in _without_implied(recorded.results).items():
+        for path, result in results.items():
+            folder, slash, name = path.rpartition("/")
+            groups[lookup, folder + slash][name] = result
+    lookups = [(lookup, folder, list(by_name)) for (lookup, folder), by_name in groups.items()]
+    digest = _digest(by_name.values() for by_name in groups.values())
+    Store("setups").keep(key, json.dumps([outcome, lookups, digest]).encode())
+
+
+def _digest(results: Iterable[Iterable[str]]) -> str:
     digest = blake2b(digest_size=16)
-    for group in answers:
-        # Two separators, as an answer may hold single ones.
+    for group in results:
+        # Two separators, as a result may hold single ones.
         digest.update((2 * SEPARATOR).join([*group, "."]).encode("utf-8", "backslashreplace"))
     return digest.hexdigest()
 
 
-def _by_folder(answers: Mapping[str, dict[str, str]]) -> dict[tuple[str, str], dict[str, str]]:
-    """For each folder and question, the answers by name."""
-    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for question, known in answers.items():
-        for path, answer in known.items():
-            folder, slash, name = path.rpartition("/")
-            groups[folder + slash, question][name] = answer
-    return groups
-
-
-def _without_implied(answers: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-    """A file's stamp tells that it exists, and a folder's entries tell what it lacks."""
-    listed = {folder: set(names_in(entries)) for folder, entries in answers["entries"].items() if entries}
+def _without_implied(results: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """Leave out what follows from the rest: a stamp shows that its file exists, and a listing what its folder lacks."""
+    listed = {folder: set(names_in(entries)) for folder, entries in results["entries"].items() if entries}
 
     def is_lacking(path: str) -> bool:
         folder, name = posixpath.split(path)
         return folder in listed and listed[folder].isdisjoint((name, f"{name}/"))
 
-    stamps = answers["stamp"]
-    kinds = {path: kind for path, kind in answers["kind"].items() if not (kind == "file" and stamps.get(path))}
+    stamps = results["stamp"]
+    kinds = {path: kind for path, kind in results["kind"].items() if not (kind == "file" and stamps.get(path))}
     return {
-        **answers,
+        **results,
         "kind": {path: kind for path, kind in kinds.items() if kind or not is_lacking(path)},
         "stamp": {path: stamp for path, stamp in stamps.items() if stamp or not is_lacking(path)},
     }
-
-
-@cache
-def _code() -> str:
-    """A hash of the readers and of the modules at the package's top, which hold their records."""
-    sources, digest = Path(__file__).parent, blake2b(digest_size=16)
-    for file in sorted([*sources.rglob("*.py"), *sources.parent.glob("*.py")]):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()

@@ -1,12 +1,12 @@
 """Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.runtime import components
-from lit_mm.runtime.cache import cache_folder
+from lit_mm.runtime.cache import cache_folder, cache_key, hold
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE, quotes_the_record
 from lit_mm.sources.diagnostics.unused_files import possible_labels, summarised
@@ -14,13 +14,13 @@ from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.llava import is_surely_chat, shows_media
 from lit_mm.sources.formats.preferences import Preferences
-from lit_mm.sources.index.build import open_index
+from lit_mm.sources.index.build import current_index, open_index, readers_hash
 from lit_mm.sources.index.table import Index, Summary
-from lit_mm.sources.memo import Memo, Outcome
+from lit_mm.sources.memo import Outcome, recall, remember
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.storage.witness import Witness
+from lit_mm.sources.storage.local import LOOKUPS, recording
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
@@ -111,23 +111,22 @@ def open_source(
     named = components.build(format, FORMATS, "format") if format else None
     names_pairs = isinstance(named, Preferences) or "rejected" in source.columns
     source.wants_pairs = "rejected" in needs or (names_pairs and not needs)
-    memo = _memo_for(source, named, needs, bare_images)
-    outcome = memo.recall() if memo else None
-    if outcome is None or not (index := Index(cache_folder("index") / outcome.index)).is_current():
+    hold(Path(source.path))  # A resumed run of the demo names its files in the cache.
+    memo = _memo_key(source, named, needs, bare_images)
+    outcome = recall(memo) if memo else None
+    if outcome is None or (index := current_index(cache_folder("index") / outcome.index)) is None:
         outcome, index = _open_anew(source, format, named, needs, bare_images, memo)
     _warn_of_files([*outcome.warnings, *index.summary.warnings])
     return components.name_of(format or outcome.format), named or FORMATS[outcome.format](), index
 
 
-def _memo_for(source: Source, named: Reader | None, needs: Collection[str], bare_images: bool) -> Memo | None:
-    """None for remote data, and for a reader of the user's, which may look at files without `storage`."""
+def _memo_key(source: Source, named: Reader | None, needs: Collection[str], bare_images: bool) -> str | None:
+    """The key of this opening's memo. Remote data has none, nor has a user's reader, which may bypass `storage`."""
     kinds = [type(named)] if named else list(FORMATS.values())
     if storage.is_remote(source.path) or not all(kind.__module__.startswith("lit_mm.") for kind in kinds):
         return None
-    place = source.path, source.images, source.split
-    reading = sorted(source.columns.items()), source.ignored.patterns, source.box_format, source.wants_pairs
     choice = vars(named) if named else (list(FORMATS), sorted(needs), bare_images)
-    return Memo([place, reading, kinds, choice])
+    return cache_key(source, kinds, choice, readers_hash())
 
 
 def _open_anew(
@@ -136,12 +135,11 @@ def _open_anew(
     named: Reader | None,
     needs: Collection[str],
     bare_images: bool,
-    memo: Memo | None,
+    memo: str | None,
 ) -> tuple[Outcome, Index]:
-    witness = Witness.of_everything() if memo else Witness()
-    with witness.watching():
+    with recording(*LOOKUPS if memo else ()) as recorded:
         if memo:
-            source = replace(source)  # The witness has not seen what the given one knows already.
+            source = replace(source)  # The given one has made look-ups already, which the recording would lack.
         _ = source.files  # The index depends on this list, whether or not the reader asks for it.
         name = components.name_of(format) if format else detect(source, needs, bare_images)
         reader = named or FORMATS[name]()
@@ -150,14 +148,12 @@ def _open_anew(
                 f"{source.path}: the format {name} has no boxes, or fixes how they are written. Remove `box_format`."
             )
         files = reader.files(source)
-        for file in files if memo and not witness.saw_remote else ():
+        for file in files if memo and not recorded.saw_remote else ():
             storage.stamp(file)
-    source.witness = Witness(expected=set(files), own_folder=f"{cache_folder('index')}{os.sep}")
-    with source.witness.watching():
-        index = open_index(reader, source, files)
-    outcome = Outcome(source.path, name, index.path.name, list(witness.warnings))
-    if memo and not witness.saw_remote:
-        memo.keep(outcome, witness)
+    index = open_index(reader, source, files)
+    outcome = Outcome(name, index.path.name, list(recorded.warnings))
+    if memo and not recorded.saw_remote:
+        remember(memo, outcome, recorded)
     return outcome, index
 
 

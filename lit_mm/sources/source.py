@@ -17,7 +17,6 @@ from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked,
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
-from lit_mm.sources.storage.witness import Witness
 
 T = TypeVar("T")
 SHARD_SUFFIXES = (".tar", ".tgz")
@@ -114,8 +113,6 @@ class Source:
         """Where an image can be read right now: those of `store` reach their own path only with the index."""
         self.doubts: dict[str, tuple[int, str]] = {}
         """By sign of a misreading: how many samples show it, and the first one's place with the cause and fix."""
-        self.witness = Witness()
-        """While an index is built: the further files that were opened, and the warnings."""
         self.paired: dict[tuple[str, ...], dict[str, str]] = {}
         """What `paired_files` has found, by the endings asked for. Several formats ask the same."""
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}

@@ -11,8 +11,8 @@ from typing import IO, cast
 
 from lit_mm.errors import UnreadableFile
 from lit_mm.sources import storage
-from lit_mm.sources.storage.expansion import check_expansion
-from lit_mm.sources.storage.witness import warn_of_data
+from lit_mm.sources.storage.local import warn_of_data
+from lit_mm.sources.storage.zips import check_expansion
 
 MAX_LINE_CHARS = 64 << 20
 _MARKS = (

@@ -1,179 +1,195 @@
 """What is in the cache: show it, and prune it."""
 
+import json
 import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
 from rich.filesize import decimal
 
-from lit_mm.errors import StorageError
-from lit_mm.runtime.cache import holds
-from lit_mm.runtime.cache.removal import is_in_use, mapped_files, remove_unless_in_use
+from lit_mm.errors import LitMMError, StorageError
+from lit_mm.runtime.cache import STORED_NAME, Label, cache_root, held_items, items_in, remove_unless_held
 from lit_mm.runtime.console import show, show_table
 from lit_mm.sources import storage
-from lit_mm.tools.cache_kinds import KINDS, About, Kind
+from lit_mm.sources.index.build import is_of_this_version
+from lit_mm.sources.index.table import Index
 
-DAY = 24 * 3600
+ITEM_FOLDERS = ("index", "hub", "datasets", "demo")
+FILE_FOLDERS = {
+    "setups": "what was detected in datasets",
+    "remote": "images from object stores",
+    "crops": "reference crops",
+    "features": "vision features",
+    "copies": "hashes for the search for near copies",
+    "hashes": "the SHA-256 of models' files",
+    "packing": "whether a model's packed samples stay apart",
+    "locks": "empty lock files",
+}
+"""The folders whose files each stand alone, with what those are."""
+_LOCK_NAME = re.compile(r"[0-9a-f]+\.lock")
+_DAY = 24 * 3600
 _NAMED = 5
+_OTHER_VERSION, _UNFINISHED = "of another version", "left by a job that ended"
 
 
 @dataclass(frozen=True)
-class Item:
+class _Thing:
+    """An item, or a file that stands alone."""
+
+    path: Path
     files: list[Path]
-    """The chief one first."""
-    about: About
+    what: str
+    outdated: str
+    """Why no run of this version would use it. Empty if one may."""
     size: int
     last_use: float
-    in_use: bool
+    in_use: bool = False
 
     @property
     def folder(self) -> str:
-        return self.files[0].parent.name
+        return self.path.parent.name
 
     @property
     def state(self) -> str:
-        return "in use" if self.in_use else self.about.outdated and f"outdated: {self.about.outdated}"
+        return "in use" if self.in_use else self.outdated and f"outdated: {self.outdated}"
 
 
-@dataclass(frozen=True)
-class Contents:
-    items: list[Item]
-    strangers: list[Path]
-    """What lies in the cache's folder and is not known to be ours. Links are among them."""
-
-
-def contents(root: Path) -> Contents:
+def _contents(root: Path) -> tuple[list[_Thing], list[Path]]:
+    """What is ours, and the other paths in the cache. Links are among those, and are not followed."""
     storage.look_again()
-    mapped = mapped_files(root)
-    items = [item for kind in KINDS for item in _items(root / kind.folder, kind, mapped)]
-    folders = {root / kind.folder for kind in KINDS if _is_folder(root / kind.folder)}
-    known = {*folders, root / holds.FOLDER / holds.TURN, *(file for item in items for file in item.files)}
-    found = (folder / entry.name for folder in (root, *folders) for entry in _listing(folder))
-    return Contents(_with_dependants(root, items), sorted(path for path in found if path not in known))
+    try:
+        top = list(root.iterdir()) if root.exists() else []
+        folders = [path for path in top if path.name in (*ITEM_FOLDERS, *FILE_FOLDERS) and _is_folder(path)]
+        found = [*top, *(path for folder in folders for path in folder.iterdir())]
+    except OSError as error:
+        fix = "Set LIT_MM_CACHE to the cache's folder."
+        raise StorageError(f"cannot list {error.filename}: {error.strerror}. {fix}") from None
+    things = [thing for folder in folders for thing in (_items if folder.name in ITEM_FOLDERS else _files)(folder)]
+    known = {*folders, root / "holds", *(file for thing in things for file in thing.files)}
+    return things, sorted(path for path in found if path not in known and os.path.lexists(path))
 
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _listing(folder: Path) -> list[os.DirEntry[str]]:
+def _files(folder: Path) -> Iterator[_Thing]:
+    names = _LOCK_NAME if folder.name == "locks" else STORED_NAME
+    for entry in os.scandir(folder):
+        if names.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+            with suppress(FileNotFoundError):  # A job has just removed it.
+                file, status = Path(entry), entry.stat()
+                outdated = _UNFINISHED if file.suffix == ".partial" and time.time() - status.st_mtime > _DAY else ""
+                yield _Thing(file, [file], FILE_FOLDERS[folder.name], outdated, status.st_size, status.st_mtime)
+
+
+def _items(folder: Path) -> Iterator[_Thing]:
+    held = held_items()
+    for item, files in items_in(folder).items():
+        with suppress(FileNotFoundError):  # A job has just removed it.
+            last_use = item.with_suffix(".about").stat().st_mtime
+            yield _Thing(item, files, *_described(item, files, last_use), _size(files), last_use, item in held)
+
+
+def _size(paths: Sequence[Path]) -> int:
+    inside = (Path(parent, name) for path in paths for parent, _, names in os.walk(path) for name in names)
+    return sum(file.lstat().st_size for file in (*paths, *inside))
+
+
+def _described(item: Path, files: Sequence[Path], last_use: float) -> tuple[str, str]:
+    """What the item is, and why it is outdated, if it is."""
     try:
-        return list(os.scandir(folder))
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise StorageError(f"cannot list {folder}: {error.strerror}. Set LIT_MM_CACHE to the cache's folder.") from None
+        label = Label(**json.loads(item.with_suffix(".about").read_bytes()))
+    except (ValueError, TypeError, PermissionError):
+        # Whatever wrote this label may hold its items in a way that we cannot see, so we wait for a day without use.
+        return "items with an unreadable label", _OTHER_VERSION if time.time() - last_use > _DAY else ""
+    if all(file.suffix in (".about", ".lock", ".partial") for file in files):
+        return label.what, _UNFINISHED
+    if item.parent.name != "index":
+        return label.what, _change(label, label.stamps)
+    index = Index(item.with_suffix(".arrow"))
+    if not is_of_this_version(item):
+        return label.what, _OTHER_VERSION
+    if not index.is_whole():
+        return label.what, "damaged"
+    stamps = label.stamps | index.summary.watched | index.summary.archives
+    return f"{label.what}: {len(index):,} samples", _change(label, stamps)
 
 
-def _items(folder: Path, kind: Kind, mapped: Collection[Path]) -> Iterator[Item]:
-    by_key = defaultdict(list)
-    for entry in _listing(folder) if _is_folder(folder) else ():
-        fits = entry.is_file(follow_symlinks=False) or (kind.has_folders and entry.is_dir(follow_symlinks=False))
-        if fits and (match := re.fullmatch(kind.names, entry.name)):
-            by_key[match[1]].append(folder / entry.name)
-    for key, files in sorted(by_key.items()):
-        # An error means a stranger's file, or one that a job has just removed.
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, pa.ArrowException):
-            if item := _item(folder / f"{key}{kind.main}", files, kind, mapped):
-                yield item
+def _change(label: Label, stamps: dict[str, str]) -> str:
+    """How the item's local files have changed, if they have. No server is asked, as it may be down for a while."""
+    with suppress(LitMMError, OSError):
+        if all(storage.is_remote(file) or storage.stamp(file) == stamp for file, stamp in stamps.items()):
+            return ""
+        is_one_local_path = label.source and not storage.is_remote(label.source) and not set("*?[{") & set(label.source)
+        if is_one_local_path and not storage.exists(label.source):
+            return "its source is gone"
+    return label.if_changed
 
 
-def _item(main: Path, files: list[Path], kind: Kind, mapped: Collection[Path]) -> Item | None:
-    times = [file.lstat() for file in files]
-    last_use = max(max(status.st_mtime, status.st_atime * kind.reading_marks_use) for status in times)
-    if main in files:
-        about = kind.about(main)
-    else:  # A job of an earlier release, on another machine, may still be at it.
-        about = About("unfinished files", "left by a job that ended" if time.time() - last_use > DAY else "")
-    if about is None:
-        return None
-    files = sorted(files, key=lambda file: (file != main, file.suffix in (".about", ".lock")))
-    return Item(files, about, sum(map(_size, files)), last_use, is_in_use(files, mapped))
+def show_cache() -> None:
+    root = cache_root()
+    things, strangers = _contents(root)
+    _show_things(f"The cache in {root}", things)
+    outdated = [thing for thing in things if thing.outdated and not thing.in_use]
+    show(f"{_total(things)} in all." + f" `lit-mm cache prune` frees {_total(outdated)}." * bool(outdated))
+    _name_strangers(root, strangers)
 
 
-def _size(path: Path) -> int:
-    if not _is_folder(path):
-        return path.lstat().st_size
-    return sum(Path(parent, name).lstat().st_size for parent, _, names in os.walk(path) for name in names)
-
-
-def _with_dependants(root: Path, found: list[Item]) -> list[Item]:
-    """What is made of an outdated item is outdated, and an item is used whenever something made of it is."""
-    items = {item.files[0]: item for item in found}
-    for place in items:
-        inside = (Path(path) for path in items[place].about.needs if Path(path).is_relative_to(root))
-        for needed in {root.joinpath(*path.relative_to(root).parts[:2]) for path in inside} & items.keys():
-            user, part = items[place], items[needed]
-            part = replace(part, in_use=part.in_use or user.in_use, last_use=max(part.last_use, user.last_use))
-            items[needed] = part
-            if part.about.outdated and not (part.in_use or user.about.outdated):
-                items[place] = replace(user, about=replace(user.about, outdated=part.about.outdated))
-    return list(items.values())
-
-
-def show_cache(root: Path) -> None:
-    found = contents(root)
-    _show_items(f"The cache in {root}", found.items)
-    outdated = [item for item in found.items if item.about.outdated and not item.in_use]
-    show(f"{_total(found.items)} in all." + f" `lit-mm cache prune` frees {_total(outdated)}." * bool(outdated))
-    _name_strangers(root, found.strangers)
-
-
-def prune_cache(root: Path, days: float | None = None, everything: bool = False, dry_run: bool = False) -> None:
+def prune_cache(days: float | None = None, everything: bool = False, dry_run: bool = False) -> None:
     """Remove what is outdated; also what has not been used for so many `days`; or `everything`."""
-    found, now = contents(root), time.time()
+    root, now = cache_root(), time.time()
+    things, strangers = _contents(root)
 
-    def is_due(item: Item) -> bool:
-        old = days is not None and now - item.last_use > days * DAY and not item.about.only_with_all
-        return everything or old or bool(item.about.outdated)
+    def is_due(thing: _Thing) -> bool:
+        # Checkpoints name the demo's files by their paths, and only the version that drew them can draw them again.
+        old = days is not None and now - thing.last_use > days * _DAY and thing.folder != "demo"
+        return everything or old or bool(thing.outdated)
 
-    removed, busy, failures = list[Item](), list[Item](), list[str]()
-    mapped = mapped_files(root)
-    for item in filter(is_due, found.items):
+    removed, busy, failures = list[_Thing](), list[_Thing](), list[str]()
+    for thing in filter(is_due, things):
         try:
-            if item.about.proof and not item.about.proof(item.files[0]):
-                found.strangers.append(item.files[0])
-                continue
-            gone = not item.in_use and (dry_run or remove_unless_in_use(item.files, mapped))
-            (removed if gone else busy).append(item)
-        except FileNotFoundError:
-            continue  # A job has trimmed it meanwhile.
+            gone = not thing.in_use and (dry_run or _remove(thing))
+            (removed if gone else busy).append(thing)
         except OSError as error:
-            failures.append(f"cannot remove {item.files[0]}: {error.strerror}")
-    _show_items("Would remove" if dry_run else "Removed", removed)
+            failures.append(f"cannot remove {error.filename}: {error.strerror}")
+    _show_things("Would remove" if dry_run else "Removed", removed)
     show(f"{'Would free' if dry_run else 'Freed'} {_total(removed)} in {root}.")
-    if busy := [item for item in busy if item.folder != holds.FOLDER]:
+    if busy:
         show(f"Kept {_total(busy)} that running jobs use.")
-    _name_strangers(root, found.strangers)
+    _name_strangers(root, strangers)
     if failures:
         raise StorageError(f"{failures[0]} ({len(failures):,} in all). Prune as the user who owns the cache.")
 
 
-def _total(items: Sequence[Item]) -> str:
-    return decimal(sum(item.size for item in items))
+def _remove(thing: _Thing) -> bool:
+    """Remove it, unless a job has begun to use it since it was listed."""
+    if thing.folder in ITEM_FOLDERS:
+        return remove_unless_held(thing.path, thing.files)
+    thing.path.unlink(missing_ok=True)
+    return True
 
 
-def _show_items(title: str, items: Sequence[Item]) -> None:
-    """Those that read alike share a row."""
+def _total(things: Sequence[_Thing]) -> str:
+    return decimal(sum(thing.size for thing in things))
+
+
+def _show_things(title: str, things: Sequence[_Thing]) -> None:
+    """Print a table in which things that read alike share a row."""
     groups = defaultdict(list)
-    for item in items:
-        groups[item.folder, item.about.what, item.state].append(item)
-    rows = [
-        [*words, f"{len(group):,}", _total(group), _day(max(item.last_use for item in group))]
-        for words, group in sorted(groups.items())
-    ]
+    for thing in things:
+        groups[thing.folder, thing.what, thing.state].append(thing)
+    rows = []
+    for words, group in sorted(groups.items()):
+        last_use = time.localtime(max(thing.last_use for thing in group))
+        rows.append([*words, f"{len(group):,}", _total(group), time.strftime("%Y-%m-%d %H:%M", last_use)])
     if rows:
         show_table(title, ["folder", "of", "state", "items", "size", "last use"], rows, text_columns=3)
-
-
-def _day(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
 
 
 def _name_strangers(root: Path, strangers: Sequence[Path]) -> None:

@@ -158,6 +158,7 @@ def test_a_revision_stays_as_main_moves_and_the_cache_serves_offline(hub):
     hub.push({**first, "data/train-0.parquet": hub.rows("new")})
     assert hub.captions(PETS, "--split", "train") == ["new"]
     assert hub.captions(f"{PETS}@v1", "--split", "train") == ["old"]
+    assert re.search(r"links to owner/pets at \w+ +outdated: a newer commit", hub.run("cache", "prune").stdout)
     hub.running.close()
     assert hub.captions(PETS, "--split", "train", warning="in the cache is used") == ["new"]
     assert hub.captions(PETS, "--split", "train", HF_HUB_OFFLINE="1") == ["new"]

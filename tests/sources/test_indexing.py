@@ -40,13 +40,13 @@ def test_a_damaged_index_is_built_again(tmp_path, keep):
     assert [sample.key for sample in index_of(path)] == ["0", "1", "2"]
 
 
-def test_an_index_in_use_keeps_one_file_open_so_that_a_mix_can_have_many_entries(tmp_path):
+def test_an_index_in_use_keeps_no_file_open_so_that_a_mix_can_have_many_entries(tmp_path):
     path = captions(tmp_path, 3)["path"]
     built(path)
     gc.collect()
     before = psutil.Process().num_fds()
     index = index_of(path)
-    assert index[2].key == "2" and psutil.Process().num_fds() == before + 1
+    assert index[2].key == "2" and psutil.Process().num_fds() == before
 
 
 def test_images_that_arrive_later_are_found(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 
 from lit_mm.errors import LitMMError
 from lit_mm.samples import Sample
-from lit_mm.sources import memo, opening, storage
+from lit_mm.sources import opening, storage
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.source import Reader, Source
 from tests.sources.examples import IMAGE, Example, encoded
@@ -74,6 +74,7 @@ SCENES = {
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()  # Else its arrival changes a folder that a set-up may have listed.
     return tmp_path / "cache"
 
 
@@ -215,7 +216,7 @@ def test_a_change_of_the_files_replaces_the_memo_and_other_code_does_not_use_it(
     first = set_up(options)
     (tmp_path / "data/labels/a.txt").touch()
     assert set_up(options) == first == remembered(options) and len(list((cache / "setups").iterdir())) == 1
-    monkeypatch.setattr(memo, "_code", lambda: "another release")
+    monkeypatch.setattr(opening, "readers_hash", lambda: "another release")
     with pytest.raises(NameError):
         remembered(options)
 
@@ -225,7 +226,7 @@ def test_a_damaged_memo_or_a_lost_index_is_made_again(tmp_path, cache):
     first = set_up(options)
     [file] = (cache / "setups").iterdir()
     whole = file.read_bytes()
-    changes = (b'"yolo"', b'"voc"'), (b'"warnings": []', b'"warnings": ["x"]'), (b'"stamp"', b"1")
+    changes = (b'"yolo"', b'"voc"'), (b"[]", b'["x"]'), (b'"stamp"', b"1")
     for damaged in (b"", whole[:200], b"[]", *(whole.replace(*change) for change in changes)):
         file.write_bytes(damaged)
         assert damaged != whole and set_up(options) == first and file.read_bytes() == whole
@@ -234,7 +235,6 @@ def test_a_damaged_memo_or_a_lost_index_is_made_again(tmp_path, cache):
 
 
 def test_a_cache_that_cannot_take_a_memo_is_harmless(tmp_path, cache):
-    cache.mkdir()
     (cache / "setups").touch()  # Unlike a folder without permissions, this stops root too.
     options = laid_out("yolo", tmp_path / "data")
     assert set_up(options) == set_up(options) == cold(options)

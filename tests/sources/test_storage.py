@@ -21,6 +21,7 @@ from lit_mm.sources.source import Source
 from lit_mm.sources.textfiles import read_lines
 from tests.sources.loopback import files_of, serving
 from tests.support import ROOT, batches, captions, coco, dump, module, picture, python, shard, unavailable
+from tests.warm import warm_starts
 
 
 def index_of(path):
@@ -253,7 +254,8 @@ def test_a_warm_read_only_cache_serves_bad_samples_crops_shots_and_the_demo(tmp_
         assert len((tmp_path / run / "skipped.jsonl").read_text().splitlines()) == 1
         return [line for line in done.stdout.splitlines() if line.startswith("batch ")]
 
-    warming = found("first", read_only=False)
+    with warm_starts():
+        warming = found("first", read_only=False)
     for optional in ("crops", "locks"):
         shutil.rmtree(cache / optional)
     assert warming and found("second", read_only=True) == warming

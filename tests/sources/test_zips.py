@@ -16,6 +16,7 @@ from lit_mm.sources.source import Source
 from tests.sources.examples import all_examples
 from tests.sources.loopback import files_of, serving
 from tests.support import assert_same_batches, batches, captions, coco, dump, module, picture, refusal, shard
+from tests.warm import warm_starts
 
 
 def packed(folder, path, top="", method=zipfile.ZIP_DEFLATED, slash="/"):
@@ -215,5 +216,6 @@ def test_workers_give_the_batches_of_the_unpacked_folder(tmp_path, start):
     captions(folder, 12)
     archive = packed(folder, tmp_path / "x.zip")
     data = module(train={"a": str(archive)}, num_workers=2, multiprocessing_context=start)
-    assert_same_batches(batches(data, 5), batches(module(train={"a": str(folder)}), 5))
+    with warm_starts():
+        assert_same_batches(batches(data, 5), batches(module(train={"a": str(folder)}), 5))
     data.teardown()

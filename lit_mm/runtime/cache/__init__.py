@@ -1,21 +1,40 @@
-"""The cache folder, and writes that are whole or absent."""
+"""The cache folder, and writes that are whole or absent.
 
+The cache holds two kinds of things. The files of a `Store` are small, and may go at any time. An *item*, such as an
+index, is large, and a job may open its files long after it has found them. So a job *holds* each item that it uses.
+"""
+
+import atexit
+import json
 import os
+import platform
 import re
+import shutil
 import stat
+import time
+import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
 from lit_mm.errors import LitMMError, StorageError
 
 STORED_NAME = re.compile(r"\.?[0-9a-f]+\.v\d+(\.\d+\.partial)?")
 """The name of a file in a `Store`, or of its draft."""
+_ITEM_FILE = re.compile(
+    r"\.?(?P<key>[0-9a-f-]{8,})(\.(about|arrow|images|json|parquet|[0-9a-f]{32}\.npy))?(\.lock|(\.\d+)?\.partial)?"
+)
+"""The name of a file or folder of an item, or of its lock or draft."""
+_UNSURE_HOLD_SECONDS = 7 * 24 * 3600
+"""For so long, a job counts as running where its lock may not be visible."""
 _STORE_VERSION = 1
 _CHECKSUM_BYTES = 4
 _added: dict[Path, int] = {}
@@ -23,11 +42,12 @@ _added: dict[Path, int] = {}
 
 
 def cache_root() -> Path:
+    """The folder that LIT_MM_CACHE names, or else the user's own cache folder."""
     return Path(os.environ.get("LIT_MM_CACHE") or user_cache_dir("lit_mm")).expanduser().absolute()
 
 
 def cache_folder(name: str) -> Path:
-    """It may be read-only, and then absent: only those who must write find that out."""
+    """A folder of the cache, made if need be. In a read-only cache it may be absent."""
     folder = cache_root() / name
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +60,7 @@ def cache_key(*parts: object) -> str:
 
 
 def mark_used(file: Path) -> None:
-    """Pruning and trimming go by a file's time."""
+    """Set the file's time to now. Pruning and trimming take it as the last use."""
     with suppress(OSError):
         os.utime(file)
 
@@ -167,3 +187,103 @@ class Store:
 def _checksum(file: Path, content: bytes) -> bytes:
     """A CRC-32 of the name and the content, so that a whole file in the wrong place does not pass."""
     return zlib.crc32(content, zlib.crc32(file.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+@dataclass(frozen=True)
+class Label:
+    """What an item is. An item is the files of one folder that share a key, such as `KEY.arrow` and `KEY.images`.
+
+    The label lies among them as `KEY.about`. It tells them from a stranger's files, and its time is their last use.
+    """
+
+    what: str
+    source: str = ""
+    """The dataset of which the item was made."""
+    stamps: dict[str, str] = field(default_factory=dict)
+    """By path. The item is outdated once one of these files has another stamp."""
+    if_changed: str = "its files have changed"
+    """What `lit-mm cache` then says of it."""
+
+    def write(self, item: Path) -> None:
+        write_text(item.with_suffix(".about"), json.dumps(asdict(self)))
+
+
+def items_in(folder: Path) -> dict[Path, list[Path]]:
+    """Each item of the folder, as its path without an ending, with its files. Links belong to no item."""
+    found = defaultdict(list)
+    for entry in os.scandir(folder):
+        if (name := _ITEM_FILE.fullmatch(entry.name)) and not entry.is_symlink():
+            found[folder / name["key"]].append(folder / entry.name)
+    return {item: files for item, files in found.items() if item.with_suffix(".about") in files}
+
+
+def remove_unless_held(item: Path, files: Sequence[Path]) -> bool:
+    """Remove an item's files, and say whether that was done. The label goes last, so that a rest is found again."""
+    if item in held_items():
+        return False
+    for file in sorted(files, key=lambda file: (file.suffix == ".about", file.suffix != ".partial")):
+        if file.is_dir():  # Under a draft's name, half a folder does not pass for a whole one.
+            shutil.rmtree(file.rename(file.with_suffix(".partial")))
+        else:
+            file.unlink(missing_ok=True)
+    return True
+
+
+def hold(path: Path) -> None:
+    """Keep the item that `path` is part of, if any, until this process ends. Call it before looking for the item.
+
+    It does nothing where the cache is read-only.
+    """
+    root = cache_root()
+    if path.is_relative_to(root):
+        item = "/".join(path.relative_to(root).parts[:2]).partition(".")[0]
+        mark_used(root / f"{item}.about")
+        with suppress(OSError, NotImplementedError), open(_own_holds(root, os.getpid()), "ab") as holds:
+            holds.write(os.fsencode(f"{item}\n"))
+
+
+@cache
+def _own_holds(root: Path, pid: int) -> Path:
+    """The file that lists this process's items. The process keeps a lock beside it, which ends with its life."""
+    holds = root / "holds" / f"{platform.node()}.{uuid.uuid4().hex}.items"
+    holds.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{holds}.lock", thread_local=False)
+    lock.acquire()
+
+    def release() -> None:
+        if os.getpid() == pid:  # Forked processes inherit this handler.
+            lock.release()
+            _remove_holds(holds)
+
+    atexit.register(release)
+    return holds
+
+
+def held_items() -> set[Path]:
+    """The items that running jobs hold. The lists of jobs that have ended are removed on the way."""
+    root, items = cache_root(), set()
+    for holds in root.glob(f"holds/*.{'[0-9a-f]' * 32}.items"):
+        with suppress(FileNotFoundError):
+            if _is_running(holds):
+                items.update(root / item for item in os.fsdecode(holds.read_bytes()).splitlines())
+            else:
+                _remove_holds(holds)
+    return items
+
+
+def _is_running(holds: Path) -> bool:
+    is_recent = time.time() - holds.stat().st_mtime < _UNSURE_HOLD_SECONDS
+    try:
+        with FileLock(f"{holds}.lock", timeout=0):
+            # Some shared file systems keep each machine's locks to itself.
+            return is_recent and holds.name.rsplit(".", 2)[0] != platform.node()
+    except Timeout:
+        return True
+    except (OSError, NotImplementedError):  # The lock is another user's, or this disk has none.
+        return is_recent
+
+
+def _remove_holds(holds: Path) -> None:
+    for file in (holds, f"{holds}.lock"):
+        with suppress(OSError):
+            os.unlink(file)

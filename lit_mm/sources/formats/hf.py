@@ -6,8 +6,7 @@ from itertools import chain
 from typing import Protocol
 
 from lit_mm.errors import ConfigError
-from lit_mm.runtime.cache import cache_folder, lock_for, replacing
-from lit_mm.runtime.cache.holds import hold
+from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, replacing
 from lit_mm.samples import Sample
 from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
 from lit_mm.sources.formats.box_rows import BoxRow
@@ -62,6 +61,7 @@ def saved_copy(dataset: HfDataset | Mapping[str, HfDataset], split: str | None) 
     if not path.exists():
         with lock_for(path):
             if not path.exists():
+                Label(f"a copy of the `datasets` object {path.stem}").write(path)
                 with replacing(path) as draft:
                     dataset.to_parquet(str(draft))
     return str(path)

@@ -14,14 +14,12 @@ from lit_mm.sources.formats.chats.grounding import with_objects
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_of_turns, may_show_media, read_turns
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
-from lit_mm.sources.formats.chats.plain import pack_plain_chats
+from lit_mm.sources.formats.chats.plain import plain_chat
 from lit_mm.sources.formats.chats.tools import read_tools
 from lit_mm.sources.formats.chats.turns import LITERAL, TurnReader, refuse_audio
 from lit_mm.sources.formats.chats.verdicts import is_desirable
 from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
 from lit_mm.sources.formats.vqa_images import check_no_unread_image
-from lit_mm.sources.index.blocks import packed_values
-from lit_mm.sources.index.packed import PackedChats
 from lit_mm.sources.parsing import columnar, jsonfiles
 from lit_mm.sources.parsing.records import Record, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
@@ -49,25 +47,12 @@ class Llava(Reader):
         if source.is_folder:
             _note_mixed_layouts(source, files)
         for file in files:
-            yield from _samples(source, file)
-
-    def read_packed(self, source: Source, files: Sequence[str]) -> Iterator[Sample | PackedChats]:
-        """As `read`, with the plain records of JSON files packed in bulk. A subclass's own `read` is not bypassed."""
-        if type(self).read is not Llava.read or source.columns:
-            yield from self.read(source, files)
-            return
-        if source.is_folder:
-            _note_mixed_layouts(source, files)
-        for file in files:
-            if storage.suffix(file) in columnar.SUFFIXES or not is_json(file):
+            if source.columns or storage.suffix(file) in columnar.SUFFIXES or not is_json(file):
                 yield from _samples(source, file)
                 continue
-            for place, value in packed_values(file, partial(pack_plain_chats, source.ignored.patterns)):
-                if isinstance(value, PackedChats):
-                    value.settle(source, file)
-                    yield value
-                else:
-                    yield from _samples(source, file, [(place, value)])
+            for place, value in jsonfiles.read_values(file):
+                sample = plain_chat(source, file, value)
+                yield from _samples(source, file, [(place, value)]) if sample is None else [sample]
 
 
 def _samples(source: Source, file: str, parsed: Iterable[tuple[str, object]] | None = None) -> Iterator[Sample]:

@@ -17,7 +17,7 @@ from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import MAX_RECORD_CHARS
 from lit_mm.sources.parsing.records import Record, as_texts
 from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
-from lit_mm.sources.storage.expansion import check_expansion
+from lit_mm.sources.storage.zips import check_expansion
 
 Members = dict[str, ImageRef | bytes]
 """By what follows the first dot of the name."""

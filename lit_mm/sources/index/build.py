@@ -4,14 +4,17 @@ import filecmp
 import inspect
 import json
 import math
+import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import cache
 from hashlib import blake2b
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,20 +24,31 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from lit_mm.errors import DataError
-from lit_mm.runtime.cache import cache_folder, lock_for, remove_drafts, replacing
+from lit_mm.runtime.cache import (
+    Label,
+    cache_folder,
+    cache_key,
+    hold,
+    items_in,
+    lock_for,
+    remove_drafts,
+    remove_unless_held,
+    replacing,
+)
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample, chat_features
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.doubts import doubts_about
 from lit_mm.sources.diagnostics.stray_boxes import OUTSIDE, stray_objects
 from lit_mm.sources.diagnostics.unused_files import unused_files
-from lit_mm.sources.index.notes import remove_superseded, write_note
-from lit_mm.sources.index.packed import PackedChats, PacksChats, name_hashes, storable
-from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, location, name_of, pack
-from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, VERSION, Index, Summary, box_hash, place_hash, unpack
+from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
+from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.storage.local import Recording, recording
 
+_NAME_PART = 12
+"""The digits of an index's name that stand for its settings, and as many for its files."""
 _PARTS = (
     "images",
     "videos",
@@ -55,38 +69,68 @@ _PARTS = (
 
 
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
+    """The index of the source's files as this reader reads them. It is built if the cache lacks it."""
     files = reader.files(source) if files is None else files
     if not files:
         workbook = f" {WORKBOOK_ADVICE}" if any(map(is_workbook, source.files)) else ""
         raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.{workbook}")
     stamps = {file: storage.stamp(file) for file in files}
-    path = cache_folder("index") / f"{_identity(reader, source, stamps)}.arrow"
-    if (index := Index(path)).is_current():
+    path = cache_folder("index") / f"{_index_name(reader, source, stamps)}.arrow"
+    if (index := current_index(path)) is not None:
         return index
     with lock_for(path):
         if not Index(path).is_current():
             blob = path.with_suffix(".images")
-            remove_drafts(path, blob, path.with_suffix(".about"))
-            with replacing(path) as draft:  # The index comes last, so a kill before that leads here again.
-                _build(reader, source, files, stamps, draft, blob)
-                note = write_note(path, reader, source, stamps)
-            remove_superseded(path, note)
+            remove_drafts(path, blob)
+            Label(source.path + f" [{source.split}]" * bool(source.split), source.path, stamps).write(path)
+            # The index comes last, so a kill before that leads here again.
+            with replacing(path) as draft, recording("stamp") as recorded:
+                recorded.results["stamp"].update(stamps)
+                _build(reader, source, files, _Rows(source, stamps, recorded), draft, blob)
+            _remove_superseded(path)
     return Index(path)
 
 
-def _identity(reader: Reader, source: Source, stamps: Mapping[str, str]) -> str:
-    """Covers the readers' code too, so that a mended reader, ours or the user's, is not hidden by an old index."""
-    kind = type(reader)
-    code = [str(file) for file in sorted(Path(__file__).parent.parent.rglob("*.py"))]
-    code.append(getattr(inspect.getmodule(kind), "__file__", None) or "")
-    options: list[object] = [source.path, source.images, source.split, sorted(source.columns.items()), vars(reader)]
-    options += [source.ignored.patterns, source.box_format, source.wants_pairs, source.files]
-    digest = blake2b(repr([VERSION, kind.__module__, kind.__qualname__, options]).encode(), digest_size=16)
-    for file in code:
-        digest.update(Path(file).read_bytes() if Path(file).is_file() else b"")
-    for stamped in stamps.items():
-        digest.update(ascii(stamped).encode())
+def current_index(path: Path) -> Index | None:
+    """The index in this file, which this process then holds. None if it is absent, damaged or out of date."""
+    hold(path)
+    index = Index(path)
+    return index if index.is_current() else None
+
+
+@cache
+def readers_hash() -> str:
+    """A hash of the readers' code, and of the modules at the package's top, which hold their records."""
+    sources, digest = Path(__file__).parent.parent, blake2b(digest_size=4)
+    for file in sorted([*sources.rglob("*.py"), *sources.parent.glob("*.py")]):
+        digest.update(file.read_bytes())
     return digest.hexdigest()
+
+
+def is_of_this_version(index: Path) -> bool:
+    return index.stem.endswith(readers_hash())
+
+
+def _index_name(reader: Reader, source: Source, stamps: Mapping[str, str]) -> str:
+    """Three hashes in a row: of the settings, of the files, and of our code.
+
+    So no old index hides a mended reader. The code of a user's reader counts among the files.
+    """
+    kind = type(reader)
+    module = Path(getattr(inspect.getmodule(kind), "__file__", None) or "")
+    users_code = module.read_bytes() if module.is_file() and not kind.__module__.startswith("lit_mm.") else b""
+    settings = cache_key(source, kind.__module__, kind.__qualname__, vars(reader))
+    files = cache_key(source.files, stamps, users_code)
+    return settings[:_NAME_PART] + files[:_NAME_PART] + readers_hash()
+
+
+def _remove_superseded(index: Path) -> None:
+    """Remove the indexes of the same settings and earlier files. Another version's index of today's files stays."""
+    settings, settings_and_files = index.name[:_NAME_PART], index.name[: 2 * _NAME_PART]
+    with suppress(OSError):
+        for item, files in items_in(index.parent).items():
+            if item.name.startswith(settings) and not item.name.startswith(settings_and_files):
+                remove_unless_held(item, files)
 
 
 class _ImageStore:
@@ -109,18 +153,14 @@ class _ImageStore:
         return replace(image, path=str(self.file.name)) if image.path == str(self.path) else image
 
 
-def _build(
-    reader: Reader, source: Source, files: Sequence[str], stamps: Mapping[str, str], draft: Path, blob: Path
-) -> None:
+def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", draft: Path, blob: Path) -> None:
     """Two passes, as a key is final only once it is known whether another sample has the same one."""
     with tempfile.TemporaryFile(dir=draft.parent) as spool:
-        rows = _Rows(source, stamps)
         with replacing(blob) as blob_draft, open(blob_draft, "wb") as images:
             store = _ImageStore(blob, images)
             source.store, source.readable = store, store.readable
-            read = reader.read_packed if isinstance(reader, PacksChats) else reader.read
             with pa.ipc.new_stream(spool, SCHEMA) as writer:
-                for batch in _with_progress(rows.batches(read(source, files)), source.path):
+                for batch in _with_progress(rows.batches(reader.read(source, files)), source.path):
                     writer.write_batch(batch)
             stored = [str(blob)] if images.tell() else []
             images.flush()
@@ -161,8 +201,8 @@ def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.
 class _Rows:
     """Turns samples into rows of the index, and tallies what the summary needs."""
 
-    def __init__(self, source: Source, stamps: Mapping[str, str]) -> None:
-        self.source, self.stamps = source, stamps
+    def __init__(self, source: Source, stamps: Mapping[str, str], recorded: Recording) -> None:
+        self.source, self.stamps, self.recorded = source, stamps, recorded
         self.archives: set[str | None] = set()
         self.categories: dict[str, int] = {}
         self.absent = set(_PARTS)
@@ -173,26 +213,12 @@ class _Rows:
         self.doubts = source.doubts
         self._count = 0
 
-    def batches(self, samples: Iterable[Sample | PackedChats]) -> Iterator[pa.RecordBatch]:
-        rows = chain.from_iterable(
-            self._packed_rows(item) if isinstance(item, PackedChats) else [self._row(item)] for item in samples
-        )
+    def batches(self, samples: Iterable[Sample]) -> Iterator[pa.RecordBatch]:
+        rows = map(self._row, samples)
         while columns := list(zip(*islice(rows, ROWS_PER_BATCH), strict=True)):
             batch = pa.record_batch(columns, schema=SCHEMA)
             self.key_hashes.append(batch["key_hash"].to_numpy().copy())
             yield batch
-
-    def _packed_rows(self, chats: PackedChats) -> list[tuple[Any, ...]]:
-        """As `_row` of each. They have no objects, and nothing to doubt."""
-        self._count += len(chats.rows)
-        images = list(filter(None, chats.images))
-        self._note_files(images)
-        self.absent -= {"turns", "images"} if images else {"turns"}
-        rows = []
-        for (key, key_hash, content, file_hash, name_hash, size), image in zip(chats.rows, chats.images, strict=True):
-            locations, place = (f"[{location(image)}]", place_hash(image)) if image else ("[]", 0)
-            rows.append((key, key_hash, content, locations, file_hash, name_hash, place, size, (), (), (), ()))
-        return rows
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)
@@ -201,8 +227,10 @@ class _Rows:
         self.chat_features.update(chat_features(sample.turns))
         hashes = 0, 0, 0
         if image := first_file(sample):
-            hashes = *name_hashes(name_of(sample)), place_hash(image)
-        key = storable(str(sample.key) or name_of(sample) + content_tag(content, self.source.wants_pairs))
+            name = name_of(sample)
+            hashes = stable_hash(storage.stem(name)), stable_hash(name), place_hash(image)
+        key = str(sample.key) or name_of(sample) + content_tag(content, self.source.wants_pairs)
+        key = key.encode("utf-8", "backslashreplace").decode()  # JSON can hold half a surrogate pair, and Arrow cannot.
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
         texts += [turn.text for turn in sample.turns if turn.role == "assistant"][-1:]
         size = max(*map(len, texts), sum(len(word.text) + 1 for word in sample.words), 24 * len(sample.objects))
@@ -241,7 +269,10 @@ class _Rows:
         return f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else "")
 
     def summary(self, fingerprint: str, stored: list[str], unused_files: dict[str, int]) -> Summary:
-        source, finder = self.source, self.source.finder
+        source, finder, own_folder = self.source, self.source.finder, f"{cache_folder('index')}{os.sep}"
+        # The stamps of the annotation files are in the index's name.
+        also_read = (path for path in self.recorded.results["stamp"] if path not in self.stamps)
+        watched = [*sorted(finder.searched), *(path for path in also_read if not path.startswith(own_folder))]
         return Summary(
             size=sum(map(len, self.key_hashes)),
             fingerprint=fingerprint,
@@ -253,14 +284,14 @@ class _Rows:
             missing_images=finder.missing,
             first_missing=finder.first_missing,
             image_roots=[*sorted(finder.used)[:64], *stored],
-            watched={folder: storage.stamp(folder) for folder in sorted(finder.searched)} | source.witness.opened,
+            watched={path: storage.stamp(path) for path in watched},
             left_out=source.left_out,
             unused_fields=dict(source.unused.counts),
             unused_files=unused_files,
             idle_ignores=[pattern for pattern in source.ignored.patterns if pattern not in source.ignored.matched],
             doubts=self.doubts,
             supercategories=source.supercategories,
-            warnings=list(source.witness.warnings),
+            warnings=list(self.recorded.warnings),
             archives={path: self.stamps.get(path) or storage.stamp(path) for path in filter(None, self.archives)},
         )
 

@@ -5,7 +5,7 @@ import json
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
@@ -44,19 +44,11 @@ _TAG_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 def pack(sample: Sample) -> tuple[str, str]:
     """The sample's content, which is the same wherever the dataset lies, and the locations of its images."""
     files = (*sample.images, *(video.file for video in sample.videos), *sample.parallels)  # In the order of the fields.
-    return _ENCODER.encode(sample), f"[{','.join([location(image) for image in files])}]"
+    return _ENCODER.encode(sample), f"[{','.join([_location(image) for image in files])}]"
 
 
-def location(image: ImageRef) -> str:
+def _location(image: ImageRef) -> str:
     return f"[{_quoted(image.path)},{'null' if image.span is None else _ENCODER.encode(image.span)}]"
-
-
-def pack_chat(image: str, turns: Iterable[tuple[str, str]], fields: Mapping[str, object]) -> str:
-    """The content that `pack` gives for an image's name, roles with their texts, and fields, without their `Sample`."""
-    shown = f'"images":[{{"name":{_quoted(image)}}}],' if image else ""
-    said = ",".join([f'{{"role":"{role}","text":{_quoted(text)}}}' for role, text in turns])
-    beside = f',"fields":{_ENCODER.encode(fields)}' if fields else ""
-    return f'{{{shown}"turns":[{said}]{beside}}}'
 
 
 def first_file(sample: Sample) -> ImageRef | None:

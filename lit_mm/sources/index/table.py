@@ -12,12 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lit_mm.runtime.cache.holds import hold
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, ToolCall, Video, Word
 from lit_mm.sources import storage
 
-VERSION = 1
 ROWS_PER_BATCH = 4096
 SCHEMA = pa.schema(
     {
@@ -64,7 +62,7 @@ class Summary:
     first_missing: str
     image_roots: list[str] = field(default_factory=list)
     watched: dict[str, str] = field(default_factory=dict)
-    """Stamps of the folders in which images were found, or may yet appear."""
+    """Stamps of the further files that were read, and of the folders in which images were found or may yet appear."""
     left_out: dict[str, list[str]] = field(default_factory=dict)
     """For some of the `notes`: the file and the record of each thing that they count."""
     unused_fields: dict[str, int] = field(default_factory=dict)
@@ -84,11 +82,10 @@ class Summary:
 
 
 class Index:
-    """Pickles as its path: each process maps the file for itself."""
+    """A source's samples by row. It pickles as its path, and each process maps the file for itself."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        hold(path, self)
 
     def __reduce__(self) -> tuple[type["Index"], tuple[Path], dict[str, str]]:
         return Index, (self.path,), self._archives
@@ -103,7 +100,7 @@ class Index:
 
     @cached_property
     def _reader(self) -> pa.ipc.RecordBatchFileReader:
-        # The mapping outlasts the file's descriptor. A process may have only 1,024 of those, and the hold takes one.
+        # The mapping outlasts the file's descriptor. A process may have only 1,024 of those.
         with pa.memory_map(str(self.path)) as file:
             return pa.ipc.open_file(file.read_buffer())
 
@@ -117,18 +114,19 @@ class Index:
         _, metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1)
         return Summary(**json.loads(metadata[b"summary"]))
 
-    def is_current(self) -> bool:
-        """Whether the file is whole, and the images are still where they were looked for."""
+    def is_whole(self) -> bool:
         try:
-            summary = self.summary
-            whole = sum(batch.num_rows for batch in self._batches) == summary.size
+            return sum(batch.num_rows for batch in self._batches) == self.summary.size
         except (OSError, pa.ArrowException, ValueError, KeyError, TypeError):
             return False
+
+    def is_current(self) -> bool:
+        """Whether the file is whole, and the images are still where they were looked for."""
         return (
-            whole
-            and all(storage.stamp(archive) == stamp for archive, stamp in summary.archives.items())
-            and all(storage.exists(root) for root in summary.image_roots)
-            and all(storage.stamp(folder) == stamp for folder, stamp in summary.watched.items())
+            self.is_whole()
+            and all(storage.stamp(archive) == stamp for archive, stamp in self.summary.archives.items())
+            and all(storage.exists(root) for root in self.summary.image_roots)
+            and all(storage.stamp(folder) == stamp for folder, stamp in self.summary.watched.items())
         )
 
     def __len__(self) -> int:

@@ -17,9 +17,8 @@ from fsspec.utils import glob_translate
 
 import lit_mm.sources.storage.remote as remote
 from lit_mm.errors import DataError, StorageError
-from lit_mm.sources.storage.local import ABSENT, names_in
+from lit_mm.sources.storage.local import ABSENT, look_up, names_in, record_opening, warn_of_data
 from lit_mm.sources.storage.ranges import Span
-from lit_mm.sources.storage.witness import ask, note_opening, warn_of_data
 from lit_mm.sources.storage.zips import Zip
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
@@ -144,7 +143,7 @@ def inside_top_folder(path: str) -> str:
 
 
 def _kind(path: str) -> str | None:
-    return remote.kind(path) if is_remote(path) else ask("kind", path) or None
+    return remote.kind(path) if is_remote(path) else look_up("kind", path) or None
 
 
 def is_folder(path: str) -> bool:
@@ -167,7 +166,7 @@ def stamp(path: str) -> str:
 
 
 def _stamp(path: str) -> str:
-    return remote.stamp(path) if is_remote(path) else ask("stamp", path)
+    return remote.stamp(path) if is_remote(path) else look_up("stamp", path)
 
 
 def size(path: str) -> int:
@@ -179,7 +178,7 @@ def size(path: str) -> int:
 
 
 def _size(path: str) -> int:
-    return remote.size(path) if is_remote(path) else int(ask("stamp", path).partition(":")[0] or 0)
+    return remote.size(path) if is_remote(path) else int(look_up("stamp", path).partition(":")[0] or 0)
 
 
 def list_folder(folder: str) -> Listing:
@@ -194,7 +193,7 @@ def list_folder(folder: str) -> Listing:
 
 
 def _local_entries(folder: str) -> list[tuple[str, bool]]:
-    return [(name.removesuffix("/"), name.endswith("/")) for name in names_in(ask("entries", folder))]
+    return [(name.removesuffix("/"), name.endswith("/")) for name in names_in(look_up("entries", folder))]
 
 
 def walk(folder: str) -> Iterator[str]:
@@ -202,7 +201,7 @@ def walk(folder: str) -> Iterator[str]:
     visits: Counter[str] = Counter()
 
     def below(here: str, trail: tuple[str, ...]) -> Iterator[str]:
-        real = here if is_remote(here) else ask("real_path", here)
+        real = here if is_remote(here) else look_up("real_path", here)
         if any(f"{passed}{os.sep}".startswith(real.rstrip(os.sep) + os.sep) for passed in trail):
             return
         if len(trail) > _DEEPEST:
@@ -243,7 +242,7 @@ def _matches(pattern: str) -> list[str]:
     # Python's own `**` would follow a link to `.` round and round.
     if _split_at_zip(top)[0] or ("**" in pattern and not is_remote(pattern)):
         return matching(re.sub(r"(?<=[^/])\*\*+|\*\*+(?=[^/])", "*", pattern), list(walk(top)))
-    found = remote.matches(pattern) if is_remote(pattern) else names_in(ask("matches", pattern))
+    found = remote.matches(pattern) if is_remote(pattern) else names_in(look_up("matches", pattern))
     return [match for match in found if _kind(match) != "directory"]
 
 
@@ -261,7 +260,7 @@ def open_file(path: str) -> IO[bytes]:
 
 
 def _open_local(path: str) -> IO[bytes]:
-    note_opening(path)
+    record_opening(path)
     try:
         return open(path, "rb")
     except ValueError:

@@ -1,17 +1,22 @@
-"""The questions that are put to a local disk. Each answer is text, and empty where there is no such thing."""
+"""Look-ups on the local disk, and a recording of them, by which the result of some work can be kept and checked.
+
+Each look-up gives text, which is empty where there is no such thing.
+"""
 
 import errno
 import glob
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import repeat
 
-from lit_mm.errors import StorageError
+from lit_mm.errors import StorageError, warn
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 SEPARATOR = "\0"
-"""Between the names of one answer. No name can hold it."""
+"""Between the names of one result. No name can hold it."""
 
 
 def _kind(path: str) -> str:
@@ -49,11 +54,11 @@ def _matches(pattern: str) -> str:
     return SEPARATOR.join(glob.glob(pattern))
 
 
-def names_in(answer: str) -> list[str]:
-    return answer.split(SEPARATOR) if answer else []
+def names_in(result: str) -> list[str]:
+    return result.split(SEPARATOR) if result else []
 
 
-QUESTIONS: dict[str, Callable[[str], str]] = {
+LOOKUPS: dict[str, Callable[[str], str]] = {
     "entries": _entries,
     "matches": _matches,
     "real_path": os.path.realpath,
@@ -62,13 +67,69 @@ QUESTIONS: dict[str, Callable[[str], str]] = {
 }
 
 
-def answers_within(folder: str, question: str, names: Iterable[str]) -> list[str]:
-    """One question about many names. `folder` ends in a slash. A stamp is quicker to get through an open folder."""
-    if question == "stamp" and os.stat in os.supports_dir_fd:
+def look_up_each(lookup: str, folder: str, names: Iterable[str]) -> list[str]:
+    """One look-up of many names in a folder, which ends in a slash. Stamps come quicker through an open folder."""
+    if lookup == "stamp" and os.stat in os.supports_dir_fd:
         with suppress(OSError):
             opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 return list(map(_stamp, names, repeat(opened)))
             finally:
                 os.close(opened)
-    return [QUESTIONS[question](folder + name) for name in names]
+    return [LOOKUPS[lookup](folder + name) for name in names]
+
+
+@dataclass
+class Recording:
+    """What a piece of work has learnt from the local disk, and what it has warned of."""
+
+    results: dict[str, dict[str, str]]
+    """By look-up, then by path. Opening a file counts as looking up its stamp."""
+    warnings: dict[str, None] = field(default_factory=dict)
+    """In their order. They are held back, for the caller to give whenever the work's result is used."""
+    saw_remote: bool = False
+
+
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recording(*lookups: str) -> Iterator[Recording]:
+    """Record the block's look-ups of these kinds, each of which is then made only once, and its warnings of data."""
+    recorded = Recording({lookup: {} for lookup in lookups})
+    token = _recording.set(recorded)
+    try:
+        yield recorded
+    except Exception:
+        for message in recorded.warnings:
+            warn(message)
+        raise
+    finally:
+        _recording.reset(token)
+
+
+def look_up(lookup: str, path: str) -> str:
+    recorded = _recording.get()
+    if recorded is None or (known := recorded.results.get(lookup)) is None:
+        return LOOKUPS[lookup](path)
+    if path not in known:
+        known[path] = LOOKUPS[lookup](path)
+    return known[path]
+
+
+def record_opening(path: str) -> None:
+    if _recording.get() is not None:
+        look_up("stamp", path)
+
+
+def record_remote_request() -> None:
+    if (recorded := _recording.get()) is not None:
+        recorded.saw_remote = True
+
+
+def warn_of_data(message: str) -> None:
+    """Warn about a dataset's files, in such a way that a later set-up, which does not read them, warns again."""
+    if (recorded := _recording.get()) is None:
+        warn(message)
+    else:
+        recorded.warnings[message] = None

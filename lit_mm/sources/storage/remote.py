@@ -12,8 +12,8 @@ import tenacity
 
 from lit_mm.errors import ConfigError, StorageError, warn
 from lit_mm.runtime.cache import Store, cache_key
+from lit_mm.sources.storage.local import record_remote_request
 from lit_mm.sources.storage.ranges import Span, open_ranges
-from lit_mm.sources.storage.witness import note_remote
 
 T = TypeVar("T")
 _GONE, _REFUSED, _TRY_LATER = (404, 410, 416), (401, 403, 407), (408, 425, 429)
@@ -61,7 +61,7 @@ def _client(origin: str, pid: int) -> Any:
 
 def _call(url: str, action: Callable[[Any, str], T]) -> T:
     """Run `action(client, path)`, again and again for LIT_MM_RETRY_SECONDS while the server fails."""
-    note_remote()
+    record_remote_request()
     scheme, _, rest = url.partition("://")
     client = _client(url if "::" in url else f"{scheme}://{rest.partition('/')[0]}", os.getpid())
     retrying = tenacity.Retrying(

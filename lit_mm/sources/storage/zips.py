@@ -10,15 +10,26 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from lit_mm.errors import BadSample, LitMMError, UnreadableFile, warn
-from lit_mm.sources.storage.expansion import HARMLESS_BYTES, check_expansion
 from lit_mm.sources.storage.ranges import Span, open_ranges
 
+_MOST_RATIO = 200
+"""Text shrinks to a fiftieth at best, and a decompression bomb to a thousandth."""
+_HARMLESS_BYTES = 128 << 20
 _READ_AT_ONCE = 16 << 20
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 """Before each member's data: a signature, and the lengths of the name and the extra field that follow."""
 _USUAL_HEADER_BYTES = 512
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 _UNICODE_PATH_FIELD = 0x7075
+
+
+def check_expansion(name: str, packed: int, unpacked: int, harmless: int = _HARMLESS_BYTES) -> None:
+    """Refuse compressed data of any kind whose sizes are those of a decompression bomb."""
+    if unpacked > max(harmless, _MOST_RATIO * packed):
+        raise UnreadableFile(
+            f"{name} grows to over {_MOST_RATIO} times its size when unpacked, as a decompression bomb does. "
+            "If you trust it, unpack it and name the result."
+        )
 
 
 class DamagedMember(BadSample, UnreadableFile):
@@ -39,7 +50,7 @@ class Zip:
         members = self.members.values()
         if sum(member.compress_size for member in members) > size:
             raise UnreadableFile(f"{path} is damaged or a decompression bomb: its members overlap. Download it again.")
-        check_expansion(path, size, sum(member.file_size for member in members), harmless=8 * HARMLESS_BYTES)
+        check_expansion(path, size, sum(member.file_size for member in members), harmless=8 * _HARMLESS_BYTES)
         if self._has_legacy_names:
             warn(f"{path} has names that are not UTF-8, so they are read as code page 437. If they are not, unpack it.")
 

@@ -1,23 +1,23 @@
-"""The commonest chat record, packed without looking for all else that a record can hold.
+"""The commonest chat record, read without looking for all else that a record can hold.
 
 It has an id, at most one image's name, turns of a speaker and a text, and plain values that nothing reads. Which field
 is which is worked out once for each shape of record. Any record that might be read otherwise, refused or doubted is
-left as it is, for `llava.chat_samples`.
+left to `llava.chat_samples`, which takes over twice as long.
 """
 
 import re
-from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lit_mm.errors import DataError
+from lit_mm.samples import Message, Sample
 from lit_mm.sources.diagnostics.accounting import Ignore
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS
 from lit_mm.sources.formats.chats.turns import SPEAKERS
 from lit_mm.sources.formats.choice_options import has_option_fields
 from lit_mm.sources.formats.vqa_images import check_no_unread_image
-from lit_mm.sources.index.packed import PackedChats
 from lit_mm.sources.parsing.records import Record
+from lit_mm.sources.source import Source
 
 _PLAIN_ROLES = "id", "image", "turns"
 _OTHER_ROLES = (
@@ -40,19 +40,33 @@ class _Shape(NamedTuple):
     others: tuple[str, ...]
 
 
-def pack_plain_chats(ignored: tuple[str, ...], values: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    """The values with each run of plain records as one `PackedChats`, and where each starts."""
-    run, start = PackedChats(), 0
-    for index, value in enumerate(values):
-        shape = _shape(tuple(value), ignored) if type(value) is dict else None
-        if shape is None or not _add(run, value, shape):
-            if run.rows:
-                yield start, run
-                run = PackedChats()
-            yield index, value
-            start = index + 1
-    if run.rows:
-        yield start, run
+def plain_chat(source: Source, file: str, record: Any) -> Sample | None:
+    """The sample of a JSON value of the file, or None if the value is no plain record."""
+    shape = _shape(tuple(record), source.ignored.patterns) if type(record) is dict else None
+    if shape is None:
+        return None
+    key, image = record.get(shape.id), record.get(shape.image)
+    if type(image) is list and len(image) == 1 and image[0]:
+        image = image[0]
+    if image is not None and not (type(image) is str and _FILE_NAME.fullmatch(image)):
+        return None
+    if key is not None and type(key) not in (str, int):
+        return None
+    others = {name: record[name] for name in shape.others}
+    if others and not _are_plain(others, has_image=image is not None):
+        return None
+    if not (turns := _turns(record[shape.turns])):
+        return None
+    for name, value in others.items():
+        source.ignored.hides_field(name)  # A pattern that matches no field is reported.
+        if value not in (None, ""):
+            source.unused.name(name)
+    return Sample(
+        "" if key is None else str(key).strip(),
+        images=(source.image(image, file),) if image else (),
+        turns=turns,
+        fields={name: value for name, value in others.items() if value is not None},
+    )
 
 
 @lru_cache(maxsize=256)
@@ -64,24 +78,6 @@ def _shape(names: tuple[str, ...], ignored: tuple[str, ...]) -> _Shape | None:
         return None
     read = *filter(None, (key, image, turns)), *(f"{turns}.{name}" for name in ("from", "value", "role", "content"))
     return None if Ignore(ignored).covers(*read) else _Shape(key, image, turns, others)
-
-
-def _add(run: PackedChats, record: dict[str | None, Any], shape: _Shape) -> bool:
-    """Whether the record is plain, and so was added."""
-    key, image = record.get(shape.id), record.get(shape.image)
-    if type(image) is list and len(image) == 1 and image[0]:
-        image = image[0]
-    if image is not None and not (type(image) is str and _FILE_NAME.fullmatch(image)):
-        return False
-    if key is not None and type(key) not in (str, int):
-        return False
-    others = {name: record[name] for name in shape.others}
-    if others and not _are_plain(others, has_image=image is not None):
-        return False
-    if not (turns := _turns(record[shape.turns])):
-        return False
-    run.add("" if key is None else str(key).strip(), image or "", turns, others)
-    return True
 
 
 def _are_plain(others: dict[str, Any], has_image: bool) -> bool:
@@ -96,16 +92,14 @@ def _are_plain(others: dict[str, Any], has_image: bool) -> bool:
     return True
 
 
-def _turns(items: Any) -> list[tuple[str, str]]:
-    """Each role with its text. Empty unless all are plain, with no tag or link that `doubts` would look into."""
+def _turns(items: Any) -> tuple[Message, ...]:
+    """The turns, or none unless each is a speaker and a text with no tag but `<image>`."""
     if type(items) is not list:
-        return []
+        return ()
     try:
         who, what = ("from", "value") if "from" in items[0] else ("role", "content")
-        turns = [(SPEAKERS[item[who]], item[what]) for item in items]
-        text = "\n".join([text for _, text in turns])
+        turns = tuple([Message(SPEAKERS[item[who]], item[what]) for item in items])
+        text = "\n".join([turn.text for turn in turns])
     except (LookupError, TypeError):
-        return []
-    if sum(map(len, items)) != 2 * len(items) or _ODD_TAG.search(text):
-        return []
-    return [] if "[" in text and ("[IMG]" in text or "![" in text) else turns
+        return ()
+    return () if sum(map(len, items)) != 2 * len(items) or _ODD_TAG.search(text) else turns

@@ -1,4 +1,4 @@
-"""Packing records in bulk, on any number of processes, must give the index that reading each as a `Sample` gives."""
+"""The short way to read plain chat records must give the index that the general way gives."""
 
 import ast
 import gzip
@@ -6,23 +6,21 @@ import json
 import os
 import random
 import re
-import time
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pyarrow as pa
 import pytest
 
 from lit_mm.errors import DataError
-from lit_mm.sources.formats.chats.plain import pack_plain_chats
+from lit_mm.sources.formats.chats.plain import plain_chat
 from lit_mm.sources.formats.llava import Llava
 from lit_mm.sources.images import ImageFinder
-from lit_mm.sources.index import assistants, blocks
 from lit_mm.sources.index.build import open_index
-from lit_mm.sources.index.packed import PackedChats
 from lit_mm.sources.index.table import SCHEMA
 from lit_mm.sources.source import Source
-from tests.support import ROOT, python
+from tests.support import ROOT
 
 ROUNDS = 16
 TEXTS = [
@@ -47,9 +45,12 @@ OPTIONS = [
 ]
 
 
-class OneByOne(Llava):
+class General(Llava):
+    """Takes no record for a plain one."""
+
     def read(self, source, files):
-        return super().read(source, files)
+        with mock.patch("lit_mm.sources.formats.llava.plain_chat", return_value=None):
+            yield from super().read(source, files)
 
 
 def record(rng, oddness):
@@ -107,48 +108,30 @@ def outcome(reader, path, **options):
 
 
 @pytest.fixture
-def path(tmp_path, monkeypatch):
+def path(tmp_path):
     for name in ("images/a.png", "images/sub/b.png", "sub/é.png"):
         (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "set" / name).touch()
-    monkeypatch.setattr(blocks, "BLOCK_CHARS", 700)
     return tmp_path / "set/val.json"
 
 
-@pytest.fixture
-def patient(monkeypatch):
-    """Waits for each result of an assistant, where the builder would go on without it. Lists those that came."""
-    came = []
-
-    def is_done(job):
-        deadline = time.monotonic() + 60
-        while not job.result.exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-        came.append(job.result)
-        return True
-
-    monkeypatch.setattr(assistants._Given, "is_done", is_done)
-    return came
-
-
 @pytest.mark.slow
-def test_bulk_packing_gives_the_index_errors_and_warnings_of_reading_one_by_one(path):
-    rng, packed, total = random.Random(0), 0, 0
+def test_the_short_way_gives_the_same_index_errors_and_warnings(path):
+    rng, plain, total = random.Random(0), 0, 0
     for _ in range(ROUNDS):
         records = [record(rng, rng.choice([0.03, 0.2])) for _ in range(40)]
         path.write_bytes(saved(rng, records))
         options = rng.choice(OPTIONS)
-        assert outcome(Llava(), path, **options) == outcome(OneByOne(), path, **options)
-        packed += sum(len(run.rows) for _, run in pack_plain_chats((), records) if isinstance(run, PackedChats))
+        assert outcome(Llava(), path, **options) == outcome(General(), path, **options)
+        plain += sum(plain_chat(Source(path), str(path), item) is not None for item in records)
         total += len(records)
-    assert 0.4 < packed / total < 0.9
+    assert 0.4 < plain / total < 0.9
 
 
 @pytest.mark.slow
 def test_no_field_that_a_reader_names_is_taken_for_one_that_nothing_reads(path):
     chats = ROOT / "lit_mm/sources/formats/chats"
-    files = [*chats.glob("*.py"), chats.parent / "llava.py", chats.parent.parent / "records.py"]
+    files = [*chats.glob("*.py"), chats.parent / "llava.py", chats.parent.parent / "parsing/records.py"]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))]
     names = {node.value for node in nodes if isinstance(node, ast.Constant) and re.fullmatch(r"\w+", str(node.value))}
     turns = [{"from": "human", "value": "What?"}, {"from": "gpt", "value": "B"}]
@@ -158,48 +141,7 @@ def test_no_field_that_a_reader_names_is_taken_for_one_that_nothing_reads(path):
         for length, value in ((1, "x"), (2, "undesirable"))
     ]
     path.write_text(json.dumps(records))
-    assert outcome(Llava(), path) == outcome(OneByOne(), path)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("as_list", [True, False])
-def test_two_processes_build_the_index_that_one_builds(path, monkeypatch, patient, as_list):
-    rng = random.Random(as_list)
-    items = [
-        json.dumps({"id": 0, **values} if isinstance(values := record(rng, 0.05), dict) else values) for _ in range(400)
-    ]
-    path.write_text(f"[{','.join(items)},]" if as_list else "\n".join(items) + ",\n")  # The last block does not parse.
-    monkeypatch.setattr(blocks, "idle_cores", lambda: 1)
-    alone = outcome(OneByOne(), path)
-    assert outcome(Llava(), path) == alone and not patient  # The file is small.
-    monkeypatch.setattr(blocks, "LARGE_FILE_BYTES", 0)
-    os.utime(path, (0, 0))
-    assert outcome(Llava(), path) == alone and len(set(patient)) > 20
-
-
-@pytest.mark.slow
-def test_assistants_work_for_a_daemon_in_a_script_without_a_main_guard(tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import multiprocessing, os, time\n"
-        "from lit_mm.sources.index.assistants import assisted_map\n"
-        "def names():\n"
-        "    for _ in range(3000):\n"
-        "        time.sleep(0.01)\n"
-        "        yield '__import__(\"os\").getpid()'\n"
-        "def work():\n"
-        "    print(any(pid != os.getpid() for pid in assisted_map(eval, names(), 1)), flush=True)\n"
-        "print('started', flush=True)\n"
-        "daemon = multiprocessing.get_context('fork').Process(target=work, daemon=True)\n"
-        "daemon.start()\n"
-        "daemon.join()\n"
-    )
-    assert python(tmp_path / "script.py").stdout.split() == ["started", "True"]
-
-
-@pytest.mark.parametrize("interpreter", ["/bin/false", "/absent"])
-def test_the_caller_does_the_work_of_an_assistant_that_fails(monkeypatch, interpreter):
-    monkeypatch.setattr("sys.executable", interpreter)
-    assert list(assistants.assisted_map(abs, range(0, -50, -1), 2)) == list(range(50))
+    assert outcome(Llava(), path) == outcome(General(), path)
 
 
 def test_keys_and_fingerprint_are_those_that_earlier_checkpoints_hold(path):

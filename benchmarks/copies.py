@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lit_mm.fewshot.copies import find_near_copies
-from lit_mm.fewshot.hamming import close_pairs
+from lit_mm.fewshot.likeness import close_pairs
 from lit_mm.fewshot.pools import Pool
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source

@@ -1,4 +1,5 @@
 from collections import Counter
+from contextlib import nullcontext
 
 import lightning as L
 import pytest
@@ -8,6 +9,7 @@ from lit_mm import MultimodalDataModule
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.models.recipes import Tiny
 from tests.support import QUIET, assert_same_batches, batches, captions, keys_of, module, picture, write_json
+from tests.warm import warm_starts
 
 
 @pytest.mark.parametrize(
@@ -28,8 +30,9 @@ def test_workers_do_not_change_the_batches(tmp_path, method, packing):
         "batch_size": 2,
     }
     alone, helped = module(**options), module(**options, num_workers=2, multiprocessing_context=method)
-    assert_same_batches(batches(alone, 25), batches(helped, 25))
-    assert_same_batches(list(alone.val_dataloader()[0]), list(helped.val_dataloader()[0]))
+    with warm_starts() if method == "spawn" else nullcontext():
+        assert_same_batches(batches(alone, 25), batches(helped, 25))
+        assert_same_batches(list(alone.val_dataloader()[0]), list(helped.val_dataloader()[0]))
 
 
 def test_an_epoch_holds_every_sample_once_and_the_next_is_in_another_order(tmp_path):

@@ -15,8 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from lit_mm.errors import BadSample
-from lit_mm.fewshot.hamming import Hashes, close_pairs
-from lit_mm.fewshot.likeness import HASH_BYTES, TURNS, VERSION, hashes_of, is_same_picture
+from lit_mm.fewshot.likeness import HASH_BYTES, TURNS, VERSION, Hashes, close_pairs, hashes_of, is_same_picture
 from lit_mm.fewshot.pools import Pool
 from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.runtime.seeding import stable_hash

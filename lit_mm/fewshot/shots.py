@@ -1,16 +1,16 @@
-"""k-shot sampling: rank the candidates by a stable hash of seed, category and key, and take the first k.
+"""Choose the shots of a few-shot phase, and keep only a phase's objects in each sample."""
 
-So it always ends, never repeats, and a smaller k is inside a larger one.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_mm.boxes import is_hidden, uncovered
 from lit_mm.fewshot.pools import Pool
 from lit_mm.runtime.seeding import ranks, scramble
+from lit_mm.samples import Box, Object, Sample
 
 
 class Shot(NamedTuple):
@@ -30,6 +30,10 @@ def instance_hashes(pool: Pool, instances: NDArray[np.int64]) -> NDArray[np.uint
 
 
 def sample_shots(pools: Sequence[Pool], category: str, k: int, seed: int, unit: str) -> list[Shot]:
+    """Rank the candidates by a stable hash of seed, category and key, and take the first k.
+
+    So it always ends, never repeats, and a smaller k is inside a larger one.
+    """
     ranked: list[tuple[int, int, int, int]] = []
     for number, pool in enumerate(pools):
         instances = pool.instances(category)
@@ -45,3 +49,36 @@ def sample_shots(pools: Sequence[Pool], category: str, k: int, seed: int, unit: 
     for _, number, row, instance in ranked[:k] if unit == "instance" else ranked:
         by_sample.setdefault((number, row), []).append(instance)
     return [Shot(*place, tuple(instances)) for place, instances in by_sample.items()][:k]
+
+
+def _boxes(objects: list[Object]) -> list[Box]:
+    return [item.box for item in objects if item.box]
+
+
+@dataclass(frozen=True)
+class OnlyCategories:
+    """Forget all other objects, and paint those of the `blacked` categories black."""
+
+    kept: tuple[str, ...]
+    blacked: tuple[str, ...] = ()
+
+    def __call__(self, sample: Sample) -> Sample:
+        objects = [item for item in sample.objects if item.category in self.kept]
+        hidden = _boxes([item for item in sample.objects if item.category in self.blacked])
+        objects = [item for item in objects if not is_hidden(item.box, hidden)]
+        return replace(sample, objects=tuple(objects), hidden=tuple(hidden))
+
+
+@dataclass(frozen=True)
+class OnlyShots:
+    """Keep the `chosen` objects of each sample. The others stay known, so that no answer denies them."""
+
+    chosen: Mapping[str, tuple[int, ...]]
+    blacked: tuple[str, ...] = ()
+
+    def __call__(self, sample: Sample) -> Sample:
+        shots = [sample.objects[number] for number in self.chosen[sample.key]]
+        others = [item for number, item in enumerate(sample.objects) if number not in self.chosen[sample.key]]
+        hidden = uncovered(_boxes([item for item in others if item.category in self.blacked]), _boxes(shots))
+        unlisted = tuple(item for item in others if item.category not in self.blacked)
+        return replace(sample, objects=tuple(shots), unlisted=unlisted, hidden=tuple(hidden))

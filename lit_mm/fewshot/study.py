@@ -14,8 +14,7 @@ from lit_mm.fewshot import manifest
 from lit_mm.fewshot.config import FewShot
 from lit_mm.fewshot.pools import Pool
 from lit_mm.fewshot.references import ReferenceTable
-from lit_mm.fewshot.restriction import OnlyCategories, OnlyShots
-from lit_mm.fewshot.shots import Shot, Shots, instance_hashes, sample_shots
+from lit_mm.fewshot.shots import OnlyCategories, OnlyShots, Shot, Shots, instance_hashes, sample_shots
 from lit_mm.fewshot.twins import find_twins
 from lit_mm.runtime.seeding import ranks
 from lit_mm.samples import ImageRef, Sample

@@ -7,7 +7,10 @@ from torchmetrics import Metric, MetricCollection
 from lit_mm.metrics.answers import Accuracy, Anls, ExactMatch, VqaAccuracy
 from lit_mm.metrics.boxes import IouAccuracy, MeanAveragePrecision
 from lit_mm.metrics.captions import Bleu4, CiderD, RougeL
+from lit_mm.metrics.collected import Collected
+from lit_mm.metrics.mean import MeanScore
 from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
+from lit_mm.results import Prediction, Target
 from lit_mm.runtime import components
 
 METRICS: dict[str, type[Metric]] = {
@@ -48,3 +51,30 @@ def higher_is_better(score: str, metrics: MetricCollection) -> bool | None:
     # A metric that gives several scores may name them as it likes.
     ways = {metric.higher_is_better for metric in sources or metrics.values()}
     return ways.pop() if len(ways) == 1 else None
+
+
+def scores_of_each(
+    metrics: MetricCollection, predictions: Sequence[Prediction], targets: Sequence[Target]
+) -> list[dict[str, float]]:
+    """Each sample's own scores, under `metrics` that must be new.
+
+    A metric that is no `MeanScore` may mean nothing for a single sample, so it has to offer such scores.
+    """
+    scores: list[dict[str, float]] = [{} for _ in predictions]
+    for name, metric in metrics.items():
+        if isinstance(metric, MeanScore):
+            found = [{name: _alone(metric, *pair)} for pair in zip(predictions, targets, strict=True)]
+        elif isinstance(metric, Collected):
+            found = metric.of_each([metric.record(*pair) for pair in zip(predictions, targets, strict=True)])
+        else:
+            continue
+        for own, more in zip(scores, found, strict=True):
+            own |= more
+    return scores
+
+
+def _alone(metric: MeanScore, prediction: Prediction, target: Target) -> float:
+    metric.distributed_available_fn = lambda: False
+    metric.reset()
+    metric.update([prediction], [target])
+    return float(metric.compute())

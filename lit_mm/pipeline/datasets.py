@@ -4,16 +4,19 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from itertools import permutations
 
 import numpy as np
 
 from lit_mm.batches.producer import Visit
 from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
+from lit_mm.fewshot.pools import Pool
 from lit_mm.migrations import EarlierKeys
 from lit_mm.pipeline.entry import STAGES, Entry
 from lit_mm.pipeline.exclusions import excluded_rows
 from lit_mm.runtime import components
+from lit_mm.runtime.cache import is_writable, replacing
 from lit_mm.runtime.console import show_table
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Sample
@@ -28,6 +31,8 @@ from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 
 _PROBED_SAMPLES = 24
+_WORTH_CACHING = 2000
+"""From this many samples on, the rows that a task can use are kept beside the index."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,9 @@ class Dataset:
     @property
     def earlier_keys(self) -> EarlierKeys:
         return EarlierKeys(self.index, lambda: source_of(self.config), self.config.format or self.format)
+
+    def as_pool(self) -> Pool:
+        return Pool(self.name, self.index, self.rows, self.earlier_keys)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -191,6 +199,27 @@ def _without_excluded(dataset: Dataset) -> Dataset:
     rows = dataset.rows[~np.isin(dataset.rows, dataset.excluded)]
     if not len(rows):
         raise ConfigError(f"`exclude` leaves none of the {len(dataset):,} samples of {dataset.label}.")
+    return replace(dataset, rows=rows)
+
+
+def usable_part(dataset: Dataset, task: object, usable: Callable[[Sample], bool] | None) -> Dataset:
+    """Leave out the samples that the task can do nothing with, such as images in which `rec` has no object to name."""
+    if usable is None:
+        return dataset
+    # Only our own tasks are known to show in their repr all that `usable` depends on.
+    cached = len(dataset) >= _WORTH_CACHING and type(task) in TASKS.values()
+    digest = blake2b(f"{dataset.index.path} {task} {dataset.adjust}".encode() + dataset.rows.tobytes(), digest_size=16)
+    path = dataset.index.path.with_suffix(f".{digest.hexdigest()}.npy")
+    try:
+        rows = np.load(path)
+    except (OSError, ValueError, EOFError):
+        samples = (dataset.index[row] for row in dataset.rows.tolist())
+        rows = dataset.rows[[usable(dataset.adjust(sample) if dataset.adjust else sample) for sample in samples]]
+        if cached and is_writable(path.parent):
+            with replacing(path) as draft, open(draft, "wb") as file:
+                np.save(file, rows)
+    if not len(rows):
+        raise DataError(f"none of its {len(dataset):,} samples suits the task {type(task).__name__.lower()}.")
     return replace(dataset, rows=rows)
 
 

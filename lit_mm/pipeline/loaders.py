@@ -14,7 +14,6 @@ from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.allowance import Allowance, WaitWatch
-from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.progress import Progress, identity_of
 from lit_mm.pipeline.worker_batches import (
     EvaluationBatches,
@@ -27,10 +26,6 @@ from lit_mm.pipeline.workers import Workers
 from lit_mm.runtime.console import show
 from lit_mm.runtime.ranks import started, world_size
 from lit_mm.stream.lanes import Cursor, Topology
-
-
-def workers_for(options: Options, allowance: Allowance) -> Workers:
-    return allowance.workers(options)
 
 
 class TrainLoader:

@@ -15,10 +15,6 @@ from lit_mm.fewshot.study import Portion, Study, categories_in, images_in
 from lit_mm.pipeline.datasets import Dataset, Datasets
 
 
-def _pool(dataset: Dataset) -> Pool:
-    return Pool(dataset.name, dataset.index, dataset.rows, dataset.earlier_keys)
-
-
 def _number(pools: list[Pool], dataset: Dataset) -> int | None:
     same = (pool.index.path == dataset.index.path and np.array_equal(pool.rows, dataset.rows) for pool in pools)
     return next((number for number, found in enumerate(same) if found), None)
@@ -29,7 +25,7 @@ def _pools(datasets: Iterable[Dataset]) -> list[Pool]:
     pools: list[Pool] = []
     for dataset in datasets:
         if _number(pools, dataset) is None:
-            pools.append(_pool(dataset))
+            pools.append(dataset.as_pool())
     return pools
 
 
@@ -63,13 +59,13 @@ class Phase:
         for stage, named in self.opened.items():
             for name, dataset in named.items():
                 if stage == "predict":
-                    portion = Portion(dataset.rows, study.evaluation(_pool(dataset)).categories, None)
+                    portion = Portion(dataset.rows, study.evaluation(dataset.as_pool()).categories, None)
                 elif not dataset.categories:
                     portion = Portion(dataset.rows, (), None)
                 elif stage == "train":
                     portion = study.training(_number(self._training, dataset) or 0)
                 else:
-                    portion = study.evaluation(_pool(dataset))
+                    portion = study.evaluation(dataset.as_pool())
                 if len(portion.rows):
                     novel = study.novel if study.config.phase == "novel" else ()
                     result[stage][name] = replace(dataset, **portion._asdict(), novel=novel)
@@ -83,7 +79,7 @@ class Phase:
             {
                 name
                 for dataset in self.datasets["train"].values()
-                for pool in [_pool(dataset)]
+                for pool in [dataset.as_pool()]
                 for name in dataset.categories
                 if len(pool.instances(name))
             }

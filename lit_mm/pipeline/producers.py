@@ -14,10 +14,9 @@ from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.fewshot.pools import Pool
 from lit_mm.metrics import build_metrics
-from lit_mm.pipeline.datasets import BundledDataset, Dataset
+from lit_mm.pipeline.datasets import BundledDataset, Dataset, usable_part
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
-from lit_mm.pipeline.usable import usable_part
 from lit_mm.runtime import components
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.episodes import Episodes

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from lit_mm.runtime.seeding import shuffled, stable_hash
 
+_WHOLE_SHARE = 720_720_000
+"""The quota of the largest entry. Every number up to 16 divides it, so simple ratios of weights stay exact."""
+
 
 class Draw(NamedTuple):
     entry: int
@@ -26,7 +29,7 @@ def quotas(
         return natural, sum(natural)
     base = weights or natural
     shares = [(value / max(base)) ** (1 / temperature) for value in base]
-    return tuple(max(1, round(share * 720_720_000)) for share in shares), sum(natural)
+    return tuple(max(1, round(share * _WHOLE_SHARE)) for share in shares), sum(natural)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from lit_mm import Pipeline
-from lit_mm.fewshot import reading
+from lit_mm.fewshot import references
 from lit_mm.sources.index.table import Index
 from lit_mm.vision import rendering
 from lit_mm.vision.geometry import object_view
@@ -35,9 +35,9 @@ def test_a_scene_reads_each_crowded_sample_once_and_not_once_per_box(tmp_path, m
 def test_a_draw_is_a_choice_among_the_listed_references_of_other_images(tmp_path, monkeypatch, room):
     table = table_of(crowded(tmp_path))
     with monkeypatch.context() as patched:
-        patched.setattr(reading, "_CROWDED", 10**9)
+        patched.setattr(references, "_CROWDED", 10**9)
         listed = list(table["kind 0"])
-    monkeypatch.setattr(reading, "_KEPT_BYTES", room)
+    monkeypatch.setattr(references, "_KEPT_BYTES", room)
     for seed, count in enumerate((1, 1, 1, 3, 200)):
         others = [item for item in listed if not item.is_of(listed[seed].image)]
         numbers = np.random.default_rng(seed).choice(len(others), min(count, len(others)), replace=False)

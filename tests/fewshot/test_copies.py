@@ -15,7 +15,7 @@ from lit_mm.errors import ConfigError
 from lit_mm.fewshot import copies
 from lit_mm.fewshot.config import FewShot
 from lit_mm.fewshot.copies import OutOfTime, find_near_copies
-from lit_mm.fewshot.hamming import CLOSEST, RADIUS, close_pairs
+from lit_mm.fewshot.likeness import CLOSEST, RADIUS, close_pairs
 from lit_mm.fewshot.pools import Pool
 from lit_mm.runtime.cache import cache_folder
 from lit_mm.sources.opening import open_source

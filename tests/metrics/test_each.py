@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from torchmetrics import MeanMetric, MetricCollection
 
-from lit_mm.metrics import build_metrics
-from lit_mm.metrics.each import scores_of_each
+from lit_mm.metrics import build_metrics, scores_of_each
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Answer, Object
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from lit_mm.pipeline.workers import Workers
 from tests.support import captions, module
+from tests.warm import warm_starts
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
 SIZE = 1 << 17
@@ -56,13 +58,14 @@ def test_what_is_kept_of_a_batch_stays_as_it_was_also_after_its_worker(start_met
     keeps = [lambda t: t, lambda t: t[5:9], lambda t: t.numpy()[::7], lambda t: t.detach(), torch.from_dlpack]
     rng, kept = random.Random(0), {}
     sizes = [rng.choice([1, 9, SIZE, SIZE, SIZE + 1, 2 * SIZE, 9 * SIZE]) for _ in range(100)]
-    for number, item in enumerate(Workers(1, start_method=start_method).run(Numbered(sizes))):
-        assert len(item) == sizes[number]
-        if rng.random() < 0.5:
-            kept[number] = rng.choice(keeps)(item)
-        if kept and rng.random() < 0.3:
-            dropped = rng.choice(list(kept))
-            assert (kept.pop(dropped) == dropped).all()
+    with warm_starts() if start_method == "spawn" else nullcontext():
+        for number, item in enumerate(Workers(1, start_method=start_method).run(Numbered(sizes))):
+            assert len(item) == sizes[number]
+            if rng.random() < 0.5:
+                kept[number] = rng.choice(keeps)(item)
+            if kept and rng.random() < 0.3:
+                dropped = rng.choice(list(kept))
+                assert (kept.pop(dropped) == dropped).all()
     assert len(kept) > 10 and all((part == number).all() for number, part in kept.items())
 
 

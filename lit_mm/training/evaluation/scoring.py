@@ -8,7 +8,7 @@ from itertools import chain
 
 from torchmetrics import MetricCollection
 
-from lit_mm.metrics.each import scores_of_each
+from lit_mm.metrics import scores_of_each
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.ranks import from_each_rank
 

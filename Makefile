@@ -4,7 +4,8 @@ VENV ?= .venv
 # The tested versions. `make CONSTRAINTS=` takes the newest that pyproject.toml allows.
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
+PIP ?= $(BIN)/python -m pip
+INSTALL := $(PIP) install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
 
 .PHONY: train quick test test-gpu lint docs reference constraints
 

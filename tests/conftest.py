@@ -1,4 +1,6 @@
+import ctypes
 import os
+import platform
 import tempfile
 
 import pytest
@@ -22,7 +24,17 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU, which are else left out")
 
 
+def keep_freed_memory():
+    """Have glibc reuse what is freed. It would give each large tensor's pages back, and fault them in for the next."""
+    trim_threshold, most_mapped_blocks = -1, -4  # Options of `mallopt`.
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 512 << 20)
+        mallopt(most_mapped_blocks, 0)
+
+
 def pytest_configure(config):
+    keep_freed_memory()
     config.addinivalue_line("markers", "gpu: needs a CUDA device; only `make test-gpu` runs it")
     if config.getoption("gpu"):
         import torch

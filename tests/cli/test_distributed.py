@@ -15,6 +15,7 @@ from lightning import Callback
 
 from lit_mm.runtime import signals
 from tests.support import ROOT, captions, coco, free_port, on_ranks, train, unavailable, wait_for
+from tests.warm import descendants, warm_starts
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,16 @@ def test_scores_and_predictions_do_not_depend_on_the_ranks(entries, alone, tmp_p
         ).read_text()
 
 
+def test_a_rank_in_a_new_interpreter_finds_the_package_and_the_working_folders_modules(entries, tmp_path, monkeypatch):
+    """The other tests' ranks are forks, which have lit_mm imported already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    Path("own_timer.py").write_text("from lightning.pytorch.callbacks import Timer")
+    options = "trainer=ddp", "trainer.devices=1", "trainer.max_steps=1", "+callbacks.own._target_=own_timer.Timer"
+    assert train(tmp_path / "run", *entries[:-2], *options, "data.batch_size=2")["train/c/samples"] == 2
+
+
 def test_fsdp_trains_as_one_process_does_and_logs_the_balance(entries, alone, tmp_path):
     on_ranks(
         *entries,
@@ -102,6 +113,7 @@ def test_fsdp_resumes_where_the_stream_was(entries, tmp_path):
     )
 
 
+@warm_starts()
 def spawned(folder, *overrides, **variables):
     """A run in a process group of its own."""
     return subprocess.Popen(
@@ -168,7 +180,7 @@ def test_ctrl_c_to_every_process_saves_a_checkpoint_that_resumes_exactly_on_fewe
 def test_a_killed_worker_or_rank_ends_the_run_with_a_message(entries, tmp_path, victim):
     extra = ["data.num_workers=1"] if victim == "worker" else ["trainer=ddp", "trainer.devices=2"]
     run = started(tmp_path, *entries[:-2], *extra, "trainer.max_steps=100000")
-    max(psutil.Process(run.pid).children(recursive=True), key=lambda process: process.create_time()).kill()
+    max(descendants(run.pid), key=lambda process: process.create_time()).kill()
     assert ("killed by signal" if victim == "worker" else "ended with exit code") in finished(run) and run.returncode
 
 
@@ -185,7 +197,7 @@ def have_ended(processes):
 def test_kill_9_of_the_launcher_ends_the_ranks_and_their_workers(entries, tmp_path):
     ddp = "trainer=ddp", "trainer.devices=2", "data.num_workers=1", "trainer.max_steps=100000"
     run = started(tmp_path, *entries[:-2], *ddp)
-    family = psutil.Process(run.pid).children(recursive=True)
+    family = descendants(run.pid)
     run.kill()
     finished(run)
     assert len(family) >= 4
@@ -238,7 +250,7 @@ def interrupted(folder, options, moment, *numbers):
     paused = folder.with_name("paused")
     for number in numbers:
         wait_for(lambda: paused.exists() or not run.is_alive())
-        family = psutil.Process(run.pid).children(recursive=True)
+        family = descendants(run.pid)
         paused.unlink()
         os.killpg(run.pid, number)
     run.join(120)

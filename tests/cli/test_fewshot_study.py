@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from lit_mm.tools.report import t_quantile
-from tests.support import coco, command, on_ranks, python, refusal, train, write_json
+from tests.support import coco, command, on_ranks, refusal, train, warm_python, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has only")
 
@@ -89,7 +89,7 @@ def test_a_sweep_of_ddp_jobs_gives_each_its_own_folder_and_config(base, tmp_path
     "launcher", [["hydra/launcher=parallel"], ["hydra/launcher=submitit_local"]], ids=["joblib", "submitit"]
 )
 def test_a_launcher_runs_the_other_jobs_when_one_fails_and_the_report_names_it(base, tmp_path, launcher):
-    done = python(
+    done = warm_python(
         "train.py",
         "-m",
         *launcher,

@@ -107,13 +107,14 @@ def test_a_limit_on_batches_scores_the_first_samples_whatever_the_device(entry, 
     assert [line["key"] for line in lines] == KEYS[:samples]
 
 
-def test_a_module_of_the_users_own_gets_its_batches_in_order(entry):
+def test_a_module_of_the_users_own_gets_its_batches_in_order(entry, tmp_path):
     class Own(LightningModule):
         def test_step(self, batch):
             pass
 
     seen = Seen()
-    Trainer(**QUIET, callbacks=[seen]).test(Own(), MultimodalDataModule(test={"e": entry}, **OPTIONS))
+    trainer = Trainer(**QUIET, default_root_dir=tmp_path, callbacks=[seen])
+    trainer.test(Own(), MultimodalDataModule(test={"e": entry}, **OPTIONS))
     assert keys_of(seen.batches) == [key for key in KEYS if key not in ("e/5", "e/9")]
 
 

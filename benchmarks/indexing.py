@@ -1,4 +1,4 @@
-"""Indexing LLaVA records of three rounds: against `datasets.Dataset.from_json` on one core, and on two cores."""
+"""Indexing LLaVA records of three rounds, against `datasets.Dataset.from_json`. Each has one core."""
 
 import json
 import os
@@ -13,8 +13,8 @@ IMAGES = 80_000
 _WORDS = "the a man dog red sitting on table with large small people street of in is are what color image two"
 TIMED = """
 import os, sys, tempfile, time
-path, cores = sys.argv[1], int(sys.argv[2])
-os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+path = sys.argv[1]
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 import pandas  # Both import it: datasets now, and Arrow on its first use.
 {imports}
 with tempfile.TemporaryDirectory(dir=os.environ["SCRATCH"]) as os.environ["LIT_MM_CACHE"]:
@@ -28,7 +28,6 @@ OURS = TIMED.format(
 THEIRS = TIMED.format(
     imports="from datasets import Dataset", build="Dataset.from_json(path, cache_dir=os.environ['LIT_MM_CACHE'])"
 )
-CONTENDERS = (THEIRS, 1), (OURS, 1), (OURS, 2)
 
 
 def write_records(folder: Path) -> list[Path]:
@@ -53,12 +52,9 @@ def write_records(folder: Path) -> list[Path]:
     return paths
 
 
-def seconds(program: str, path: Path, cores: int, scratch: Path) -> float:
+def seconds(program: str, path: Path, scratch: Path) -> float:
     """In a new process with an empty cache, without its imports."""
-    command, environment = (
-        [sys.executable, "-c", program, str(path), str(cores)],
-        {**os.environ, "SCRATCH": str(scratch)},
-    )
+    command, environment = [sys.executable, "-c", program, str(path)], {**os.environ, "SCRATCH": str(scratch)}
     took, count = subprocess.run(command, check=True, capture_output=True, text=True, env=environment).stdout.split()
     assert int(count) == RECORDS
     return float(took)
@@ -66,9 +62,9 @@ def seconds(program: str, path: Path, cores: int, scratch: Path) -> float:
 
 def main(data: Path, scratch: Path) -> None:
     for path in write_records(scratch / "set"):
-        theirs, one, two = (seconds(program, path, cores, scratch) for program, cores in CONTENDERS)
+        theirs, ours = (seconds(program, path, scratch) for program in (THEIRS, OURS))
         print(
-            f"{RECORDS:,} records in {path.name}: datasets {theirs:.2f} s; one core {one:.2f} s, {one / theirs:.1f}× "
-            f"its time; two cores {two:.2f} s, {one / two:.2f}× as fast as one",
+            f"{RECORDS:,} records in {path.name}: datasets {theirs:.2f} s; lit_mm {ours:.2f} s, "
+            f"{ours / theirs:.1f}× its time",
             flush=True,
         )

@@ -20,10 +20,10 @@ from lit_mm.sources.headers import sized
 from lit_mm.text.masking import EMPTY_ANSWER, Piece, Text, TextEncoder, Tokens, with_strings
 from lit_mm.text.templates import Said
 from lit_mm.vision import rendering
-from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Decoded, Pixels
 from lit_mm.vision.device_tiles import Tile, late_tiles
 from lit_mm.vision.geometry import Tiling, View
+from lit_mm.vision.image_cache import cached_crop
 
 MAX_TILES_PER_SAMPLE = 2048
 HUGE_TEXT = 200_000

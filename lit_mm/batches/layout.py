@@ -19,9 +19,9 @@ from lit_mm.samples import Box, ImageRef, Object, Sample, hull
 from lit_mm.tasks.layout import Layout
 from lit_mm.vision import rendering
 from lit_mm.vision.augmentation import speaks_of_sides
-from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View, object_view, scaling, transform
+from lit_mm.vision.image_cache import cached_crop
 from lit_mm.vision.rendering import mask_of
 
 _BLACK = 0, 0, 0

@@ -7,7 +7,7 @@ import torch
 from lit_mm.errors import ConfigError
 from lit_mm.runtime.seeding import generator
 from lit_mm.samples import ImageRef
-from lit_mm.vision import crop_cache
+from lit_mm.vision import image_cache
 from tests.support import answers, batches, coco, dump, keys_of, module, planned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(has only|no area|shares)")
@@ -171,5 +171,5 @@ def test_max_inference_size_caps_each_category_and_counts_an_image_once(tmp_path
 def test_a_cached_crop_is_the_crop_and_is_not_decoded_again(tmp_path, monkeypatch):
     train = {"e": {**coco(tmp_path, {n: [("cat", A)] for n in range(2)}, size=(400, 300)), "task": "fewshot_detection"}}
     (first,) = batches(module(train=train), 1)
-    monkeypatch.setattr(crop_cache, "load", None)
+    monkeypatch.setattr(image_cache, "load", None)
     assert torch.equal(batches(module(train=train), 1)[0].images, first.images)

@@ -21,10 +21,9 @@ from lit_mm.runtime.seeding import generator, stable_hash
 from lit_mm.sources.headers import measure
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 from lit_mm.vision import rendering
-from lit_mm.vision.crop_cache import cached_crop
 from lit_mm.vision.decoding import Decoded, Pixels
 from lit_mm.vision.geometry import View, object_view
-from lit_mm.vision.image_cache import ImageCache
+from lit_mm.vision.image_cache import ImageCache, cached_crop
 
 _TURNS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 _ON_A_CARD = 64

@@ -36,12 +36,34 @@ from lit_mm.sources.textfiles import read_lines
 
 Stored = dict[str, Any]
 
+_ARGUMENTS = "datamodule_hyper_parameters"
+_FIRST_FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
+"""Those of release 0.1.0, whose states name none. Their weights have learnt these box frames and token counts."""
+_FIRST_RELEASE = "first_release"
+"""What a run that went on from such a state has stored as its family."""
 
-def checkpoint(content: Stored) -> Stored:
-    """A checkpoint of `lit-mm train`, in today's version."""
-    if content["lit_mm"]["version"] == 1:
-        content = {**content, "lit_mm": _record_from_version_1(content)}
+
+def checkpoint(stored: Mapping[str, Any]) -> Stored:
+    """A checkpoint in today's version: of `lit-mm train`, or of a user's own Trainer, which has no `lit_mm`."""
+    content = dict(stored)
+    if record := content.get("lit_mm"):
+        record = _record_from_version_1(content) if record["version"] == 1 else record
+        content["lit_mm"] = record | {"data": data_settings(record["data"])}
+        content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
+    if _ARGUMENTS in content:
+        content[_ARGUMENTS] = data_settings(content[_ARGUMENTS])
     return content
+
+
+def data_settings(data: Stored) -> Stored:
+    """The DataModule's arguments, from a checkpoint or from a run's config.yaml."""
+    return data | {"family": _FIRST_FAMILIES} if data.get("family") == _FIRST_RELEASE else data
+
+
+def family_of_state(state: Mapping[str, Any]) -> str | list[str] | None:
+    """The family with which a loader state's batches were made, as the option `family` takes it."""
+    stored = state.get("family", _FIRST_RELEASE)
+    return _FIRST_FAMILIES if stored == _FIRST_RELEASE else stored
 
 
 def _record_from_version_1(content: Stored) -> Stored:

@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields
 
 import yaml
 
-from lit_mm.cli.settings import conf_folder
+from lit_mm.cli.compose import conf_folder
 from lit_mm.fewshot.config import FewShot
 from lit_mm.metrics import METRICS
 from lit_mm.models.options import TuningOptions
@@ -127,12 +127,9 @@ def _parameters(kind: type, without: tuple[str, ...] = ()) -> Iterator[list[str]
 
 
 def _run_keys() -> Iterator[list[str]]:
-    defaults = yaml.safe_load((conf_folder() / "config.yaml").read_text(encoding="utf-8"))
-    for prefix, kind, values in (("", Settings, defaults), ("checkpoint.", CheckpointSettings, defaults["checkpoint"])):
-        members = members_of(kind)
-        for key, value in values.items():
-            if key in members and not isinstance(value, dict):
-                yield _row(prefix + key, members[key].type, value, members[key].doc)
+    sections = [field.name for field in fields(Settings) if field.default is MISSING]
+    yield from _fields(Settings, (*sections, "checkpoint", "optimizer", "schedule", "origin"))
+    yield from ([f"`checkpoint.{key[1:]}", *rest] for key, *rest in _fields(CheckpointSettings))
 
 
 def _trainer_keys() -> Iterator[list[str]]:

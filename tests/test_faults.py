@@ -15,7 +15,8 @@ from lit_mm.samples import ImageRef
 from lit_mm.sources.headers import read_header
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
-from lit_mm.training.checkpoint.files import AtomicCheckpointIO, read_checkpoint
+from lit_mm.training.checkpoint.record import read_checkpoint
+from lit_mm.training.checkpoint.saving import AtomicCheckpointIO
 from tests.support import batches, captions, chat, module, python, refusal, wait_for, write_json
 
 FORK = multiprocessing.get_context("fork")

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from lit_mm.cli.compose import add_config_dir, compose
 from lit_mm.cli.help import TRAINING_WORDS, parser_for
-from lit_mm.cli.settings import add_config_dir, compose
 
 
 def main() -> None:
@@ -17,9 +17,9 @@ def main() -> None:
     )
     add_config_dir(parser)
     arguments = parser.parse_intermixed_args()
-    settings = compose(arguments.overrides, arguments.config_dir)
+    request = compose(arguments.overrides, arguments.config_dir)
     from lit_mm.tools.check import check, place_paths_alone
 
-    placed = place_paths_alone(settings, arguments.overrides)
-    if check(settings, arguments.json, near_copies=not arguments.no_near_copies, placed=placed):
+    placed = place_paths_alone(request, arguments.overrides)
+    if check(request, arguments.json, near_copies=not arguments.no_near_copies, placed=placed):
         raise SystemExit(1)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from lit_mm.cli.compose import add_config_dir, compose
 from lit_mm.cli.help import TRAINING_WORDS, parser_for
-from lit_mm.cli.settings import add_config_dir, compose
 from lit_mm.errors import check_count
 
 
@@ -30,11 +30,11 @@ def main() -> None:
         item.lstrip("+").split("=", 1) for item in overrides if item.lstrip("+").startswith(("step=", "steps=", "out="))
     )
     numbers = {name: _whole_number(name, value) for name, value in own.items() if name != "out"}
-    settings = compose(
+    request = compose(
         [item for item in overrides if item.lstrip("+").partition("=")[0] not in own], arguments.config_dir
     )
 
     from lit_mm.tools.preview import write_preview
 
     count = numbers.get("steps", 1 if "step" in own else None)
-    write_preview(settings, Path(own.get("out", "preview.html")), numbers.get("step", 0), count)
+    write_preview(request, Path(own.get("out", "preview.html")), numbers.get("step", 0), count)

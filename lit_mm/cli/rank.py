@@ -4,8 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-import yaml
-
 from lit_mm.cli import heavy_imports, plain_messages
 from lit_mm.runtime import signals
 
@@ -15,6 +13,7 @@ if __name__ == "__main__":
     # A Ctrl-C comes twice: from the terminal, and through the launcher. A real second one ends the launcher.
     with plain_messages(), signals.stopping_on_signals(second_interrupt_kills=False):
         with heavy_imports():
+            from lit_mm.training.config.settings import Settings
             from lit_mm.training.run.process import run
 
-        run(yaml.safe_load(Path(sys.argv[1]).read_text(encoding="utf-8")))
+        run(Settings.from_yaml(Path(sys.argv[1]).read_text(encoding="utf-8")))

@@ -177,7 +177,7 @@ def _is_shared_key(word: Word, datasets: Sequence[_Dataset], start: Callable[[],
         return False  # It may name an entry that we cannot see, such as a checkpoint's.
     if in_stage and len(word.key) == 3 and isinstance(word.parsed, int | float | list):
         return True  # No entry has such a value, so this is a key, if perhaps a misspelt one.
-    # `+data.train.images=PATH` adds an entry of that name, as in release 0.1.0.
+    # `+data.train.images=PATH` adds an entry of that name, as a `+` does in Hydra.
     may_add_entry = word.prefix and not any(dataset.path for dataset in in_stage)
     return not may_add_entry and word.key[2] in _entry_keys() and word.key[:3] not in (start().entries or ())
 

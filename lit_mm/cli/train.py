@@ -1,5 +1,6 @@
-"""`lit-mm train` and `python train.py`. Hydra only composes the config; `training.launch` does the work."""
+"""`lit-mm train` and `python train.py`. Hydra only composes the config; `training.run.launch` does the work."""
 
+import argparse
 import contextlib
 import os
 import sys
@@ -8,34 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from lit_mm.cli import heavy_imports, plain_messages, take_option
-from lit_mm.cli.help import train_parser
-from lit_mm.cli.settings import (
+from lit_mm.cli import heavy_imports, plain_messages
+from lit_mm.cli.compose import (
+    as_config_errors,
     conf_folder,
     overrides_for_file,
     overrides_of,
-    plain_hydra_errors,
-    resolved,
+    request_of,
     store_defaults,
     users_folder,
 )
-from lit_mm.cli.typed import as_written
+from lit_mm.cli.help import train_parser
+from lit_mm.cli.typed_keys import as_written
 from lit_mm.errors import LitMMError
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
+from lit_mm.runtime.patching import environment
 from lit_mm.runtime.signals import Stopped
 from lit_mm.sources.storage.remote import refuse_passwords
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.config.settings import Request, Settings
 from lit_mm.training.run.pasteable import command_line, short_path
 
 _REPLACED_BY_A_RESUME = ("ckpt", "init_from", "run_dir", "hydra.run.dir")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NODE_RANK")
+_FULL_ERROR = "HYDRA_FULL_ERROR"
+"""With it, Hydra raises an error in place of printing it, and so we can say it in one line."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,6 @@ def _folder(config: DictConfig, state: HydraConf, words: Sequence[str]) -> Path:
     return last.parent.parent
 
 
-def _choices(state: HydraConf) -> dict[str, str]:
-    """Empty for a saved config.yaml, which has no groups."""
-    chosen = state.runtime.choices.items()
-    return {group: name for group, name in chosen if isinstance(name, str) and not group.startswith("hydra/")}
-
-
 def _is_first_process() -> bool:
     """Under torchrun, srun or mpirun, every rank runs this command."""
     return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0") == "0"
@@ -73,7 +70,7 @@ def _is_first_process() -> bool:
 @contextlib.contextmanager
 def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[None]:
     """The run's own `words` are repeated, as a checkpoint holds neither the devices nor any class of the user's."""
-    last = Path(settings["run_dir"]) / "checkpoints" / "last.ckpt"
+    last = Path(settings.run_dir) / "checkpoints" / "last.ckpt"
     earlier = last.is_file() and last.stat().st_mtime_ns
     try:
         yield
@@ -81,87 +78,95 @@ def _saying_how_to_resume(settings: Settings, words: Sequence[str]) -> Iterator[
         was_saved = last.is_file() and last.stat().st_mtime_ns != earlier
         if was_saved and _is_first_process():
             kept = [word for word in words if word.lstrip("+").partition("=")[0] not in _REPLACED_BY_A_RESUME]
-            resume = [f"ckpt={short_path(last)}", *["init_from=null"] * bool(settings["init_from"])]
+            resume = [f"ckpt={short_path(last)}", *["init_from=null"] * bool(settings.init_from)]
             show(f"To resume:\n  {command_line('train', *kept, *resume)}")
         raise
 
 
-def _note_the_default_model(settings: Settings) -> None:
-    is_by_default = "model" not in settings["typed"]["groups"] and settings["model"]["kind"] == "tiny"
-    has_weights = settings["ckpt"] or settings["init_from"]
-    if is_by_default and not has_weights and settings["choices"].get("data") == "custom" and _is_first_process():
+def _note_the_default_model(request: Request) -> None:
+    settings = request.settings
+    is_by_default = "model" not in request.groups and settings.model["kind"] == "tiny"
+    has_weights = settings.ckpt or settings.init_from
+    if is_by_default and not has_weights and settings.choices.get("data") == "custom" and _is_first_process():
         show("This is the tiny model, with random weights. For a pretrained one, add model=smolvlm.")
 
 
 def _run_job(config: DictConfig, line: _Line) -> None:
     state = HydraConfig.get()
-    folder = _folder(config, state, line.words)
+    folder, is_sweep = _folder(config, state, line.words), state.mode == RunMode.MULTIRUN
     with plain_messages():
         with heavy_imports():
             from lit_mm.training.run.launch import launch
 
         try:
-            settings = resolved(config)
-            settings["run_dir"] = str(folder)
-            settings["choices"] = _choices(state) or settings.get("choices", {})
-            _note_the_default_model(settings)
-            is_sweep = state.mode == RunMode.MULTIRUN
-            with _saying_how_to_resume(
-                settings, [*line.config_flags, *(as_written(state.overrides.task) if is_sweep else line.words)]
-            ):
-                launch(settings, rank_module="lit_mm.cli.rank")
+            request = request_of(config, state).changed(run_dir=str(folder))
+            _note_the_default_model(request)
+            words = as_written(state.overrides.task) if is_sweep else line.words
+            with _saying_how_to_resume(request.settings, [*line.config_flags, *words]):
+                launch(request, rank_module="lit_mm.cli.rank")
             if is_sweep and _is_first_process():
                 sweep = short_path(str(folder).removesuffix(str(state.sweep.subdir)))
                 show(f"  # Compare the sweep's runs, once all have ended\n  {command_line('report', sweep)}")
         except Exception as error:
-            if state.mode != RunMode.MULTIRUN:
+            if not is_sweep:
                 raise
             # Hydra runs the other jobs and raises this at the end.
             write_text(folder / "error.txt", f"{error}\n")
             print(f"error: {error}", file=sys.stderr)
-            raise RuntimeError(f"the job in {folder} failed: {error}") from (
-                None if isinstance(error, LitMMError) else error
-            )
+            kind = LitMMError if isinstance(error, LitMMError) else RuntimeError
+            raise kind(f"the job in {folder} failed: {error}") from error
+
+
+def _flag_parser() -> argparse.ArgumentParser:
+    """Hydra's flags that we look at, and those whose value might be taken for a path. It passes on all others."""
+    parser = argparse.ArgumentParser("lit-mm train", train_parser().usage, add_help=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    for flag, short in {
+        "config-dir": "cd",
+        "config-path": "cp",
+        "config-name": "cn",
+        "cfg": "c",
+        "package": "p",
+    }.items():
+        parser.add_argument(f"--{flag}", f"-{short}")
+    parser.add_argument("--info", "-i", nargs="?", const="all")
+    parser.add_argument("--experimental-rerun")
+    return parser
 
 
 def _read_line() -> _Line:
-    config_dir, config_path = take_option("--config-dir", "-cd"), take_option("--config-path", "-cp")
-    parser = get_args_parser()
-    parser.prog, parser.usage = "lit-mm train", train_parser().usage
-    flags = vars(parser.parse_intermixed_args())
-    words = flags.pop("overrides")
-    if config_path is None:
-        own = users_folder(config_dir)
-        overrides = overrides_of(words, own, flags["multirun"], flags["config_name"])
-        flags["config_dir"] = own
+    parsed, other_flags = _flag_parser().parse_known_intermixed_args()
+    flags = vars(parsed)
+    words, names_files = flags.pop("words"), parsed.config_dir or parsed.config_path or parsed.config_name
+    if parsed.config_path is None:
+        flags["config_dir"] = users_folder(parsed.config_dir)
+        overrides = overrides_of(words, flags["config_dir"], parsed.multirun, parsed.config_name)
     else:  # It replaces our folder, as when a run's config.yaml is used again.
-        # Hydra would take a relative path from this file's folder.
-        path = config_path if "://" in config_path else str(Path(config_path).expanduser().absolute())
-        file = Path(path) / f"{(flags['config_name'] or 'config').removesuffix('.yaml')}.yaml"
-        overrides = overrides_for_file(words, file, flags["multirun"])
-        flags |= {"config_dir": config_dir, "config_path": path}
+        if "://" not in parsed.config_path:  # Hydra would take a relative path from this file's folder.
+            flags["config_path"] = str(Path(parsed.config_path).expanduser().absolute())
+        file = Path(flags["config_path"]) / f"{(parsed.config_name or 'config').removesuffix('.yaml')}.yaml"
+        overrides = overrides_for_file(words, file, parsed.multirun)
     given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
     written = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
-    config_flags = (
-        [flag for flag in written if flag.startswith("--config-")]
-        if config_dir or config_path or flags["config_name"]
-        else []
-    )
-    return _Line(words, config_flags, [*overrides, *written])
+    config_flags = [flag for flag in written if flag.startswith("--config-") and names_files]
+    return _Line(words, config_flags, [*overrides, *written, *other_flags])
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv):
         train_parser().print_help()
         return
+    users_choice = {_FULL_ERROR: os.environ.get(_FULL_ERROR)}
+
+    def run_job(config: DictConfig) -> None:
+        with environment(users_choice):
+            _run_job(config, line)
+
     with plain_messages():
         refuse_passwords(" ".join(sys.argv))  # Before Hydra saves a sweep's overrides.
         line = _read_line()
-    sys.argv[1:] = line.for_hydra
-
-    def run_job(config: DictConfig) -> None:
-        _run_job(config, line)
-
-    store_defaults()
-    with plain_hydra_errors():
-        hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(run_job)()
+        sys.argv[1:] = line.for_hydra
+        store_defaults()
+        with as_config_errors(), environment({_FULL_ERROR: "1"}):
+            hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(run_job)()

@@ -2,8 +2,8 @@
 
 import json
 
+from lit_mm.cli.compose import add_config_dir, compose
 from lit_mm.cli.help import parser_for
-from lit_mm.cli.settings import add_config_dir, compose
 from lit_mm.errors import ConfigError
 
 
@@ -20,8 +20,8 @@ def main() -> None:
     if name.startswith(("model=", "model.", "data=", "data.", "experiment=")) and "=" in name:
         raise ConfigError(f"name the model before the overrides, as in: lit-mm verify OWNER/NAME {name}")
     chosen = ["model=tiny"] if name == "tiny" else ["model=hf", f"model.name={json.dumps(name, ensure_ascii=False)}"]
-    settings = compose(["data=custom", *chosen, *arguments.overrides], arguments.config_dir)
+    settings = compose(["data=custom", *chosen, *arguments.overrides], arguments.config_dir).settings
     from lit_mm.tools.verify.verify import verify_settings
 
-    if verify_settings(settings, settings["model"].get("name", name), arguments.weights).faults:
+    if verify_settings(settings, settings.model.get("name", name), arguments.weights).faults:
         raise SystemExit(1)

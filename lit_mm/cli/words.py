@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.config.settings import CONFIG_KEYS
 
 _KEY = re.compile(r"[+~]*[\w$][\w$./@\[\]-]*\s*")
 _TEXT_KEYS = ("ckpt", "init_from", "run_dir", "path", "images", "exclude", "prompt", "instruction")
@@ -67,7 +67,7 @@ class WordReader:
             return not (equals and text.startswith("+"))
         if not equals:
             return not text.startswith("~") or _is_on_disk(text)  # `~KEY` removes a key.
-        if text[0] in "+~" or name.startswith("hydra/") or name.split(".")[0] in Settings.__annotations__:
+        if text[0] in "+~" or name.startswith("hydra/") or name.split(".")[0] in CONFIG_KEYS:
             return False
         if "/" in name and self.folders is not None:
             return not any((folder / name.partition("@")[0]).is_dir() for folder in self.folders)

@@ -48,8 +48,6 @@ FAMILIES: dict[str, type[Family]] = {
 FamilyChoice = str | Sequence[str]
 """A family's name or dotted path. Of several, the one for the processor's class is taken, and else the last."""
 
-AS_RELEASED = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
-
 
 def is_registered(choice: FamilyChoice) -> bool:
     """Whether the choice names only known families, so that taking it imports nothing."""

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from lit_mm.models.adapters import BYTES_PER_WEIGHT, adapted_weights
-from lit_mm.models.choice import Choice
 from lit_mm.models.optimizers import build_optimizer
+from lit_mm.models.options import Choice
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.weight_types import held_types
 

@@ -14,7 +14,7 @@ from torch.optim import SGD, Adafactor, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lit_mm.errors import ConfigError, unknown
-from lit_mm.models.choice import Choice
+from lit_mm.models.options import Choice
 from lit_mm.runtime import components
 
 Groups = list[dict[str, Any]]
@@ -37,7 +37,6 @@ def _with_options(options: dict[str, Any], optimizer: Optimizer, state: dict[str
 
 
 OPTIMIZERS: components.Registry = {"adamw": adamw, "sgd": SGD, "adafactor": Adafactor}
-ADAMW = Choice("adamw")
 
 
 def build_optimizer(choice: Choice, groups: Groups, lr: float) -> Optimizer:
@@ -65,7 +64,6 @@ _CURVES: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "constant": lambda done: 1.0,
 }
-COSINE = Choice("cosine")
 _LENGTH_PARAMETERS = ("total_steps", "T_max", "num_training_steps")
 
 

@@ -1,84 +1,105 @@
-"""The options of tuning: their defaults and their limits. The command line reads them without torch."""
+"""How a model trains, as a config says it: rates, adapters, optimizer and schedule. It is read without torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
 
-from lit_mm.errors import ConfigError, check_choice, check_count, check_flag, check_positive, check_share
+from lit_mm.errors import ConfigError
+from lit_mm.runtime import components
+from lit_mm.runtime.setting_rules import SPEED, TRAINING, Rule, Start, setting
+from lit_mm.runtime.validation import Flag, NonNegative, Positive, Share, Whole, checked
 
-PARTS = ("vision", "projector", "language")
-REFERENCES = ("auto", "adapters_off", "stored")
+Part = Literal["vision", "projector", "language"]
+PARTS = get_args(Part)
 DTYPES = ("float32", "bfloat16", "float16")
+_OF_THE_ADAPTERS = Rule(fixed=Start.WITH_CKPT)
 
 
 @dataclass(frozen=True)
+@checked
 class TuningOptions:
-    lr: float = 2e-5
+    lr: Positive = setting(2e-5, TRAINING)
     """The learning rate of the language model, and the default for the other parts."""
-    vision_lr: float | None = None
+    vision_lr: Positive | None = setting(None, TRAINING)
     """The learning rate of the vision tower. Default: `lr`."""
-    projector_lr: float | None = None
+    projector_lr: Positive | None = setting(None, TRAINING)
     """The learning rate of the projector. Default: `lr`."""
-    freeze: Sequence[str] = ()
+    freeze: Part | Sequence[Part] = setting((), Rule(fixed=Start.RESUME))
     """The parts that do not train: any of `vision`, `projector` and `language`."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegative = setting(0.0, TRAINING)
     """The optimizer's weight decay. Biases and norms get none."""
-    warmup: float = 0.05
+    warmup: NonNegative = setting(0.05, TRAINING)
     """How long the rates rise at the start: a share of the run if below 1, else a number of steps."""
-    final_lr_ratio: float = 0.0
+    final_lr_ratio: Share = setting(0.0, TRAINING)
     """Where the schedule ends, as a share of each rate."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Flag = setting(False, TRAINING)
     """Save memory by computing each layer again in the backward pass, which takes time."""
-    compile: bool | None = None
+    compile: Flag | None = setting(None, TRAINING)
     """Compile the model's repeated blocks and its loss for training. Default: on a GPU, in a run of at least 300
     batches."""
-    lora_rank: int = 0
+    lora_rank: Whole = setting(0, _OF_THE_ADAPTERS)
     """Above 0, the language model trains through LoRA adapters of this rank on all its linear layers. The other
     parts train unless they are frozen."""
-    lora_alpha: int | None = None
+    lora_alpha: int | None = setting(None, _OF_THE_ADAPTERS)
     """An adapter's output is scaled by this over the rank. Default: twice the rank."""
-    lora_dropout: float = 0.0
+    lora_dropout: Share = setting(0.0, TRAINING)
     """The dropout on the adapters' input."""
-    dtype: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The type that frozen weights are held in: `float32`, `bfloat16` or `float16`. A run's default: bfloat16 on
     GPUs that have it, else float32."""
-    quantize: str | None = None
+    quantize: Literal["nf4"] | None = None
     """`nf4` holds the layers that have adapters in 4 bits (QLoRA)."""
-    feature_cache_gb: float = 0
+    feature_cache_gb: NonNegative = setting(0, SPEED)
     """Above 0, a frozen tower's features are kept on disk, up to this many gigabytes."""
-    dpo_beta: float = 0.1
+    dpo_beta: Positive = 0.1
     """For preference pairs. The higher it is, the closer the model stays to its reference."""
-    dpo_sft_weight: float = 0.0
+    dpo_sft_weight: NonNegative = 0.0
     """Adds this many times the chosen answer's mean loss per token to each pair's loss. It holds up the chosen
     answers, whose log-probabilities may otherwise fall too."""
-    dpo_reference: str = "auto"
+    dpo_reference: Literal["auto", "adapters_off", "stored"] = "auto"
     """Where the reference's log-probabilities come from: the model with its `adapters_off`, or values that are
     `stored` first. `auto` takes the first where only adapters train."""
 
     def __post_init__(self) -> None:
-        for name in ("lr", "vision_lr", "projector_lr"):
-            if getattr(self, name) is not None:
-                check_positive(name, getattr(self, name))
-        if self.compile is not None:
-            check_flag("compile", self.compile)
-        check_count("lora_rank", self.lora_rank, 0)
-        if self.feature_cache_gb != 0:
-            check_positive("feature_cache_gb", self.feature_cache_gb)
-        check_positive("dpo_beta", self.dpo_beta)
-        if self.dpo_sft_weight != 0:
-            check_positive("dpo_sft_weight", self.dpo_sft_weight)
-        check_choice("dpo_reference", self.dpo_reference, REFERENCES)
+        object.__setattr__(self, "freeze", [self.freeze] if isinstance(self.freeze, str) else self.freeze)
         if self.dpo_reference == "adapters_off" and not self.lora_rank:
             raise ConfigError("there are no adapters to turn off. Set model.lora_rank, or model.dpo_reference=stored.")
-        check_share("final_lr_ratio", self.final_lr_ratio)
-        object.__setattr__(self, "freeze", [self.freeze] if isinstance(self.freeze, str) else self.freeze)
-        for part in self.freeze:
-            check_choice("part to freeze", part, PARTS)
-        if self.dtype is not None:
-            check_choice("dtype", self.dtype, DTYPES)
-        if self.quantize is not None:
-            check_choice("quantize", self.quantize, ("nf4",))
-            if not self.lora_rank:
-                raise ConfigError("4-bit weights train only through adapters. Set model.lora_rank, for example to 16.")
+        if self.quantize and not self.lora_rank:
+            raise ConfigError("4-bit weights train only through adapters. Set model.lora_rank, for example to 16.")
 
 
 TUNING_KEYS = [item.name for item in fields(TuningOptions)]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The optimizer or the schedule that a config asks for."""
+
+    name: str
+    """A short name or a dotted path."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, group: str, config: object) -> "Choice":
+        """From a config's section. `_target_` wins over `name`, and a null option keeps the class's default."""
+        default = ADAMW if group == "optimizer" else COSINE
+        if config is None:
+            return default
+        if not isinstance(config, Mapping):
+            raise ConfigError(f"{group} must hold a `name` or a `_target_`, with options, and not be {config!r}.")
+        options = {key: components.plain(value) for key, value in config.items() if value is not None}
+        options.pop("_partial_", None)  # Hydra's mark of a class that is called later, as these always are.
+        name, target = options.pop("name", None), options.pop("_target_", None)
+        if options and not (name or target):
+            raise ConfigError(f"{group} has options ({', '.join(options)}) but no `name` or `_target_`. Add one.")
+        return cls(str(target or name or default.name), options)
+
+    def config(self) -> dict[str, Any]:
+        return {"_target_" if "." in self.name else "name": self.name, **self.options}
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{key}={value}" for key, value in self.options.items())
+        return f"{self.name} ({options})" if options else self.name
+
+
+ADAMW, COSINE = Choice("adamw"), Choice("cosine")

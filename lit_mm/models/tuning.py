@@ -10,9 +10,8 @@ import torch
 from lit_mm.errors import ConfigError
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.adapters import add_adapters
-from lit_mm.models.choice import Choice
-from lit_mm.models.optimizers import ADAMW, COSINE, build_decay, build_optimizer
-from lit_mm.models.options import PARTS, TuningOptions
+from lit_mm.models.optimizers import build_decay, build_optimizer
+from lit_mm.models.options import ADAMW, COSINE, PARTS, Choice, TuningOptions
 
 
 class Tuning(TuningOptions):

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 
+from lit_mm import migrations
 from lit_mm.errors import ConfigError
 from lit_mm.families.model_inputs import MODEL_INPUTS
 from lit_mm.families.registry import FAMILIES, WithConfig
@@ -132,8 +133,9 @@ def stored_arguments(
     trust: bool,
 ) -> dict[str, Any]:
     """The checkpoint's arguments for the constructor of `kind`, but for those that the user has given again."""
+    checkpoint = migrations.checkpoint(checkpoint)
     run = checkpoint.get("lit_mm", {})  # What `lit-mm train` adds.
-    stored = checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY) or run.get("data") or {}
+    stored = checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_KEY) or {}
     if hparams_file is not None:  # The user chose it, and so whatever it names.
         read = load_hparams_from_tags_csv if storage.suffix(str(hparams_file)) == ".csv" else load_hparams_from_yaml
         stored, trust = read(os.fspath(hparams_file)), True

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lit_mm.errors import ConfigError
+from lit_mm.runtime.setting_rules import FORM, INCIDENTAL, SCORED_AS_TRAINED, SPEED, TRAINING, setting
 from lit_mm.runtime.validation import Count, Flag, Positive, Share, Whole, checked
 from lit_mm.text.codecs import Codec
 
@@ -19,57 +20,57 @@ class Options:
     """Rows per device. A row is one sample, or several under `packing`."""
     eval_batch_size: Count | None = None
     """Rows per device outside training. Default: `batch_size`; on a GPU, `lit-mm train` takes as many as fit."""
-    num_workers: Whole | None = None
+    num_workers: Whole | None = setting(None, SPEED)
     """The processes that make each loader's batches, on each rank. They change no batch. Default: one for each CPU that
     this rank has to spare, up to 8."""
     max_length: Count = 2048
     """The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its question is
     never cut."""
-    packing: Flag = False
+    packing: Flag = setting(False, TRAINING)
     """Put several training samples in each row."""
     seed: Whole = 0
     """Decides order, prompts and augmentation in training. Evaluation does not use it."""
-    family: str | Sequence[str] | None = None
+    family: str | Sequence[str] | None = setting(None, FORM)
     """The name or dotted path of the family that prepares the images. Of a list, the one for the processor's class
     is taken, and else the last. Default: the model's own."""
-    template: str | None = None
+    template: str | None = setting(None, FORM)
     """The chat template: `plain`, `vicuna_v1.1`, `llama2`, `llama3`, `mistral`, `chatml`, or a Jinja file. Default: the
     model's own."""
-    codec: str | Mapping[str, Any] | Codec | type[Codec] | None = "plain"
+    codec: str | Mapping[str, Any] | Codec | type[Codec] | None = setting("plain", FORM)
     """How boxes and points are written. None (`null`) takes the form that the model was trained on."""
     prompts: str | os.PathLike | None = None
     """A YAML or JSON file of prompt lists by task. Default: the built-in lists."""
-    max_tiles: Count | None = None
+    max_tiles: Count | None = setting(None, SCORED_AS_TRAINED)
     """The most tiles in an image's grid; a thumbnail comes on top. Default: the model's own limit."""
-    max_row_tiles: Count | None = None
+    max_row_tiles: Count | None = setting(None, TRAINING)
     """With packing, the most tiles in a row."""
-    video: Literal["frames", "native"] = "frames"
+    video: Literal["frames", "native"] = setting("frames", FORM)
     """A video goes in as `frames`, which are images, or in the model's `native` form."""
     exact_pixels: Flag = False
     """Resize with the model's own image processor, at its speed."""
-    resize_on_device: Flag = False
+    resize_on_device: Flag = setting(False, SPEED)
     """Make tiles that are larger than their image where the batch lands, and not in a worker."""
     pad_to: Count | Literal["max_length"] = 8
     """Rows are padded to a multiple of this, or to `max_length`."""
-    group_by_length: Flag = True
+    group_by_length: Flag = setting(True, TRAINING)
     """Without packing, give each step rows of like length. `lit-mm train` also groups its evaluation batches."""
-    temperature: Positive = 1.0
+    temperature: Positive = setting(1.0, TRAINING)
     """The entries' shares are raised to the power 1/temperature, so a higher one evens them out."""
-    steps_per_epoch: Count | None = None
+    steps_per_epoch: Count | None = setting(None, TRAINING)
     """The optimizer steps of an epoch. Default: enough to draw as many samples as the train entries hold."""
     on_error: Literal["skip", "raise"] = "skip"
     """`skip` bad samples, or `raise` at the first."""
     error_budget: Share = 0.01
     """Training stops when more than this share of an entry, rounded up, is bad."""
-    allow_changed_data: Flag = False
+    allow_changed_data: Flag = setting(False, INCIDENTAL)
     """Resume though the datasets or the mix differ from the checkpoint's."""
-    run_dir: str | os.PathLike | None = None
+    run_dir: str | os.PathLike | None = setting(None, INCIDENTAL)
     """Where skipped.jsonl and the few-shot manifest go. Default: the trainer's folder."""
-    pin_memory: Flag | None = None
+    pin_memory: Flag | None = setting(None, SPEED)
     """Pin each batch, for a quicker copy to the GPU. Default: when there is a CUDA device."""
-    prefetch_factor: Count = 2
+    prefetch_factor: Count = setting(2, SPEED)
     """The batches that each worker makes ahead."""
-    multiprocessing_context: str | None = None
+    multiprocessing_context: str | None = setting(None, SPEED)
     """How workers start: `fork`, `spawn` or `forkserver`. Default: the system's way."""
 
     @property

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 import torch
 from torchmetrics import MetricCollection
 
+from lit_mm import migrations
 from lit_mm.batches.batch import Batch
 from lit_mm.errors import ConfigError, check_choice, located, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
-from lit_mm.families.registry import AS_RELEASED, FamilyChoice, is_registered, kind_for
+from lit_mm.families.registry import FamilyChoice, is_registered, kind_for
 from lit_mm.fewshot.audit import audit
 from lit_mm.fewshot.manifest import write_manifest
 from lit_mm.fewshot.study import Study
@@ -71,12 +72,6 @@ class Process:
     @classmethod
     def current(cls) -> "Process":
         return cls(own_rank(), world_size())
-
-
-def family_in(state: State) -> FamilyChoice | None:
-    """The family with which a state's batches were made, as the option `family` takes it."""
-    stored = state.get("family", "first_release")
-    return AS_RELEASED if stored == "first_release" else stored
 
 
 def _is_another(family: Family, choice: FamilyChoice | None) -> bool:
@@ -366,7 +361,7 @@ class Pipeline:
 
     def _family_to_use(self, state: State) -> FamilyChoice | None:
         """Unless the user chooses, the weights keep the box frames and token counts that they have learnt."""
-        stored = family_in(state)
+        stored = migrations.family_of_state(state)
         return self.options.family or (stored if stored and is_registered(stored) else None)
 
     def _shots_to_use(self, state: State) -> State | None:

@@ -1,18 +1,17 @@
-"""Give a module another `forward` for a while. Its class, its hooks and the names of its weights stay as they are."""
+"""Change something for a while: a module's `forward`, another attribute, or the environment's variables."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
-import torch
 
-
-def forward_replaced(module: torch.nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
+def forward_replaced(module: object, forward: Callable[..., object]) -> AbstractContextManager[None]:
     """accelerate gives a module a `forward` of its own, which is put back."""
     return attribute_replaced(module, "forward", forward)
 
 
 @contextmanager
-def attribute_replaced(module: torch.nn.Module, name: str, value: object) -> Iterator[None]:
+def attribute_replaced(module: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(module)
     own = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -21,3 +20,20 @@ def attribute_replaced(module: torch.nn.Module, name: str, value: object) -> Ite
     finally:
         del attributes[name]
         attributes.update(own)
+
+
+@contextmanager
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables of the environment. None removes a variable."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    earlier = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(earlier)

@@ -34,9 +34,9 @@ from lit_mm.sources.formats.shapes import NO_AREA
 from lit_mm.sources.headers import measure, read_header
 from lit_mm.sources.opening import detect, doubts, remarks, unused_fields
 from lit_mm.sources.source import Source
-from lit_mm.training.config.full_settings import with_checkpoint
-from lit_mm.training.config.settings import Settings
-from lit_mm.training.run.process import data_arguments
+from lit_mm.training.config.resolving import resolve_all_stages
+from lit_mm.training.config.settings import Request
+from lit_mm.training.run.preparing import data_arguments
 from lit_mm.vision.decoding import decode
 
 CHUNK = 64
@@ -198,12 +198,12 @@ def _show_copies(copies: NearCopies) -> list[dict[str, str]]:
     return pairs
 
 
-def place_paths_alone(settings: Settings, words: Sequence[str]) -> list[str]:
+def place_paths_alone(request: Request, words: Sequence[str]) -> list[str]:
     """Name the entries that are only a path `data`, `data1`, ..., and move folders of bare images to `predict`.
 
     Returns the entries' labels, such as `train.data`.
     """
-    data = settings["data"]
+    data = request.settings.data
     entries = data["train"] if isinstance(data["train"], dict) else {}
     alone = [name for name, entry in entries.items() if any(entry == {"path": word} for word in words)]
     moved = [entries.pop(name) for name in alone]
@@ -219,14 +219,14 @@ def place_paths_alone(settings: Settings, words: Sequence[str]) -> list[str]:
 
 
 def check(
-    settings: Settings, json_file: Path | None = None, near_copies: bool = True, placed: Collection[str] = ()
+    request: Request, json_file: Path | None = None, near_copies: bool = True, placed: Collection[str] = ()
 ) -> list[Finding]:
     """Print the faults of all entries, and return them.
 
     `placed` are the entries whose stage the user did not choose. They get a warning if they have no labels to train on.
     """
-    settings = with_checkpoint(settings)
-    arguments = Arguments.parse(data_arguments(settings, recipe_of(settings["model"])[0]))
+    settings = resolve_all_stages(request)
+    arguments = Arguments.parse(data_arguments(settings, recipe_of(settings.model)[0]))
     pipeline = Pipeline.from_arguments(arguments, strict=False)
     total, findings, copies = _findings(pipeline, near_copies)
     unused = _unused(pipeline)

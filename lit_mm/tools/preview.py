@@ -15,20 +15,20 @@ from lit_mm.results import Skipped
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
 from lit_mm.tools.templates import fill
-from lit_mm.training.config.full_settings import full_settings
-from lit_mm.training.config.settings import Settings
-from lit_mm.training.run.process import prepared_data
+from lit_mm.training.config.resolving import resolve
+from lit_mm.training.config.settings import Request
+from lit_mm.training.run.preparing import prepared_data
 from lit_mm.training.run.trainer import process_count
 
 
-def write_preview(settings: Settings, out: Path, first: int = 0, count: int | None = None) -> None:
+def write_preview(request: Request, out: Path, first: int = 0, count: int | None = None) -> None:
     """Write the page of `count` optimizer steps from step `first`. Default: about 48 samples."""
-    settings = full_settings(settings)
+    settings = resolve(request)
     # One rank with the whole global batch gets the very rows that the run's ranks share among them.
-    rows = settings["data"]["batch_size"] * process_count(settings) * settings["trainer"]["accumulate_grad_batches"]
-    settings["data"] |= {"batch_size": rows, "run_dir": None, "pin_memory": False, "num_workers": 0}
-    data = prepared_data(settings, recipe_of(settings["model"])[0])[0]
-    count = count or (1 if settings["data"]["packing"] else max(1, 48 // rows))
+    rows = settings.data["batch_size"] * process_count(settings) * settings.trainer["accumulate_grad_batches"]
+    alone = {"batch_size": rows, "run_dir": None, "pin_memory": False, "num_workers": 0}
+    data = prepared_data(replace(settings, data=settings.data | alone), recipe_of(settings.model)[0])
+    count = count or (1 if settings.data["packing"] else max(1, 48 // rows))
     loader = data.train_dataloader()
     loader.skip(first)
     cards: list[Card] = []

@@ -15,10 +15,9 @@ from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.families.family import Family, WeightParts
-from lit_mm.models.choice import Choice
 from lit_mm.models.fast_path import FastPath
 from lit_mm.models.memory_estimate import MemoryEstimate
-from lit_mm.models.optimizers import ADAMW, COSINE
+from lit_mm.models.options import ADAMW, COSINE, Choice
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.models.tuning import Tuning, freeze_idle_weights
 from lit_mm.pipeline.worker_batches import Batching

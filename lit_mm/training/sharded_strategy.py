@@ -32,7 +32,7 @@ from lit_mm.models.weight_types import (
     widen_buffers,
 )
 from lit_mm.runtime.cache import remove_drafts, replacing
-from lit_mm.training.checkpoint.files import save_draft
+from lit_mm.training.checkpoint.saving import save_draft
 
 
 def shard(model: Any, mesh: DeviceMesh, dtype: torch.dtype, gather_as: torch.dtype | None) -> None:

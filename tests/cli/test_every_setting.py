@@ -9,10 +9,10 @@ import yaml
 from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.models.recipes import RECIPES
-from lit_mm.training.config.full_settings import full_settings, with_checkpoint
+from lit_mm.training.config.resolving import resolve, resolve_all_stages
 from lit_mm.training.config.settings import leaves
 from tests.families.zoo import saved
 from tests.released.cases import as_override
@@ -169,7 +169,8 @@ class Attention(Callback):
 
 
 def flat(settings):
-    return {".".join(key): value for key, value in leaves(settings)}
+    values = settings if isinstance(settings, dict) else settings.values()
+    return {".".join(key): value for key, value in leaves(values)}
 
 
 def typed(values):
@@ -202,8 +203,8 @@ def beside_the_prompts(first, monkeypatch):
 
 
 def test_no_key_of_the_config_is_left_out_here():
-    settings = compose(["data=custom"])
-    del settings["typed"]
+    settings = compose(["data=custom"]).settings.values()
+    del settings["choices"]
     assert set(flat(settings)) == set(OTHER) | OWN_TESTS
 
 
@@ -211,7 +212,7 @@ def test_no_key_of_the_config_is_left_out_here():
 def test_each_key_that_is_not_refused_takes_effect(first, kind, tmp_path):
     _, entries, checkpoint = first
     allowed = {key: value for key, value in OTHER.items() if key not in REFUSED[kind]}
-    completed = flat(with_checkpoint(compose([*entries, *start(kind, checkpoint), *typed(allowed)])))
+    completed = flat(resolve_all_stages(compose([*entries, *start(kind, checkpoint), *typed(allowed)])))
     assert {key: completed[key] for key in allowed} == allowed
 
     ran, Spy.seen = {key: value for key, value in allowed.items() if key not in NOT_RUN}, None
@@ -240,7 +241,7 @@ def test_each_key_that_the_checkpoint_cannot_take_is_refused_by_name(first, key,
     for kind in (kind for kind in REFUSED if key in REFUSED[kind]):
         named = "optimizer" if key in OPTIMIZER else "Pass model=tiny" if key == "model.kind" else f"{key} is "
         with pytest.raises(ConfigError, match=named):
-            full_settings({**given, **runs.get(kind, {"init_from": checkpoint})})
+            resolve(given.changed(**runs.get(kind, {"init_from": checkpoint})))
 
 
 @pytest.fixture(scope="module")
@@ -256,7 +257,7 @@ def unusual(first, tmp_path_factory):
 
 def test_a_resume_inherits_all_but_what_describes_the_machine(unusual):
     values, checkpoint = unusual
-    completed = flat(full_settings(compose([f"ckpt={checkpoint}"])))
+    completed = flat(resolve(compose([f"ckpt={checkpoint}"])))
     assert {key for key, value in values.items() if completed.get(key) != value} == {
         *("threads", "data.allow_changed_data", "logger.csv.name", "trainer.accelerator"),
         *("trainer.num_sanity_val_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
@@ -265,23 +266,23 @@ def test_a_resume_inherits_all_but_what_describes_the_machine(unusual):
 
 @pytest.mark.parametrize("kind", REFUSED)
 def test_a_typed_value_wins_also_where_it_is_the_default(first, unusual, kind):
-    defaults = flat(compose(["data=custom"])) | {"model.dtype": "float32"}  # Null asks for the checkpoint's.
+    defaults = flat(compose(["data=custom"]).settings) | {"model.dtype": "float32"}  # Null asks for the checkpoint's.
     values = {key: defaults[key] for key in unusual[0] if key not in REFUSED[kind]}
-    completed = flat(full_settings(compose([*first[1], *start(kind, unusual[1]), *typed(values)])))
+    completed = flat(resolve(compose([*first[1], *start(kind, unusual[1]), *typed(values)])))
     assert {key: completed[key] for key in values} == values
 
 
 def test_training_settings_in_a_test_are_named_unless_they_are_the_checkpoints(first):
     test = ["mode=test", f"ckpt={first[2]}"]
     with pytest.warns(LitMMWarning, match="does not train, so model.lr, trainer.max_steps can have no effect"):
-        full_settings(compose([*test, "model.lr=0.5", "trainer.max_steps=7"]))
+        resolve(compose([*test, "model.lr=0.5", "trainer.max_steps=7"]))
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitMMWarning)
-        full_settings(compose([*test, "model.lr=2e-3", "trainer.max_steps=1"]))
+        resolve(compose([*test, "model.lr=2e-3", "trainer.max_steps=1"]))
 
 
 def test_each_key_of_a_pretrained_model_takes_effect_or_is_refused(first, tmp_path, capsys):
-    assert [item.name for item in fields(RECIPES["pretrained"])] == ["name", "attention", "tile_size"]
+    assert {item.name for item in fields(RECIPES["pretrained"])} == {"name", "attention", "tile_size"}
     options = *first[1], "model=llava", "data.max_tiles=1"
     train(tmp_path / "a", *options, f"model.name={saved('llava', tmp_path / 'llava')}", "trainer.max_steps=1")
     checkpoint, other = tmp_path / "a/checkpoints/last.ckpt", saved("llava_next", tmp_path / "other")

@@ -8,8 +8,8 @@ import shlex
 import pytest
 
 from lit_mm.cli import COMMANDS, main
+from lit_mm.cli.compose import compose
 from lit_mm.cli.help import TRAIN_EXAMPLES
-from lit_mm.cli.settings import compose
 from lit_mm.models.recipes import recipe_of
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.training.run.trainer import check_options
@@ -55,24 +55,24 @@ def test_the_help_of_train_comes_without_torch():
 
 @pytest.mark.parametrize("words", [words for words, _ in EXAMPLES if not words.startswith("-")])
 def test_each_override_of_the_help_is_taken_by_the_class_that_it_is_for(words):
-    settings = compose(["data/captions.csv", *shlex.split(words)])
-    Arguments.parse(settings["data"])
+    settings = compose(["data/captions.csv", *shlex.split(words)]).settings
+    Arguments.parse(settings.data)
     check_options(settings)
-    if settings["model"]["kind"] == "tiny":
-        recipe_of(settings["model"])
-    assert settings != compose(["data/captions.csv"])
+    if settings.model["kind"] == "tiny":
+        recipe_of(settings.model)
+    assert settings != compose(["data/captions.csv"]).settings
 
 
 def test_the_choices_that_the_help_names_exist():
     said = " ".join(meaning for _, meaning in EXAMPLES)
     for word in ("model=qwen3_vl", "model=gemma3", "trainer=fsdp"):
         assert re.search(rf"\b{word.partition('=')[2]}\b", said)
-        assert compose(["data=custom", word])["typed"]["groups"] == sorted(["data", word.partition("=")[0]])
+        assert compose(["data=custom", word]).groups == sorted(["data", word.partition("=")[0]])
 
 
 def test_the_flags_of_the_help_stand_anywhere(monkeypatch):
     seeds = []
-    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda settings, **_: seeds.append(settings["seed"]))
+    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda request, **_: seeds.append(request.settings.seed))
     (sweep,) = (shlex.split(words) for words, _ in EXAMPLES if words.startswith("-"))
     printed = command("train", "data/captions.csv", *sweep, "run_dir=my sweep")
     assert seeds == [0, 1, 2] and printed.endswith(" report 'my sweep'\n")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError, LitMMWarning
 from tests.support import ROOT, captions, command, refusal, train, write_json
 
@@ -80,15 +80,15 @@ def test_a_users_experiment_model_optimizer_and_callback_files_are_found(project
     write("conf/optimizer/rms.yaml", "_target_: torch.optim.RMSprop\nalpha: 0.5")
     write("conf/callbacks/clock.yaml", "clock: {_target_: lightning.pytorch.callbacks.Timer}")
     write("conf/experiment/x.yaml", "# @package _global_\ndefaults: [{override /data: first}]\nseed: 7")
-    settings = compose(["experiment=x", "model=y", "optimizer=rms", "callbacks=[clock,lr_monitor]"])
-    assert (settings["data"]["seed"], list(settings["data"]["train"]), settings["model"]["width"]) == (7, ["c"], 32)
-    assert (settings["optimizer"]["alpha"], list(settings["callbacks"])) == (0.5, ["clock", "lr_monitor"])
+    settings = compose(["experiment=x", "model=y", "optimizer=rms", "callbacks=[clock,lr_monitor]"]).settings
+    assert (settings.data["seed"], list(settings.data["train"]), settings.model["width"]) == (7, ["c"], 32)
+    assert (settings.optimizer["alpha"], list(settings.callbacks)) == (0.5, ["clock", "lr_monitor"])
 
 
 def test_a_file_with_the_name_of_one_of_ours_is_never_passed_over_in_silence(project, capsys):
     write("conf/config.yaml", "seed: 3")
     with pytest.warns(LitMMWarning, match="conf/config.yaml is not read"):
-        assert compose(["data=first"])["seed"] == 0
+        assert compose(["data=first"]).settings.seed == 0
     shutil.move("conf/data/first.yaml", "conf/data/demo.yaml")
     for arguments in (["train", "data=demo"], ["train", "-m", "data=second,demo"], ["check", "data=demo"]):
         assert "conf/data/demo.yaml or lit_mm's own file of that name. Rename" in refusal(capsys, *arguments)
@@ -100,7 +100,7 @@ def test_the_checkouts_conf_and_a_copy_of_it_raise_no_warning(tmp_path, monkeypa
         monkeypatch.chdir(folder)
         with warnings.catch_warnings():
             warnings.simplefilter("error", LitMMWarning)
-            assert compose(["data=custom"])["data"]["train"] == {}
+            assert compose(["data=custom"]).settings.data["train"] == {}
 
 
 @pytest.mark.parametrize(

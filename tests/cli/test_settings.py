@@ -9,13 +9,13 @@ import torch
 import yaml
 from torchmetrics import Metric
 
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.metrics.answers import ExactMatch
 from lit_mm.tasks.caption import Caption
 from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.training.checkpoint.saving import direction_of
-from lit_mm.training.config.full_settings import full_settings
+from lit_mm.training.config.resolving import resolve
 from tests.cli.test_own_project import write
 from tests.released import cases
 from tests.support import captions, coco, command, module, refusal, train
@@ -85,13 +85,13 @@ def test_a_rate_that_is_typed_at_a_resume_moves_the_weights(run, tmp_path):
 
 
 def test_a_length_in_epochs_replaces_the_checkpoints_in_steps(run):
-    trainer = full_settings(compose([f"ckpt={last(run[0])}", "trainer.max_epochs=5"]))["trainer"]
+    trainer = resolve(compose([f"ckpt={last(run[0])}", "trainer.max_epochs=5"])).trainer
     assert (trainer["max_steps"], trainer["max_epochs"], trainer["accumulate_grad_batches"]) == (-1, 5, 2)
 
 
 def test_the_checkpoints_entries_can_be_changed_joined_removed_or_replaced(run):
     def entries(*overrides):
-        return full_settings(compose(["mode=test", f"ckpt={last(run[0])}", *overrides]))["data"]["test"]
+        return resolve(compose(["mode=test", f"ckpt={last(run[0])}", *overrides])).data["test"]
 
     (stored,) = entries().values()
     assert entries("+data.test.t.limit=2", "+data.test.u=u.csv") == {"t": {**stored, "limit": 2}, "u": "u.csv"}
@@ -107,9 +107,9 @@ def test_an_experiment_and_a_users_file_count_as_typed(run, tmp_path, monkeypatc
     write("conf/model/wide.yaml", "kind: tiny\nwidth: 64")
     start = f"init_from={last(run[0])}"
     for override, template in (("seed=0", "mistral"), ("experiment=outer", None), ("data=mine", "chatml")):
-        assert full_settings(compose([start, override]))["data"]["template"] == template
+        assert resolve(compose([start, override])).data["template"] == template
     with pytest.raises(ConfigError, match=r"model\.width is 64 in this run, and was 32"):
-        full_settings(compose([start, "model=wide"]))
+        resolve(compose([start, "model=wide"]))
 
 
 def test_a_test_in_a_form_that_needs_other_tokens_is_refused(run, tmp_path, capsys):
@@ -121,7 +121,7 @@ def test_a_test_in_a_form_that_needs_other_tokens_is_refused(run, tmp_path, caps
 def test_a_released_checkpoint_alone_resumes_and_tests_as_it_did_with_its_settings(tmp_path):
     checkpoint = cases.unpack_checkpoint("packed", cases.copy_inputs(tmp_path))
     with pytest.warns(LitMMWarning, match="too old to hold its run's length"):
-        assert full_settings(compose([f"ckpt={checkpoint}"]))["model"]["dtype"] == "float32"
+        assert resolve(compose([f"ckpt={checkpoint}"])).model["dtype"] == "float32"
     scores = train(tmp_path / "tested", "mode=test", f"ckpt={checkpoint}")
     released = cases.recorded("packed", "score")["scores"]
     assert {key: scores[key] for key in released} == pytest.approx(released, rel=2e-3)
@@ -148,14 +148,14 @@ def test_a_class_outside_the_package_must_be_named_again(run, tmp_path, key, val
     checkpoint["lit_mm"]["run"]["trainer"]["callbacks"] = [{"_target_": "nowhere.Callback"}]
     torch.save(checkpoint, tmp_path / "own.ckpt")
     with pytest.raises(ConfigError, match="would be imported") as error:
-        full_settings(compose([f"ckpt={tmp_path / 'own.ckpt'}"]))
+        resolve(compose([f"ckpt={tmp_path / 'own.ckpt'}"]))
     assert f"pass {fix}." in str(error.value)
-    assert "callbacks" not in full_settings(compose([f"ckpt={tmp_path / 'own.ckpt'}", fix]))["trainer"]
+    assert "callbacks" not in resolve(compose([f"ckpt={tmp_path / 'own.ckpt'}", fix])).trainer
 
 
 def test_training_data_is_read_for_the_tasks_that_show_references_whatever_their_names(run, tmp_path):
     assert "fewshot_test" in str(run[1])
-    assert full_settings(compose(["mode=test", f"ckpt={last(run[0])}"]))["data"]["train"] == {}
+    assert resolve(compose(["mode=test", f"ckpt={last(run[0])}"])).data["train"] == {}
     images = {key: [("cat", [0, 0, 20, 20]), ("dog", [30, 0, 50, 20])] for key in range(2)}
     entries = [f"+data.{stage}.e.path={coco(tmp_path, images, stage)['path']}" for stage in ("train", "test")]
     task = f"+data.test.e.task={__name__}.Lookalikes"

@@ -7,9 +7,9 @@ import warnings
 import pytest
 import yaml
 
-from lit_mm.cli.settings import compose, overrides_of
+from lit_mm.cli.compose import compose, overrides_of
 from lit_mm.errors import ConfigError, LitMMWarning
-from lit_mm.training.config.full_settings import full_settings
+from lit_mm.training.config.resolving import resolve
 from tests.cli.test_own_project import write
 from tests.support import captions, command, refusal, train
 
@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def entries(*words):
-    data = compose(words)["data"]
+    data = compose(words).settings.data
     return {f"{stage}.{name}": entry for stage in STAGES for name, entry in data[stage].items()}
 
 
@@ -114,9 +114,11 @@ def test_any_file_name_arrives_as_it_was_typed():
 
 
 def test_a_prompt_and_a_path_need_only_the_shells_quotes():
-    settings = compose(["cells", "data.prompt=Say, in short (é): what?", "run_dir=a, b", "ckpt=epoch=1-step=2.ckpt"])
-    assert settings["data"]["train"]["cells"]["prompt"] == "Say, in short (é): what?"
-    assert (settings["run_dir"], settings["ckpt"]) == ("a, b", "epoch=1-step=2.ckpt")
+    settings = compose(
+        ["cells", "data.prompt=Say, in short (é): what?", "run_dir=a, b", "ckpt=epoch=1-step=2.ckpt"]
+    ).settings
+    assert settings.data["train"]["cells"]["prompt"] == "Say, in short (é): what?"
+    assert (settings.run_dir, settings.ckpt) == ("a, b", "epoch=1-step=2.ckpt")
 
 
 @pytest.mark.parametrize("prompt", ["2024", "[Image] What?", '"Stop" means what?', "{label}: find it"])
@@ -228,7 +230,7 @@ def test_a_run_from_a_path_is_recorded_in_full_and_its_entry_can_be_changed(tmp_
     def resumed(*words):
         with warnings.catch_warnings():
             warnings.simplefilter("error", LitMMWarning)
-            return full_settings(compose(["ckpt=run/checkpoints/last.ckpt", *words]))["data"]
+            return resolve(compose(["ckpt=run/checkpoints/last.ckpt", *words])).data
 
     assert resumed()["train"] == {"captions": entry}
     assert resumed("data.train.captions.path=a.csv")["train"] == {"captions": {**entry, **A}}
@@ -241,7 +243,9 @@ def test_a_run_from_a_path_is_recorded_in_full_and_its_entry_can_be_changed(tmp_
 
 def test_a_resume_of_a_repeated_run_stays_out_of_the_first_runs_folder(tmp_path, monkeypatch):
     folders = []
-    monkeypatch.setattr("lit_mm.training.run.launch.launch", lambda settings, **_: folders.append(settings["run_dir"]))
+    monkeypatch.setattr(
+        "lit_mm.training.run.launch.launch", lambda request, **_: folders.append(request.settings.run_dir)
+    )
     record = command("train", "a.csv", "run_dir=first", "--cfg", "job")
     for name in ("first", "again"):
         write(f"{name}/config.yaml", record)

@@ -173,15 +173,16 @@ def _check_training(arguments):
         launch.assert_called_once()
 
 
-def _check_settings(settings, **_):
+def _check_settings(request, **_):
+
     from lit_mm import MultimodalDataModule
     from lit_mm.models.recipes import recipe_of
-    from lit_mm.training.config.optimization import Optimization
     from lit_mm.training.run.trainer import check_options
 
+    settings = request.settings
     check_options(settings)
-    recipe_of(settings["model"])[1].check(*Optimization.of(settings))
-    MultimodalDataModule(**{**settings["data"], "processor": "tiny"})
+    recipe_of(settings.model)[1].check(*settings.optimization)
+    MultimodalDataModule(**{**settings.data, "processor": "tiny"})
 
 
 class _Parsed(Exception):
@@ -197,7 +198,7 @@ def _check_flags(arguments):
 
         return mock.patch.object(argparse.ArgumentParser, name, parsed)
 
-    from lit_mm.cli.settings import compose
+    from lit_mm.cli.compose import compose
 
     with parse_only("parse_args"), parse_only("parse_intermixed_args"):
         try:

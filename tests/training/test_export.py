@@ -8,11 +8,13 @@ import pytest
 import torch
 from transformers import AutoProcessor
 
+from lit_mm import migrations
 from lit_mm.errors import LitMMWarning
 from lit_mm.families.registry import kind_for
 from lit_mm.families.spec import tiny_spec
 from lit_mm.models.recipes import Tiny
-from lit_mm.training.checkpoint.lessons import lesson_of, lessons_in
+from lit_mm.training.checkpoint.contents import lesson_of
+from lit_mm.training.checkpoint.record import Lesson
 from lit_mm.training.checkpoint.restoring import Restored
 from lit_mm.training.export.exporting import save_export
 from tests.families.zoo import all_models, built, saved
@@ -22,6 +24,12 @@ TASKS = ("caption", "detection", "ocr", "extract")
 WITHOUT_A_CAP = ("generic", "llava_next", "llava_onevision")
 WITHOUT_PADDING = ("llava_next", "llava_onevision", "perception_lm")
 """The families for which the card has no such lines."""
+
+
+def lessons_of_version_1(train):
+    record = {"version": 1, "model": {}, "data": {"train": train, "max_tiles": 2, "seed": 0}}
+    lessons = migrations.checkpoint({"lit_mm": record, "MultimodalDataModule": {"stream": None}})["lit_mm"]["lessons"]
+    return {name: Lesson(**values) for name, values in lessons.items()}
 
 
 def card_of(folder):
@@ -154,11 +162,11 @@ def test_a_checkpoint_without_lessons_gives_those_that_its_settings_name(tmp_pat
     given = entries(tmp_path)
     given["ocr"] |= {"prompt": "Read.", "max_tiles": 3}
     data = module(train=given, max_tiles=2)
-    found = lessons_in({"data": {"train": given, "max_tiles": 2}})
+    found = lessons_of_version_1(given)
     assert found.pop("detection").task is None
     assert found == {name: lesson_of(data.pipeline.entries["train"][name]) for name in found}
     gone = {"a": {**given["caption"], "template": str(tmp_path / "gone.jinja")}}
-    assert lessons_in({"data": {"train": gone, "max_tiles": 2}})["a"].task is None
+    assert lessons_of_version_1(gone)["a"].task is None
 
 
 def real_entries(data):

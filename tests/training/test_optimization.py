@@ -6,10 +6,10 @@ import torch
 from lightning import Callback
 
 from lit_mm.errors import ConfigError, LitMMWarning
-from lit_mm.models.choice import Choice
+from lit_mm.models.options import Choice
 from lit_mm.models.recipes import RECIPES
 from lit_mm.models.tuning import Tuning
-from lit_mm.training.checkpoint.files import check_named_class
+from lit_mm.training.checkpoint.record import check_named_class
 from tests.support import captions, refusal, train
 
 STEP_LR = "schedule._target_=torch.optim.lr_scheduler.StepLR"

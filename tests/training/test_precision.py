@@ -1,9 +1,11 @@
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError
 from lit_mm.models.tuning import Tuning
 from lit_mm.training.config.precision import precision_of, with_types
@@ -16,8 +18,9 @@ def types_on(monkeypatch):
     def types(device, *overrides, stored=None):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: device != "cpu")
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: device == "new GPU")
-        settings = with_types(compose(["data=custom", *overrides]), stored)
-        return settings["model"]["dtype"], precision_of(settings)
+        origin = stored and SimpleNamespace(model=stored)
+        settings = with_types(replace(compose(["data=custom", *overrides]).settings, origin=origin))
+        return settings.model["dtype"], precision_of(settings)
 
     return types
 
@@ -42,7 +45,7 @@ def test_the_type_and_the_precision_follow_the_device_and_each_other(types_on, d
 
 
 def test_a_checkpoint_keeps_its_type_unless_one_is_given(types_on):
-    assert types_on("new GPU", stored={"kind": "tiny"})[0] == "float32"
+    assert types_on("new GPU", stored={"dtype": "float32"})[0] == "float32"
     assert types_on("cpu", stored={"dtype": "bfloat16"})[0] == "bfloat16"
     assert types_on("cpu", "model.dtype=float32", stored={"dtype": "bfloat16"})[0] == "float32"
 

@@ -11,8 +11,9 @@ from transformers import AutoModelForImageTextToText
 
 from lit_mm import ChatSession
 from lit_mm.errors import ConfigError
-from lit_mm.training.checkpoint.files import AtomicCheckpointIO, read_checkpoint
+from lit_mm.training.checkpoint.record import read_checkpoint
 from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.checkpoint.saving import AtomicCheckpointIO
 from tests.support import chat, command, on_ranks, picture, write_json
 from tests.training.pretrained import LORA, WATCH, Watch, assert_same_training, held, on, run, saved_base, saved_halves
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError
-from lit_mm.training.run.module_setup import build_module
+from lit_mm.training.run.preparing import build_module
 from lit_mm.training.sharded_strategy import ShardedStrategy
 from tests.families.zoo import built
 from tests.families.zoo.released import llava
@@ -117,7 +117,7 @@ def test_the_estimate_is_the_size_of_a_ranks_shards(runs, name):
 
 def test_an_optimizer_that_cannot_be_sharded_is_refused_before_the_model_loads():
     with pytest.raises(ConfigError, match="Use optimizer=adamw"):
-        build_module(compose(["data=custom", *FSDP, "optimizer=adafactor"]), None, None, None)
+        build_module(compose(["data=custom", *FSDP, "optimizer=adafactor"]).settings, None, None, None)
 
 
 if __name__ == "__main__":

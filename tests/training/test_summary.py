@@ -11,7 +11,7 @@ import pytest
 from lightning.pytorch import Callback
 
 from lit_mm.cli import main
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.errors import LitMMWarning
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.pipeline import Pipeline
@@ -90,8 +90,10 @@ def test_the_commands_that_are_offered_work(run, monkeypatch):
 
 
 def test_a_run_names_an_earlier_best_score_and_has_chat_frame_a_page_as_it_did(tmp_path, capsys):
-    settings = compose([captions(tmp_path, 4)["path"], "data.task=ocr", "data.holdout=1", f"run_dir={tmp_path}"])
-    pipeline = Pipeline.from_arguments(Arguments.parse({**settings["data"], "processor": "tiny"}))
+    settings = compose(
+        [captions(tmp_path, 4)["path"], "data.task=ocr", "data.holdout=1", f"run_dir={tmp_path}"]
+    ).settings
+    pipeline = Pipeline.from_arguments(Arguments.parse({**settings.data, "processor": "tiny"}))
     results = {"val/loss": 2.0, "val/captions/loss": 2.0}
     show_summary(results, pipeline, settings, "best.ckpt", 1.5)
     printed = capsys.readouterr().out
@@ -103,8 +105,8 @@ def test_a_run_names_an_earlier_best_score_and_has_chat_frame_a_page_as_it_did(t
 
 
 def test_a_prediction_points_to_its_answers_and_to_no_score(tmp_path, capsys):
-    settings = compose([captions(tmp_path, 2)["path"], "mode=predict", f"run_dir={tmp_path}"])
-    pipeline = Pipeline.from_arguments(Arguments.parse({**settings["data"], "processor": "tiny"}))
+    settings = compose([captions(tmp_path, 2)["path"], "mode=predict", f"run_dir={tmp_path}"]).settings
+    pipeline = Pipeline.from_arguments(Arguments.parse({**settings.data, "processor": "tiny"}))
     (tmp_path / "predictions").mkdir()
     show_summary({"predict/captions/samples": 2}, pipeline, settings, None, None)
     assert capsys.readouterr().out.endswith("There, predictions/ has each answer.\n")
@@ -143,4 +145,6 @@ def test_the_demo_gets_no_warning_about_its_own_files(choice):
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitMMWarning)
         warnings.filterwarnings("ignore", "the codec added")
-        assert Pipeline.from_arguments(Arguments.parse({**compose([choice])["data"], "processor": "tiny"})).datasets
+        assert Pipeline.from_arguments(
+            Arguments.parse({**compose([choice]).settings.data, "processor": "tiny"})
+        ).datasets

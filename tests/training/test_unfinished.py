@@ -1,12 +1,12 @@
-from lit_mm.cli.settings import compose
+from lit_mm.cli.compose import compose
 from lit_mm.training.run.unfinished import Unfinished
 
 
 def test_the_limits_of_the_feature_cache_and_the_audit_make_no_other_run():
     study = ["experiment=fewshot_base", "data.fewshot.novel=[dog]"]
-    first = compose(study)
+    first = compose(study).settings
     record = Unfinished.of(first, first, None)
-    limited = compose([*study, "model.feature_cache_gb=2", "++data.fewshot.near_copy_seconds=0"])
+    limited = compose([*study, "model.feature_cache_gb=2", "++data.fewshot.near_copy_seconds=0"]).settings
     assert record.was_started_by(limited) and record.changes(limited) == []
-    other = compose([*study, "++data.fewshot.seed=7"])
+    other = compose([*study, "++data.fewshot.seed=7"]).settings
     assert not record.was_started_by(other) and record.changes(other) == ["data.fewshot.seed"]

@@ -3,7 +3,7 @@
 Only the checkpoint is needed, so the run's folder may have moved.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -16,14 +16,13 @@ from omegaconf.errors import OmegaConfBaseException
 from lit_mm.errors import ConfigError, LitMMError, unknown
 from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.arguments import Arguments
-from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.tools.review.curves import curves
 from lit_mm.tools.review.entries import exclude_setting, excluded_keys, review_entry
 from lit_mm.tools.review.records import Review
 from lit_mm.tools.review.spikes import spikes
-from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint
+from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
 from lit_mm.training.checkpoint.restoring import restore
 from lit_mm.training.run import unfinished
 
@@ -58,29 +57,21 @@ def _locate(run: Path) -> tuple[Path, Path]:
 def open_run(run: Path, overrides: Sequence[str] = (), trust: bool = False, base: Sequence[str] = ()) -> OpenRun:
     """`overrides` change the stored data settings, as `data.train.cells.path=FOLDER` does for a moved dataset."""
     folder, path = _locate(run)
-    checkpoint = read_checkpoint(path)
-    data = _overridden({**checkpoint["lit_mm"]["data"], "predict": {}}, overrides)
+    checkpoint = Checkpoint.open(path)
+    data = {**checkpoint.data, "predict": {}}
+    for override in overrides:
+        data = _merged(data, _parsed(override))
     for name in (name for key, value in data.items() for name in foreign_classes(key, value)):
         check_named_class(name, {}, trust, "--trust")
-    restored = restore(path, trust, base)
+    restored = restore(checkpoint, trust, base)
     data |= {"processor": data.get("processor") or (lambda: processor_of(restored.recipe)), "run_dir": None}
-    state = {**checkpoint["MultimodalDataModule"], "stream": None}
+    state = {**checkpoint.loader_state, "stream": None}
     try:
         pipeline = Pipeline.from_arguments(Arguments.parse(data), state)
     except LitMMError as error:
         raise type(error)(f"{error} A review takes other settings as in data.STAGE.NAME.path=PATH.") from None
     model = restored.model.to("cuda" if torch.cuda.is_available() else "cpu")
-    return OpenRun(folder, path, checkpoint["global_step"], model, pipeline)
-
-
-def _overridden(stored: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    data = dict(stored)
-    for stage in STAGES:
-        entries = (data.get(stage) or {}).items()
-        data[stage] = {name: {"path": entry} if isinstance(entry, str) else entry for name, entry in entries}
-    for override in overrides:
-        data = _merged(data, _parsed(override))
-    return data
+    return OpenRun(folder, path, checkpoint.step, model, pipeline)
 
 
 def _parsed(override: str) -> dict[str, Any]:

@@ -152,11 +152,11 @@ def _one_line(text: object) -> str:
 
 def verify_settings(settings: Settings, name: str, weights: bool) -> Report:
     """Verify the model of a run's settings, and print the report under the title `name`."""
-    model = dict(settings["model"])
+    model = dict(settings.model)
     if (attention := model.pop("attention", None)) not in (None, "varlen"):
         warn(f"model.attention={attention} is not checked. The checks use the model's default, on the CPU.")
     recipe, tuning = recipe_of(model)
-    options = {key: value for key, value in settings["data"].items() if key not in _OF_THE_DATASETS}
+    options = {key: value for key, value in settings.data.items() if key not in _OF_THE_DATASETS}
     processor, config = options.pop("processor", None) or recipe.processor, getattr(recipe, "config", None)
     known = [item.name for item in fields(Options)]
     for key in options:
@@ -173,7 +173,7 @@ def verify_settings(settings: Settings, name: str, weights: bool) -> Report:
 
 def _warn_of_entries(settings: Settings) -> None:
     for stage in STAGES:
-        for name, entry in (settings["data"].get(stage) or {}).items():
+        for name, entry in (settings.data.get(stage) or {}).items():
             for key in ("template", "max_tiles"):
                 if isinstance(entry, dict) and entry.get(key):
                     warn(f"{stage}.{name} has a {key} of its own, which is not checked. Pass data.{key}={entry[key]}.")

@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from lit_mm.errors import ConfigError, located, warn
+from lit_mm.errors import ConfigError, warn
 from lit_mm.models.recipes import RECIPES
 from lit_mm.runtime import components
 from lit_mm.runtime.cache import Store, cache_key
-from lit_mm.training.checkpoint.files import read_checkpoint
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.checkpoint.record import BaseModel, Checkpoint
 
 _NAMING_KEYS = {"pretrained": ("name",), "composed": ("vision", "language")}
 """The settings of each recipe that name a model. The last is the one whose type an export keeps."""
@@ -34,22 +32,15 @@ _SETTINGS_FILES = (
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-@dataclass(frozen=True)
-class BaseModel:
-    name: str
-    """A hub name, or an absolute folder."""
-    revision: str | None
-    """The hub's commit. None for a folder."""
-    sha256: dict[str, str]
-    """Of each file of its config, weights, tokenizer, chat template and processor."""
-    dtype: str
-    """The type that most of its weights are stored in."""
+def short_kind(kind: components.Spec) -> str:
+    """The short name of one of our recipes, which have a dotted path too. Any other keeps its path."""
+    name = components.name_of(kind)
+    return next((short for short, recipe in RECIPES.items() if components.is_ours(name, {short: recipe})), name)
 
 
 def naming_keys(model: Mapping[str, Any]) -> tuple[str, ...]:
-    """None for the tiny model and for a user's own recipe: what they build cannot be had again from a name."""
-    kind = components.name_of(model["kind"])
-    return next((keys for short, keys in _NAMING_KEYS.items() if components.is_ours(kind, {short: RECIPES[short]})), ())
+    """The `model` settings that name a base. The tiny model and a user's own recipe have none."""
+    return _NAMING_KEYS.get(short_kind(model["kind"]), ())
 
 
 def with_absolute_names(model: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,15 +49,9 @@ def with_absolute_names(model: Mapping[str, Any]) -> dict[str, Any]:
     return {**model, **{key: str(folder.absolute()) for key, folder in folders.items()}}
 
 
-def stored_base(checkpoint: Mapping[str, Any] | None) -> dict[str, BaseModel]:
-    """By the setting that names each model. Empty for version 1, and where the base has no name."""
-    stored = checkpoint["lit_mm"].get("base") or {} if checkpoint else {}
-    return {key: BaseModel(**value) for key, value in stored.items()}
-
-
-def find_base(model: Mapping[str, Any], earlier: Mapping[str, Any] | None = None) -> dict[str, BaseModel]:
+def find_base(model: Mapping[str, Any], earlier: Checkpoint | None = None) -> dict[str, BaseModel]:
     """The base of the `model` settings as it is now. A hub model stays at the revision of the `earlier` checkpoint."""
-    model, stored, found = with_absolute_names(model), stored_base(earlier), {}
+    model, stored, found = with_absolute_names(model), earlier.base if earlier else {}, {}
     for key in naming_keys(model):
         folder, revision = _folder_of(model[key], stored.get(key))
         if not (files := _weight_files(model[key], folder, revision)):
@@ -76,12 +61,10 @@ def find_base(model: Mapping[str, Any], earlier: Mapping[str, Any] | None = None
     return found
 
 
-def at_stored_base(
-    model: Mapping[str, Any], checkpoint: Mapping[str, Any], option: str = "model.{}="
-) -> dict[str, Any]:
+def at_stored_base(model: Mapping[str, Any], checkpoint: Checkpoint, option: str = "model.{}=") -> dict[str, Any]:
     """The `model` settings that build the checkpoint's base. `option` is how the user names another folder for it."""
     model = with_absolute_names(model)
-    for key, stored in stored_base(checkpoint).items():
+    for key, stored in checkpoint.base.items():
         name = model[key]
         was = stored.name + (f" at revision {stored.revision}" if stored.revision else "")
         fix = f"Put back the files of {was} as they were in training, or name a copy with {option.format(key)}FOLDER."
@@ -89,7 +72,7 @@ def at_stored_base(
             folder, revision = _folder_of(name, stored)
         except ConfigError:
             raise ConfigError(f"its base, {name}, cannot be found. {fix}") from None
-        needs_weights = bool(checkpoint["lit_mm"]["from_base"])
+        needs_weights = bool(checkpoint.from_base)
         if changed := _changed_files(name, folder, revision, stored, needs_weights):
             fault = f"{changed[0]} of {name} is not the file that it was trained on"
             if needs_weights:
@@ -111,19 +94,10 @@ def _changed_files(name: str, folder: Path, revision: str | None, stored: BaseMo
     return sorted({file for file, _ in now.items() ^ then.items()})
 
 
-def model_settings(settings: Settings) -> Mapping[str, Any]:
-    """A run's `model` settings, for building. They lead to the base of its `ckpt` or `init_from`, if it has one."""
-    if not (path := settings["ckpt"] or settings["init_from"]):
-        return settings["model"]
-    checkpoint = read_checkpoint(path)
-    with located(str(path)):
-        return at_stored_base(settings["model"], checkpoint)
-
-
-def base_dtype(checkpoint: Mapping[str, Any]) -> torch.dtype:
+def base_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The type of the base's files; of the language model's, where there are two. Without a base, float32."""
-    base = stored_base(checkpoint)
-    return getattr(torch, base[naming_keys(checkpoint["lit_mm"]["model"])[-1]].dtype) if base else torch.float32
+    base = checkpoint.base
+    return getattr(torch, base[naming_keys(checkpoint.model)[-1]].dtype) if base else torch.float32
 
 
 def _hub_file(name: str, file: str, revision: str | None = None) -> Path | None:

@@ -10,14 +10,13 @@ import torch
 
 from lit_mm.errors import ConfigError, LitMMWarning, located
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.registry import AS_RELEASED, FAMILIES, family_of
+from lit_mm.families.registry import FAMILIES, family_of
 from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, processor_of, recipe_of
 from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.models.weight_types import hold_weights
 from lit_mm.text.codecs import CODECS
 from lit_mm.training.checkpoint.bases import at_stored_base, naming_keys
-from lit_mm.training.checkpoint.files import check_named_class, read_checkpoint, stored_family
-from lit_mm.training.checkpoint.lessons import Lesson, lessons_in
+from lit_mm.training.checkpoint.record import Checkpoint, Lesson, check_named_class
 from lit_mm.training.checkpoint.stored_weights import load_weights
 
 _ATTENTION_EVERYWHERE = ("eager", "sdpa")
@@ -37,39 +36,36 @@ class Restored:
 
 
 def restore(
-    path: str | Path, trust: bool = False, base: Sequence[str] = (), dtype: torch.dtype | None = None
+    checkpoint: Checkpoint | str | Path, trust: bool = False, base: Sequence[str] = (), dtype: torch.dtype | None = None
 ) -> Restored:
-    """`base` names where the base is now. With a `dtype`, the model is all in its weights: adapters are merged in.
+    """Build the trained model. `base` names where its base is now.
 
-    By default it is in the run's `model.dtype`, and adapters stay beside weights of 16 bits, which would round them.
+    With a `dtype`, the model is all in its weights: adapters are merged in. By default it is in the run's
+    `model.dtype`, and adapters stay beside weights of 16 bits, which would round them.
     """
-    checkpoint = read_checkpoint(path)
+    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint.open(checkpoint)
     keep_attention_off_cudnn()
-    with located(str(path)):
+    with located(checkpoint.path):
         restored = untrained(checkpoint, trust, base)
-        hold_weights(
-            restored.model.requires_grad_(False), dtype or recipe_of(checkpoint["lit_mm"]["model"])[1].frozen_type
-        )
+        hold_weights(restored.model.requires_grad_(False), dtype or getattr(torch, checkpoint.model["dtype"]))
         load_weights(restored.model, checkpoint, merge=dtype is not None, fix=_KEEP_ALL)
     return restored
 
 
-def untrained(checkpoint: Mapping[str, Any], trust: bool, base: Sequence[str]) -> Restored:
+def untrained(checkpoint: Checkpoint, trust: bool, base: Sequence[str]) -> Restored:
     """As `restore`, but the model has its base's weights, mapped and in the types of their files."""
-    model, data = checkpoint["lit_mm"]["model"], checkpoint["lit_mm"]["data"]
-    check_named_class(model["kind"], RECIPES, trust, "--trust")
-    check_named_class(data["codec"], CODECS, trust, "--trust")
-    if data.get("family") != AS_RELEASED:
-        check_named_class(data.get("family"), FAMILIES, trust, "--trust")
+    model, data = checkpoint.model, checkpoint.data
+    for named, ours in ((model["kind"], RECIPES), (data["codec"], CODECS), (data["family"], FAMILIES)):
+        check_named_class(named, ours, trust, "--trust")
     if model.get("attention") not in (None, *_ATTENTION_EVERYWHERE):
         model = {**model, "attention": None}
     recipe = recipe_of(at_stored_base(_with_base(model, base), checkpoint, "--base "))[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LitMMWarning)  # Of added tokens, which the next line makes room for.
-        family = family_of(data.get("processor") or processor_of(recipe), choice=stored_family(checkpoint))
+        family = family_of(data["processor"] or processor_of(recipe), choice=data["family"])
         chat_format = ChatFormat(family, data["template"], data["codec"])
     built = fit_vocabulary(opened(recipe), chat_format.tokenizer).eval()
-    return Restored(built, chat_format, recipe, data, lessons_in(checkpoint["lit_mm"]))
+    return Restored(built, chat_format, recipe, data, checkpoint.lessons)
 
 
 def _with_base(model: Mapping[str, Any], base: Sequence[str]) -> Mapping[str, Any]:

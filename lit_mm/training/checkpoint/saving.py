@@ -6,13 +6,16 @@ import signal
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.metrics import higher_is_better
 from lit_mm.runtime import signals
+from lit_mm.runtime.cache import remove_drafts, replacing
 from lit_mm.runtime.console import show
 from lit_mm.runtime.ranks import largest
 from lit_mm.training.callbacks.divergence import StopOnDivergence
@@ -24,6 +27,29 @@ from lit_mm.training.losses.dpo import SCORES, pair_entries
 Direction = Literal["min", "max"]
 
 _KEY, _VERSION = "lit_mm_stop", 1
+
+
+def save_draft(content: Any, draft: Path) -> None:
+    """Given a path, torch reports a failed write as a RuntimeError, as it does a data worker that dies meanwhile."""
+    try:
+        with draft.open("wb") as file:
+            torch.save(content, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # After a failed write, torch fails to end the archive.
+            raise error.__context__ from None
+        raise
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and renames. Lightning's own write goes through /tmp, which may be another disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        remove_drafts(Path(path))
+        with replacing(Path(path)) as draft:
+            save_draft(checkpoint, draft)
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def survival_callbacks(last: Path, every_n_steps: int | None) -> list[Callback]:

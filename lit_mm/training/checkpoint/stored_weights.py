@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lit_mm.errors import ConfigError
-from lit_mm.models.adapters import attach_adapter
+from lit_mm.models.adapters import adapted_layers, attach_adapter
 from lit_mm.models.weight_types import copy_into, local_part, own_rows, type_of_new_values
+from lit_mm.training.checkpoint.record import Checkpoint
 from lit_mm.training.export.rounding import RoundingLoss
 
 _ADAPTER = re.compile(r"(.*)\.lora_[AB]\.default\.weight")
@@ -45,8 +46,8 @@ def is_same(held: Tensor, stored: Tensor) -> bool:
 class StoredWeights:
     """What a checkpoint holds, by plain name."""
 
-    def __init__(self, checkpoint: Mapping[str, Any]) -> None:
-        self._record, self._tensors = checkpoint["lit_mm"], checkpoint["state_dict"]
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._tensors = checkpoint, checkpoint.tensors()
         self._keys: dict[str, str] = {}
         self.adapted: set[str] = set()
         """The layers that have an adapter."""
@@ -69,23 +70,23 @@ class StoredWeights:
 
     @property
     def rank(self) -> int:
-        return self._record["model"].get("lora_rank") or 0
+        return self._checkpoint.model["lora_rank"] or 0
 
     @property
     def alpha(self) -> int:
-        return self._record["model"].get("lora_alpha") or 2 * self.rank
+        return self._checkpoint.model["lora_alpha"] or 2 * self.rank
 
     def learnt_more_exactly_than(self, dtype: torch.dtype) -> bool:
         """Whether the base's files have this type, and the run computed in another."""
-        name, bases = str(dtype).removeprefix("torch."), self._record.get("base") or {}
-        return self._record["model"].get("dtype") != name and {base["dtype"] for base in bases.values()} == {name}
+        name, bases = str(dtype).removeprefix("torch."), self._checkpoint.base.values()
+        return self._checkpoint.model["dtype"] != name and {base.dtype for base in bases} == {name}
 
     def check_fits(self, model: Any) -> None:
         """Each of the model's tensors is either here or was left to the base, and each one here has a place."""
         needed = set(tensors_of(model))
-        if lacking := needed - self.names - set(self._record.get("from_base", ())):
+        if lacking := needed - self.names - set(self._checkpoint.from_base):
             raise _incomplete(sorted(lacking))
-        for layer in self._record.get("adapted", ()):
+        for layer in self._checkpoint.adapted:
             self.adapter(layer)
         if strays := sorted({*self.names, *(f"{layer}.weight" for layer in self.adapted)} - needed):
             raise ConfigError(
@@ -102,8 +103,8 @@ class StoredWeights:
 
     def in_vocabulary(self, name: str, fresh: Tensor, added_tokens: Mapping[str, int]) -> Tensor:
         """The stored rows at the ids that their tokens have now. A token that is new keeps its `fresh` row."""
-        stored, before = self.tensor(name), self._record.get("added_tokens", added_tokens)
-        if before == added_tokens:
+        stored, before = self.tensor(name), self._checkpoint.added_tokens
+        if before is None or before == added_tokens:
             return stored
         fresh = _whole(fresh)
         rows, shared = fresh.clone(), min(len(fresh), len(stored))
@@ -116,12 +117,8 @@ class StoredWeights:
         return rows
 
 
-def adapted_layers(model: Any) -> list[str]:
-    return sorted({adapter[1] for name, _ in model.named_parameters() if (adapter := _ADAPTER.fullmatch(name))})
-
-
 def load_weights(
-    model: Any, checkpoint: Mapping[str, Any], tokenizer: Any = None, *, merge: bool = True, fix: str = _IN_A_RUN
+    model: Any, checkpoint: Checkpoint, tokenizer: Any = None, *, merge: bool = True, fix: str = _IN_A_RUN
 ) -> None:
     """Put the checkpoint's weights into a model of its base, in place and one at a time. Its adapters are merged in.
 

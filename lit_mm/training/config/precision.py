@@ -1,7 +1,6 @@
 """The precision that a run computes in, and the type that it holds frozen weights in. Each follows the other."""
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import torch
 
@@ -22,51 +21,46 @@ def default_precision(accelerator: str) -> str:
 
 
 def precision_of(settings: Settings) -> str:
-    trainer = settings["trainer"]
+    trainer = settings.trainer
     if given := trainer.get("precision"):
         return _ALIASES.get(str(given), str(given))
-    precision = _MIXED.get(settings["model"].get("dtype", "")) or default_precision(trainer["accelerator"])
+    precision = _MIXED.get(settings.model.get("dtype", "")) or default_precision(trainer["accelerator"])
     # Lightning has no loss scaling for sharded weights.
-    return "32-true" if precision == "16-mixed" and is_sharded(settings) else precision
+    return "32-true" if precision == "16-mixed" and settings.is_sharded else precision
 
 
-def with_types(settings: Settings, stored_model: Mapping[str, Any] | None = None) -> Settings:
-    """With `model.dtype` filled in: from the settings of the checkpoint's model if there is one, else by the device."""
-    dtype = settings["model"].get("dtype")
-    if dtype is None and stored_model is not None:
-        dtype = stored_model.get("dtype") or "float32"
+def with_types(settings: Settings) -> Settings:
+    """With `model.dtype` filled in: from the checkpoint if there is one, else by the device."""
+    dtype = settings.model.get("dtype")
+    if dtype is None and settings.origin:
+        dtype = settings.origin.model["dtype"]
     if dtype is None:
-        native = default_precision(settings["trainer"]["accelerator"])
+        native = default_precision(settings.trainer["accelerator"])
         dtype = "bfloat16" if native == precision_of(settings) == "bf16-mixed" else "float32"
     with located("model"):
         check_choice("dtype", dtype, DTYPES)
-    settings = {**settings, "model": {**settings["model"], "dtype": dtype}}
+    settings = replace(settings, model={**settings.model, "dtype": dtype})
     if dtype != "float32":
         _check_16_bits(settings, dtype)
-    if settings["model"].get("quantize"):
-        if is_sharded(settings):
+    if settings.model.get("quantize"):
+        if settings.is_sharded:
             raise ConfigError("trainer=fsdp cannot shard 4-bit weights. Use trainer=ddp, or model.quantize=null.")
         bitsandbytes()
-    if is_sharded(settings) and precision_of(settings) == "16-mixed":
+    if settings.is_sharded and precision_of(settings) == "16-mixed":
         raise ConfigError("trainer=fsdp cannot compute in 16-mixed. Set trainer.precision=null.")
     return settings
 
 
 def _check_16_bits(settings: Settings, dtype: str) -> None:
-    native, precision = default_precision(settings["trainer"]["accelerator"]), precision_of(settings)
+    native, precision = default_precision(settings.trainer["accelerator"]), precision_of(settings)
     if dtype == "bfloat16" and native == "16-mixed":
         raise ConfigError("model.dtype is bfloat16, which this GPU lacks. Set model.dtype=float16 or float32.")
-    if dtype == "float16" and (native == "32-true" or is_sharded(settings)):
+    if dtype == "float16" and (native == "32-true" or settings.is_sharded):
         raise ConfigError("model.dtype=float16 needs a GPU and no trainer=fsdp. Set model.dtype=bfloat16 or float32.")
     if precision != _MIXED[dtype]:
         raise ConfigError(
             f"model.dtype={dtype} computes in {_MIXED[dtype]}, and not in {precision}. "
             "Set trainer.precision=null, or model.dtype=float32."
         )
-    if is_sharded(settings) and torch.__version__ < "2.8":
+    if settings.is_sharded and torch.__version__ < "2.8":
         raise ConfigError("FSDP needs torch 2.8 to mix types of weights. Upgrade torch, or set model.dtype=float32.")
-
-
-def is_sharded(settings: Settings) -> bool:
-    strategy = settings["trainer"].get("strategy")
-    return isinstance(strategy, Mapping) and "data_parallel_size" in strategy

@@ -1,9 +1,26 @@
-"""A run's settings, as plain values: what conf/config.yaml describes and RUN/config.yaml records."""
+"""A run's settings as one typed record, which RUN/config.yaml holds, and the rule of each beside a checkpoint."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypedDict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal
 
-from typing_extensions import NotRequired
+import yaml
+
+from lit_mm.models.options import Choice, TuningOptions
+from lit_mm.pipeline.options import Options
+from lit_mm.runtime.setting_rules import (
+    FORM,
+    INCIDENTAL,
+    NOT_STORED,
+    SCORED_AS_TRAINED,
+    SPEED,
+    Rule,
+    Start,
+    rules_of,
+    setting,
+)
+from lit_mm.runtime.validation import Flag, Text, Whole, checked
+from lit_mm.training.checkpoint.record import Checkpoint
 
 Keywords = dict[str, Any]
 """The arguments of a class, which checks them itself."""
@@ -11,65 +28,159 @@ Key = tuple[str, ...]
 """The path to a setting, such as `("data", "batch_size")`."""
 STAGE_OF_MODE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
-
-class Typed(TypedDict):
-    """What the user asked for, as against what is only a default. A checkpoint's settings rank between the two."""
-
-    keys: list[Key]
-    """Set or removed on the command line, in an experiment, a chosen data file or a file of the user's."""
-    presets: list[Key]
-    """Set by the file of ours that `model=` chose."""
-    groups: list[str]
-    """The config groups for which a file was chosen."""
+_RESUMED = Rule(Start.RESUME)
+_COURSE = Rule(Start.RESUME, only_in_training=True)
+"""How a training run proceeds."""
+_FIXED_COURSE = replace(_COURSE, fixed=Start.RESUME)
+SHAPE = Rule(Start.ALWAYS, fixed=Start.ALWAYS)
+"""What the weights need in order to fit."""
 
 
-class CheckpointSettings(TypedDict):
-    monitor: str
+@dataclass(frozen=True)
+@checked
+class CheckpointSettings:
+    monitor: Text = setting("val/loss", _COURSE)
     """The score that chooses `best.ckpt`, as `val/NAME/METRIC`. `val/loss` is the mean over the val entries."""
-    every_n_steps: int | None
+    every_n_steps: Whole | None = setting(1000, replace(_COURSE, decides_result=False))
     """How often `last.ckpt` is saved. It is also saved after each epoch, and on a signal."""
-    all_weights: NotRequired[bool]
+    all_weights: Flag = setting(False, _COURSE)
     """Also keep the weights that the base model supplies."""
 
 
-class Settings(TypedDict):
-    """The keys that are not required are missing from the config.yaml of a run of release 0.1.0."""
-
-    mode: Literal["fit", "validate", "test", "predict"]
+@dataclass(frozen=True)
+@checked
+class Settings:
+    mode: Literal["fit", "validate", "test", "predict"] = setting("fit", NOT_STORED)
     """What the run does: train and then test, score the val entries, score the test entries, or write answers for
     the predict entries."""
-    ckpt: str | None
+    ckpt: str | None = setting(None, NOT_STORED)
     """Under `fit`, the checkpoint to resume from. In the other modes, the weights to use; without it they use the
     model as it is built."""
-    init_from: str | None
+    init_from: str | None = setting(None, NOT_STORED)
     """A checkpoint whose weights start a new run, with any adapters merged in."""
-    seed: int
+    seed: Whole = 0
     """Seeds the model and, unless `data.seed` is set, the data."""
-    run_dir: str
+    run_dir: str = setting("runs/${now:%Y-%m-%d_%H-%M-%S}", INCIDENTAL)
     """The run's folder, for its checkpoints, scores and logs."""
-    threads: int | None
+    threads: Whole | None = setting(None, INCIDENTAL)
     """torch's CPU threads in each process. Default: they are left as they are."""
-    default_epochs: int
+    default_epochs: int = setting(1, _COURSE)
     """The run's length when neither `trainer.max_steps` nor `trainer.max_epochs` is set."""
-    validate_first: bool
+    validate_first: Flag = setting(False, _FIXED_COURSE)
     """Also validate before the first step, and report those scores as `before/NAME/METRIC`."""
-    early_stopping: int | None
+    early_stopping: Whole | None = setting(None, _COURSE)
     """Stop after this many validations without a better value of `checkpoint.monitor`."""
-    checkpoint: CheckpointSettings
-    data: Keywords
+    checkpoint: CheckpointSettings = setting(CheckpointSettings(), _COURSE)
+    data: Keywords = setting({}, Rule())
     """Of `MultimodalDataModule`."""
-    model: Keywords
+    model: Keywords = setting({}, SHAPE)
     """`kind`, and those of that recipe and of `Tuning`."""
-    trainer: Keywords
+    trainer: Keywords = setting({}, NOT_STORED)
     """Of Lightning's `Trainer`."""
-    logger: dict[str, Keywords]
-    optimizer: NotRequired[Keywords]
-    schedule: NotRequired[Keywords]
-    callbacks: NotRequired[dict[str, Keywords | None]]
-    choices: NotRequired[dict[str, str]]
+    optimizer: Keywords | None = setting(None, _FIXED_COURSE)
+    schedule: Keywords | None = setting(None, _COURSE)
+    logger: dict[str, Keywords] = setting({}, INCIDENTAL)
+    callbacks: dict[str, Keywords | None] = setting({}, NOT_STORED)
+    choices: dict[str, str] = setting({}, Rule(decides_result=False))
     """The file that was chosen in each config group, such as `{"data": "demo"}`."""
-    typed: NotRequired[Typed]
-    """Until `full_settings` has used it. Without it, every key counts as typed."""
+    own_keys: Keywords = setting({}, INCIDENTAL)
+    """The user's keys at the top of the config, such as `root`. They count only through what refers to them."""
+    origin: Checkpoint | None = setting(None, INCIDENTAL)
+    """The checkpoint that `ckpt` or `init_from` names, once the settings are resolved."""
+
+    @staticmethod
+    def of(values: Mapping[str, Any]) -> "Settings":
+        """From the values of a config."""
+        known = {name: value for name, value in values.items() if name in CONFIG_KEYS}
+        saving = {key: value for key, value in known.pop("checkpoint", {}).items() if ("checkpoint", key) in RULES}
+        own_keys = {name: value for name, value in values.items() if name not in CONFIG_KEYS}
+        return Settings(**known, checkpoint=CheckpointSettings(**saving), own_keys=own_keys)
+
+    def values(self) -> Keywords:
+        """As a config has them."""
+        known = {name: getattr(self, name) for name in CONFIG_KEYS}
+        return known | {"checkpoint": asdict(self.checkpoint)} | self.own_keys
+
+    def as_yaml(self) -> str:
+        return yaml.safe_dump(self.values(), sort_keys=False, allow_unicode=True)
+
+    @staticmethod
+    def from_yaml(text: str) -> "Settings":
+        """Resolved settings, as another process of the run has written them."""
+        settings = Settings.of(yaml.safe_load(text))
+        path = settings.ckpt or settings.init_from
+        return replace(settings, origin=Checkpoint.open(path)) if path else settings
+
+    @property
+    def trains(self) -> bool:
+        return self.mode == "fit"
+
+    @property
+    def is_sharded(self) -> bool:
+        strategy = self.trainer.get("strategy")
+        return isinstance(strategy, Mapping) and "data_parallel_size" in strategy
+
+    @property
+    def optimization(self) -> tuple[Choice, Choice]:
+        """The optimizer and the schedule. Nothing is imported."""
+        return Choice.of("optimizer", self.optimizer), Choice.of("schedule", self.schedule)
+
+
+CONFIG_KEYS = [item.name for item in fields(Settings) if item.name not in ("own_keys", "origin")]
+
+RULES: dict[Key, Rule] = {
+    **rules_of(Settings),
+    **rules_of(CheckpointSettings, "checkpoint"),
+    **rules_of(Options, "data"),
+    **rules_of(TuningOptions, "model"),
+    # The rest have no field of ours: they are arguments of the DataModule, of any model's recipe, and of Lightning.
+    ("data", "processor"): FORM,
+    ("data", "model_config"): FORM,
+    ("data", "fewshot"): SCORED_AS_TRAINED,
+    ("data", "fewshot", "near_copy_seconds"): SPEED,
+    **{("model", name): Rule(Start.ALWAYS) for name in ("attention", "fit", "thumbnail")},
+    ("trainer", "precision"): Rule(),
+    **{
+        ("trainer", name): _COURSE
+        for name in ("max_steps", "max_epochs", "accumulate_grad_batches", "gradient_clip_val", "val_check_interval")
+    },
+    **{
+        ("trainer", name): _RESUMED
+        for name in (
+            *("min_steps", "min_epochs", "gradient_clip_algorithm", "check_val_every_n_epoch", "deterministic"),
+            *("limit_train_batches", "limit_val_batches", "limit_test_batches", "overfit_batches"),
+        )
+    },
+    ("trainer", "log_every_n_steps"): Rule(Start.RESUME, decides_result=False),
+    ("trainer", "enable_progress_bar"): INCIDENTAL,
+    ("trainer", "enable_model_summary"): INCIDENTAL,
+}
+
+
+def rule_of(key: Key) -> Rule:
+    """The rule of the key itself, or else that of the nearest key around it."""
+    around = (key[:length] for length in range(len(key), 0, -1))
+    return next((RULES[outer] for outer in around if outer in RULES), INCIDENTAL)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command asks for. A checkpoint's settings rank above its defaults, and below what the user typed."""
+
+    settings: Settings
+    typed: Collection[Key]
+    """The keys that were set or removed on the command line, in an experiment, in a chosen data file or in a file of
+    the user's."""
+    presets: Collection[Key]
+    """The keys that were set by the file of ours that `model=` chose."""
+    groups: Collection[str]
+    """The config groups for which the user chose a file."""
+
+    def is_typed(self, *key: str) -> bool:
+        return any(overlap(key, typed) for typed in self.typed)
+
+    def changed(self, **values: Any) -> "Request":
+        return replace(self, settings=replace(self.settings, **values))
 
 
 def leaves(value: object, key: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -1,6 +1,6 @@
 """What a LoRA run trained, in the files that peft's `PeftModel.from_pretrained` reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.checkpoint.bases import naming_keys, stored_base, with_absolute_names
+from lit_mm.training.checkpoint.bases import naming_keys, with_absolute_names
+from lit_mm.training.checkpoint.record import Checkpoint
 from lit_mm.training.checkpoint.restoring import Restored
 from lit_mm.training.checkpoint.stored_weights import StoredWeights, is_same, tensors_of, vocabulary_weights
 from lit_mm.training.export.model_card import AdapterBase
@@ -32,14 +33,14 @@ class Adapter:
         save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def check_has_adapter(checkpoint: Mapping[str, Any]) -> None:
+def check_has_adapter(checkpoint: Checkpoint) -> None:
     if not StoredWeights(checkpoint).adapted:
         raise ConfigError(f"its run had no model.lora_rank, so it holds no adapter. {_FIX}")
-    if naming_keys(checkpoint["lit_mm"]["model"]) != ("name",):
+    if naming_keys(checkpoint.model) != ("name",):
         raise ConfigError(f"its base is not one pretrained model that peft could put an adapter on. {_FIX}")
 
 
-def adapter_of(checkpoint: Mapping[str, Any], untrained: Restored, moved: Sequence[str]) -> Adapter:
+def adapter_of(checkpoint: Checkpoint, untrained: Restored, moved: Sequence[str]) -> Adapter:
     """The low-rank factors, and whole copies of the other layers that changed. `moved` is where the base is now."""
     try:
         from peft import LoraConfig
@@ -59,7 +60,7 @@ def adapter_of(checkpoint: Mapping[str, Any], untrained: Restored, moved: Sequen
     config = LoraConfig(
         r=stored.rank,
         lora_alpha=stored.alpha,
-        lora_dropout=checkpoint["lit_mm"]["model"].get("lora_dropout", 0.0),
+        lora_dropout=checkpoint.model["lora_dropout"],
         target_modules=sorted(stored.adapted),
         modules_to_save=whole or None,
         base_model_name_or_path=base.name,
@@ -92,8 +93,8 @@ def _changed_layers(stored: StoredWeights, untrained: Restored) -> list[str]:
     return sorted(layer for layer in layers if not any(layer.startswith(f"{outer}.") for outer in layers))
 
 
-def _base_of(checkpoint: Mapping[str, Any], model: Any, moved: Sequence[str]) -> AdapterBase:
-    settings, stored = checkpoint["lit_mm"]["model"], stored_base(checkpoint).get("name")
+def _base_of(checkpoint: Checkpoint, model: Any, moved: Sequence[str]) -> AdapterBase:
+    settings, stored = checkpoint.model, checkpoint.base.get("name")
     name = with_absolute_names({**settings, "name": moved[0] if moved else settings["name"]})["name"]
     revision = stored.revision if stored and stored.name == name else None
     grew = getattr(model, "has_new_tokens", False)

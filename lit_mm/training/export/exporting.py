@@ -15,8 +15,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.spec import ModelSpec
 from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said
 from lit_mm.training.checkpoint.bases import base_dtype
-from lit_mm.training.checkpoint.files import read_checkpoint
-from lit_mm.training.checkpoint.lessons import Lesson
+from lit_mm.training.checkpoint.record import Checkpoint, Lesson
 from lit_mm.training.checkpoint.restoring import Restored, restore, untrained
 from lit_mm.training.export.adapter import Adapter, adapter_of, check_has_adapter
 from lit_mm.training.export.model_card import AdapterBase, Usage, model_card
@@ -214,7 +213,7 @@ def export(
     """`dtype` is that of a whole model's weights. By default it is the type of the base's files."""
     if folder.is_file() or any(folder.glob("*")):
         raise ConfigError(f"{folder} is not empty. Give a new folder.")
-    stored = read_checkpoint(checkpoint)
+    stored = Checkpoint.open(checkpoint)
     if adapter:
         with located(str(checkpoint)):
             check_has_adapter(stored)
@@ -222,7 +221,7 @@ def export(
             found = adapter_of(stored, restored, base)
         save_export(restored, folder, found)
     else:
-        restored = restore(checkpoint, trust, base, getattr(torch, dtype) if dtype else base_dtype(stored))
+        restored = restore(stored, trust, base, getattr(torch, dtype) if dtype else base_dtype(stored))
         save_export(restored, folder)
-    if stored["lit_mm"]["model"].get("quantize"):
+    if stored.model["quantize"]:
         warn("the run trained on a 4-bit copy of its base. The export uses the base itself, so its answers may differ.")

@@ -4,7 +4,7 @@ import itertools
 import os
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +13,7 @@ from lightning.pytorch.plugins.environments import MPIEnvironment, SLURMEnvironm
 from torch.distributed import TCPStore
 
 from lit_mm.errors import ConfigError, warn
+from lit_mm.runtime.patching import environment
 
 _meetings = itertools.count()
 """The jobs of a sweep meet one after another at the same address."""
@@ -72,23 +73,6 @@ def slurm_variables(place: Place, nodes: int) -> dict[str, str | None]:
     if not (place.under_srun and place.is_rank):
         return {"SLURM_NTASKS": None}
     return {"SLURM_NTASKS_PER_NODE": str(place.count // nodes), "SLURM_NNODES": str(nodes)}
-
-
-@contextmanager
-def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None removes a variable."""
-
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-
-    earlier = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(earlier)
 
 
 class Meeting:

@@ -3,8 +3,9 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import yaml
 from lit_mm.errors import ConfigError, StorageError, warn
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.config.resolving import resolve
+from lit_mm.training.config.settings import Request, Settings
 from lit_mm.training.run import unfinished
+from lit_mm.training.run.preparing import check
 from lit_mm.training.run.unfinished import Unfinished
 
 EARLIER = "earlier_runs"
@@ -63,45 +66,37 @@ def _lock(descriptor: int, folder: Path) -> None:
             time.sleep(0.1)
 
 
-def begin(
-    given: Settings, complete: Callable[[Settings], Settings], check: Callable[[Settings], None]
-) -> tuple[Settings, bool]:
+def begin(request: Request) -> tuple[Settings, bool]:
     """Make the folder ready for training. A kill at any moment leaves a state that the next call takes up.
 
-    Args:
-        given: The settings as the user gave them.
-        complete: Fills in what a checkpoint decides.
-        check: Raises for a mistake in completed settings, so that most mistyped commands move nothing.
-
-    Returns:
-        The completed settings, and whether they resume an unfinished run of the same command.
+    Returns the resolved settings, and whether they resume an unfinished run of the same command.
     """
-    folder = Path(given["run_dir"])
+    given, folder = request.settings, Path(request.settings.run_dir)
     _finish_interrupted_moves(folder)
     check_files_are_a_runs(folder)
     record = Unfinished.read(folder)
     if goes_on_in_place(given):
-        settings = complete(given)
+        settings = resolve(request)
         unfinished.after_resume(record, given, settings).write(folder)
         return settings, False
     is_same_command = record is not None and record.was_started_by(given)
     if is_same_command and (folder / _LAST).exists():
-        return complete(_resuming(given, folder)), True
+        return _resumed(request, folder), True
 
     may_take_over = is_same_command or (record is not None and _is_bare(folder))  # That start left nothing to keep.
     earlier = record.earlier if record and may_take_over else None
-    settings = complete(_relocated(given, folder, earlier))
-    if settings["mode"] != "fit":
+    settings = resolve(_relocated(request, folder, earlier))
+    if not settings.trains:
         return settings, False
     if _can_go_on(folder, given, settings):
-        return complete(_resuming(given, folder)), True
+        return _resumed(request, folder), True
     if not may_take_over and _present(folder, _RECORDS):
-        check(settings)
+        check(settings)  # So that most mistyped commands move nothing.
         earlier = _move_aside(folder, given, settings)
-        settings = complete(_relocated(given, folder, earlier))
+        settings = resolve(_relocated(request, folder, earlier))
     if _is_bare(folder) and (displaced := _displaced_run(folder, given, settings)):
         _move_back(folder, displaced)
-        return complete(_resuming(given, folder)), True
+        return _resumed(request, folder), True
     Unfinished.of(given, settings, earlier).write(folder)
     return settings, False
 
@@ -113,8 +108,8 @@ def finish(folder: Path) -> None:
 
 def goes_on_in_place(given: Settings) -> bool:
     """From any other checkpoint of the folder, training would overwrite a last.ckpt that has come further."""
-    last = Path(given["run_dir"]) / _LAST
-    return last.exists() and _real(given["ckpt"] or "") == _real(last)
+    last = Path(given.run_dir) / _LAST
+    return last.exists() and _real(given.ckpt or "") == _real(last)
 
 
 @contextmanager
@@ -165,11 +160,11 @@ def _can_go_on(run: Path, given: Settings, settings: Settings) -> bool:
     return record is not None and (run / _LAST).exists() and record.is_meant_by(given, settings)
 
 
-def _resuming(given: Settings, folder: Path) -> Settings:
+def _resumed(request: Request, folder: Path) -> Settings:
     record = Unfinished.read(folder)
     show(f"Resuming the unfinished run in {folder}")
-    relocated = _relocated(given, folder, record.earlier if record else None)
-    return {**relocated, "ckpt": str(folder / _LAST), "init_from": None}
+    relocated = _relocated(request, folder, record.earlier if record else None)
+    return resolve(relocated.changed(ckpt=str(folder / _LAST), init_from=None))
 
 
 def _displaced_run(folder: Path, given: Settings, settings: Settings) -> Path | None:
@@ -247,10 +242,10 @@ def _finish_interrupted_moves(folder: Path) -> None:
         show(f"{folder} held an earlier run. It is now in {moving.rename(moving.with_suffix(''))}")
 
 
-def _relocated(given: Settings, folder: Path, earlier: int | None) -> Settings:
+def _relocated(request: Request, folder: Path, earlier: int | None) -> Request:
     """A setting that names a file of the run that was moved aside, as `init_from` may, follows that file."""
     if earlier is None:
-        return given
+        return request
     aside = folder / EARLIER / str(earlier)
     moves = {_real(folder / name): str(aside / name) for name in _present(aside) if Path(name).suffix}
 
@@ -259,4 +254,4 @@ def _relocated(given: Settings, folder: Path, earlier: int | None) -> Settings:
             return {name: follow(item) for name, item in value.items()}
         return moves.get(_real(value), value) if isinstance(value, str) and "\0" not in value else value
 
-    return follow(given)
+    return replace(request, settings=Settings.of(follow(request.settings.values())))

@@ -8,8 +8,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from lit_mm.errors import LitMMError
 from lit_mm.runtime import signals
 from lit_mm.training.config.settings import Settings
@@ -26,7 +24,7 @@ def run_ranks(settings: Settings, rank_module: str, place: Place, port: int, dev
     ranks: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="lit_mm_") as folder:
         saved = Path(folder) / "config.yaml"
-        saved.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        saved.write_text(settings.as_yaml(), encoding="utf-8")
         signals.defer()
         try:
             for own in _variables_of_ranks(settings, place, port, devices):
@@ -40,12 +38,12 @@ def run_ranks(settings: Settings, rank_module: str, place: Place, port: int, dev
         raise signals.Stopped(number)
     if code:
         cause = "the cause is above" if code > 0 else f"a rank was killed by signal {-code}"
-        raise LitMMError(f"the job in {settings['run_dir']} ended with exit code {code}; {cause}.")
+        raise LitMMError(f"the job in {settings.run_dir} ended with exit code {code}; {cause}.")
 
 
 def _variables_of_ranks(settings: Settings, place: Place, port: int, devices: int) -> list[dict[str, str]]:
     """Those that torchrun would set."""
-    strategy = settings["trainer"]["strategy"]
+    strategy = settings.trainer["strategy"]
     if isinstance(strategy, str) and strategy.startswith(("ddp_spawn", "ddp_fork", "ddp_notebook")):
         return [{}]  # These make their own processes.
     node = {

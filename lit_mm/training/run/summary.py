@@ -43,7 +43,7 @@ def show_summary(
     if "train/loss" in results:
         samples = sum(_scores(results, entry).get("samples", 0) for entry in pipeline.entries["train"].values())
         show(f"Trained on {samples:,} sample{'s' * (samples != 1)}, to a training loss of {results['train/loss']:.3f}.")
-    monitor = settings["checkpoint"]["monitor"]
+    monitor = settings.checkpoint.monitor
     if best_score is not None and monitor in results and not math.isclose(best_score, results[monitor], rel_tol=1e-5):
         show(f"best.ckpt is from an earlier validation, whose {monitor} was {best_score:.3f}.")
     if not scored:
@@ -52,9 +52,9 @@ def show_summary(
         scores = _scores(results, entry)
         if troubles := [text.format(scores[name]) for name, text in _TROUBLES.items() if scores.get(name)]:
             show(f"{entry.dataset.label}: {'; '.join(troubles)}.")
-    folder = Path(settings["run_dir"])
+    folder = Path(settings.run_dir)
     show(f"The run is in {short_path(folder)}\nThere, {_contents(folder, scored)}.")
-    if settings["mode"] == "fit" and checkpoint:
+    if settings.trains and checkpoint:
         show("\nWhat to run next:")
         for purpose, words in _next_commands(pipeline, settings, checkpoint):
             show(f"  # {purpose}\n  {command_line(*words)}")
@@ -75,7 +75,7 @@ def _scores(results: Scores, entry: OpenEntry, stage: str | None = None) -> Scor
 def _title(results: Scores, scored: list[OpenEntry], settings: Settings, checkpoint: str | None) -> str:
     stages = {entry.dataset.stage for entry in scored}
     notes = ["before -> after training"] if any(key.startswith("before/") for key in results) else []
-    if settings["mode"] == "fit" and stages == {"val", "test"} and checkpoint:
+    if settings.trains and stages == {"val", "test"} and checkpoint:
         notes.append(f"val as last scored, test with {Path(checkpoint).name}")
     return "Results" + (f" ({'; '.join(notes)})" if notes else "")
 
@@ -93,16 +93,16 @@ def _row(results: Scores, entry: OpenEntry, settings: Settings) -> list[str]:
 
 def _headline(scores: Scores, entry: OpenEntry, settings: Settings) -> str:
     """The score that chooses best.ckpt, else the entry's first metric, for the novel categories if they are trained."""
-    watched = settings["checkpoint"]["monitor"].removeprefix(f"val/{entry.dataset.name}/")
+    watched = settings.checkpoint.monitor.removeprefix(f"val/{entry.dataset.name}/")
     metrics = [components.name_of(spec).rpartition(".")[2] for spec in entry.metrics]
     names = (name for name in (watched, *metrics, *scores) if name in scores)
     name = next((name for name in names if name.partition("/")[0] not in _NO_HEADLINE), "")
-    is_novel_phase = (settings["data"].get("fewshot") or {}).get("phase") == "novel"
+    is_novel_phase = (settings.data.get("fewshot") or {}).get("phase") == "novel"
     return f"{name}/novel" if is_novel_phase and f"{name}/novel" in scores else name
 
 
 def _next_commands(pipeline: Pipeline, settings: Settings, checkpoint: str) -> Iterator[tuple[str, list[str]]]:
-    folder, weights = Path(settings["run_dir"]), short_path(checkpoint)
+    folder, weights = Path(settings.run_dir), short_path(checkpoint)
     trust = ["--trust"] if _names_own_classes(settings) else []
     can_review = (folder / "checkpoints" / "last.ckpt").is_file()  # A resume with no step left saves none.
     if can_review and (pipeline.entries["val"] or pipeline.entries["test"]):
@@ -113,13 +113,13 @@ def _next_commands(pipeline: Pipeline, settings: Settings, checkpoint: str) -> I
     yield "Ask the model", ["chat", weights, *_chat_flags(pipeline), *trust]
     yield "Save it for transformers", ["export", weights, _new_folder(folder / "export"), *trust]
     # After `init_from` the base may differ from the published one, which an adapter cannot carry.
-    if settings["model"].get("lora_rank") and settings["model"]["kind"] == "pretrained" and not settings["init_from"]:
+    if settings.model.get("lora_rank") and settings.model["kind"] == "pretrained" and not settings.init_from:
         yield "Or only its adapter, for peft", ["export", weights, _new_folder(folder / "adapter"), "--adapter", *trust]
 
 
 def _names_own_classes(settings: Settings) -> bool:
-    in_data = any(True for key, value in settings["data"].items() for _ in foreign_classes(key, value))
-    return in_data or not components.is_ours(components.name_of(settings["model"]["kind"]), RECIPES)
+    in_data = any(True for key, value in settings.data.items() for _ in foreign_classes(key, value))
+    return in_data or not components.is_ours(components.name_of(settings.model["kind"]), RECIPES)
 
 
 def _chat_flags(pipeline: Pipeline) -> list[str]:

@@ -1,8 +1,7 @@
 """Build Lightning's Trainer, with its callbacks and loggers, from a run's settings."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,17 +15,14 @@ from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.training.callbacks.progress import PlainProgressBar, Throughput
 from lit_mm.training.callbacks.resuming import KeepRates, SeededSteps
 from lit_mm.training.callbacks.step_logging import LogSteps
-from lit_mm.training.checkpoint.files import AtomicCheckpointIO
-from lit_mm.training.checkpoint.lessons import Lesson
-from lit_mm.training.checkpoint.run_record import RunRecord
 from lit_mm.training.checkpoint.saving import (
+    AtomicCheckpointIO,
     BestCheckpoint,
     Direction,
     EarlyStoppingWithOwnPatience,
     RequireScore,
     survival_callbacks,
 )
-from lit_mm.training.config.inheritance import settings_to_store
 from lit_mm.training.config.precision import precision_of
 from lit_mm.training.config.settings import Keywords, Settings
 from lit_mm.training.speed.path_choice import ChoosePath
@@ -46,9 +42,8 @@ def _instantiated(value: Any) -> Any:
         raise ConfigError(" ".join(str(error).split())) from None
 
 
-def _named(settings: Settings, section: str, kind: type[T], **defaults: object) -> Iterator[T]:
+def _named(named: object, section: str, kind: type[T], **defaults: object) -> Iterator[T]:
     """The objects of a section that holds each under a name of its own."""
-    named = settings.get(section) or {}
     if not isinstance(named, dict) or "_target_" in named:
         raise ConfigError(f"each of `{section}` stands under a name of its own, as in `mine: {{_target_: PATH}}`.")
     for name, config in named.items():
@@ -62,7 +57,7 @@ def _named(settings: Settings, section: str, kind: type[T], **defaults: object) 
 
 
 def process_count(settings: Settings) -> int:
-    trainer = settings["trainer"]
+    trainer = settings.trainer
     devices = trainer["devices"]
     if devices in ("auto", -1, "-1"):
         devices = 1 if trainer["accelerator"] == "cpu" else torch.cuda.device_count()
@@ -74,53 +69,49 @@ def process_count(settings: Settings) -> int:
 
 def check_options(settings: Settings) -> None:
     known = inspect.signature(Trainer).parameters
-    for key in settings["trainer"]:
+    for key in settings.trainer:
         if key not in known:
             raise unknown("trainer option", key, known)
 
 
-def build_trainer(
-    settings: Settings, better: Direction | None, trained_categories: list[str], lessons: Mapping[str, Lesson]
-) -> Trainer:
-    """`better` is the way in which `checkpoint.monitor` improves, and None for a run that does not watch it."""
+def build_trainer(settings: Settings, better: Direction | None, record: Callback) -> Trainer:
+    """`better` is the way in which `checkpoint.monitor` improves, and None for a run that does not watch it.
+
+    `record` fills the run's checkpoints.
+    """
     check_options(settings)
-    folder, saving = Path(settings["run_dir"]), settings["checkpoint"]
+    folder, saving = Path(settings.run_dir), settings.checkpoint
     last = folder / "checkpoints" / "last.ckpt"
-    options = dict(settings["trainer"])
+    options = dict(settings.trainer)
     if isinstance(options["strategy"], dict) and options["strategy"].get("data_parallel_size") == "all":
         options["strategy"] = {**options["strategy"], "data_parallel_size": process_count(settings)}
     options = {key: _instantiated(value) for key, value in options.items()}
     options["precision"] = precision_of(settings)
     if options["max_steps"] == -1 and options["max_epochs"] is None:
-        options["max_epochs"] = settings["default_epochs"]
-    stored = {
-        **settings_to_store(settings),
-        "trained_categories": trained_categories,
-        "lessons": {name: asdict(lesson) for name, lesson in lessons.items()},
-    }
+        options["max_epochs"] = settings.default_epochs
     callbacks: list[Callback] = [
-        SeededSteps(settings["seed"]),
+        SeededSteps(settings.seed),
         Throughput(),
-        RunRecord(settings, stored),
+        record,
         *map(_instantiated, options.pop("callbacks", None) or ()),
-        *_named(settings, "callbacks", Callback),
-        ChoosePath(settings["model"].get("attention")),  # After the user's, which may change what trains.
+        *_named(settings.callbacks or {}, "callbacks", Callback),
+        ChoosePath(settings.model.get("attention")),  # After the user's, which may change what trains.
     ]
-    if settings["mode"] == "fit":
-        callbacks.append(LogSteps(folder, settings["ckpt"]))
-    if settings["ckpt"]:
+    if settings.trains:
+        callbacks.append(LogSteps(folder, settings.ckpt))
+    if settings.ckpt:
         callbacks.insert(0, KeepRates())
     if better:
-        watched: Keywords = {"monitor": saving["monitor"], "mode": better}
-        callbacks.append(RequireScore(saving["monitor"], last))
-        if patience := settings["early_stopping"]:
+        watched: Keywords = {"monitor": saving.monitor, "mode": better}
+        callbacks.append(RequireScore(saving.monitor, last))
+        if patience := settings.early_stopping:
             callbacks.append(EarlyStoppingWithOwnPatience(**watched, patience=patience, check_on_train_epoch_end=False))
         # First, as the Trainer's `checkpoint_callback` is the first one, and its best checkpoint is the one to test.
-        callbacks.insert(0, BestCheckpoint(last.parent, settings["ckpt"], **watched))
-    callbacks += survival_callbacks(last, saving["every_n_steps"])
+        callbacks.insert(0, BestCheckpoint(last.parent, settings.ckpt, **watched))
+    callbacks += survival_callbacks(last, saving.every_n_steps)
     if options.get("enable_progress_bar", True) and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(PlainProgressBar())
-    loggers = list(_named(settings, "logger", Logger, save_dir=str(folder)))  # type: ignore[type-abstract]
+    loggers = list(_named(settings.logger or {}, "logger", Logger, save_dir=str(folder)))  # type: ignore[type-abstract]
     defaults = {"logger": loggers or False, "default_root_dir": folder, "plugins": [AtomicCheckpointIO()]}
     try:
         return Trainer(**{**defaults, **options}, callbacks=callbacks)

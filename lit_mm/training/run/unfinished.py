@@ -7,18 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from lit_mm.runtime.cache import write_text
-from lit_mm.training.config.inheritance import is_stored, settings_to_store
-from lit_mm.training.config.settings import Settings, leaves
+from lit_mm.training.checkpoint.contents import stored_sections
+from lit_mm.training.config.settings import Key, Settings, leaves, rule_of
 
 VERSION = 1
 FILE = ".unfinished.json"
-_FREE_TO_CHANGE = (
-    *("run_dir", "choices", "typed", "threads", "logger", "checkpoint.every_n_steps", "model.feature_cache_gb"),
-    *("trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.enable_model_summary"),
-    *("data.num_workers", "data.prefetch_factor", "data.pin_memory", "data.multiprocessing_context"),
-    *("data.resize_on_device", "data.allow_changed_data", "data.fewshot.near_copy_seconds"),
-)
-"""With other values of these, it is still the same run."""
 _ORIGIN = ("ckpt", "init_from")
 
 Flat = dict[str, str]
@@ -37,7 +30,7 @@ class Unfinished:
 
     @staticmethod
     def of(given: Settings, completed: Settings, earlier: int | None) -> "Unfinished":
-        return Unfinished(_flat(given), earlier, _in_one_spelling(completed))
+        return Unfinished(_flat(given.values()), earlier, _in_one_spelling(completed))
 
     @staticmethod
     def read(folder: Path) -> "Unfinished | None":
@@ -52,7 +45,7 @@ class Unfinished:
         write_text(folder / FILE, json.dumps(asdict(self), indent=1) + "\n")
 
     def was_started_by(self, given: Settings) -> bool:
-        return not _differences(self.settings, _flat(given))
+        return not _differences(self.settings, _flat(given.values()))
 
     def is_meant_by(self, given: Settings, completed: Settings) -> bool:
         return self.was_started_by(given) or not self.changes(completed)
@@ -67,9 +60,9 @@ class Unfinished:
 
 def after_resume(record: Unfinished | None, given: Settings, completed: Settings) -> Unfinished:
     """For `ckpt=last.ckpt` in its own folder. If that changes nothing, the first command still means this run."""
-    if record and not any(is_stored(key) for key in record.changes(completed)):
+    if record and not any(rule_of(_key(key)).taken for key in record.changes(completed)):
         return record
-    new = Unfinished.of(given, {**completed, "ckpt": None}, record.earlier if record else None)
+    new = Unfinished.of(given, replace(completed, ckpt=None), record.earlier if record else None)
     origin = {key: value for key, value in record.completed.items() if key in _ORIGIN} if record else {}
     return replace(new, completed=new.completed | origin)
 
@@ -80,16 +73,14 @@ def _flat(settings: Mapping[str, Any]) -> Flat:
 
 def _in_one_spelling(completed: Settings) -> Flat:
     """With absolute paths, as a checkpoint has them, and without the keys that are null."""
-    stored = settings_to_store(completed)
-    flat = _flat({**completed, **{key: stored[key] for key in ("model", "data", "optimizer", "schedule")}})
+    flat = _flat(completed.values() | stored_sections(completed))
     return {key: value for key, value in flat.items() if value != "null"}
 
 
 def _differences(earlier: Flat, now: Flat) -> list[str]:
-    return [key for key in earlier | now if earlier.get(key) != now.get(key) and _makes_another_run(key)]
+    """The keys whose values differ and make it another run."""
+    return [key for key in earlier | now if earlier.get(key) != now.get(key) and rule_of(_key(key)).decides_result]
 
 
-def _makes_another_run(key: str) -> bool:
-    """A key of the user's own, such as `root`, counts only through the settings that refer to it."""
-    is_ours = key.partition(".")[0] in Settings.__annotations__
-    return is_ours and not any(f"{key}.".startswith(f"{free}.") for free in _FREE_TO_CHANGE)
+def _key(dotted: str) -> Key:
+    return tuple(dotted.split("."))

@@ -9,13 +9,12 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 from lit_mm.errors import warn
 from lit_mm.models.adapters import adapted_weights, quantize
-from lit_mm.models.choice import Choice
 from lit_mm.models.memory_estimate import MemoryEstimate, capacity, in_units
+from lit_mm.models.options import Choice
 from lit_mm.models.tuning import Tuning
 from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.models.weight_types import hold_weights, return_freed_blocks
 from lit_mm.runtime.console import show
-from lit_mm.training.checkpoint.files import read_checkpoint
 from lit_mm.training.config.settings import Settings
 from lit_mm.training.sharded_strategy import shard
 
@@ -28,10 +27,10 @@ def freeze_unless_training(model: Any, settings: Settings) -> None:
 
     A `ckpt` in its own type is held as its run held it, so that it scores the same.
     """
-    dtype, path = settings["model"].get("dtype"), settings["ckpt"]
-    if settings["mode"] == "fit" or dtype in (None, "float32"):
+    dtype, origin = settings.model.get("dtype"), settings.origin
+    if settings.trains or dtype in (None, "float32"):
         return
-    if path and read_checkpoint(path)["lit_mm"]["model"].get("dtype") == dtype:
+    if settings.ckpt and origin and origin.model["dtype"] == dtype:
         return
     for name, weight in model.named_parameters():
         if "lora_" not in name:

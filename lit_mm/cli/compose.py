@@ -1,9 +1,9 @@
-"""Where the Hydra configs are, ours and the user's, and how they become a run's settings."""
+"""Where the Hydra configs are, ours and the user's, and how they and a command line become a request for a run."""
 
 import argparse
 import difflib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -11,25 +11,22 @@ from typing import Any, cast
 
 import hydra
 import yaml
-from hydra._internal import utils as hydra_main
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from lit_mm.cli import plain_messages
+from lit_mm import migrations
 from lit_mm.cli.short_form import Start, written_out
-from lit_mm.cli.typed import typed_in
+from lit_mm.cli.typed_keys import request_from
 from lit_mm.cli.words import Word, WordReader
 from lit_mm.demo import demo_folder
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.models.options import TuningOptions
 from lit_mm.pipeline.options import Options
-from lit_mm.runtime.cache.holds import hold
-from lit_mm.training.config.settings import STAGE_OF_MODE, Key, Settings, leaves
+from lit_mm.training.config.settings import CONFIG_KEYS, STAGE_OF_MODE, Key, Request, Settings, leaves
 
 _OPEN_SECTIONS = ("data", "model", "trainer", "optimizer", "schedule", "logger", "callbacks")
 """A new key needs no `+` here, because the class that takes the section refuses a wrong one."""
@@ -45,9 +42,11 @@ def store_defaults() -> None:
     """Give conf/config.yaml the defaults that the code has, so that each is written once."""
     data = asdict(Options())
     del data["run_dir"]  # The run's own.
-    defaults = OmegaConf.create(
-        {name: {} for name in _OPEN_SECTIONS} | {"data": data, "model": asdict(TuningOptions())}
-    )
+    sections: dict[str, Any] = {name: {} for name in _OPEN_SECTIONS}
+    sections |= {"data": data, "model": asdict(TuningOptions())}
+    run = Settings().values()
+    del run["choices"]  # Hydra tells them.
+    defaults = OmegaConf.create(run | sections)
     for name in _OPEN_SECTIONS:
         OmegaConf.set_struct(defaults[name], False)
     ConfigStore.instance().store("defaults_from_code", defaults)
@@ -150,18 +149,18 @@ def _composed(overrides: Sequence[str], own: Path | None, config_name: str | Non
     # `hydra.compose` looks for the primary config only in the first folder.
     first, second = (own, conf_folder()) if own and name != "config" else (conf_folder(), own)
     search = [f"hydra.searchpath={json.dumps([f'file://{second.as_posix()}'], ensure_ascii=False)}"] if second else []
-    with _as_config_errors(), hydra.initialize_config_dir(str(first), version_base="1.3"):
+    with as_config_errors(), hydra.initialize_config_dir(str(first), version_base="1.3"):
         yield hydra.compose(name, [*overrides, *search], return_hydra_config=True)
 
 
-def compose(words: Sequence[str], config_dir: str | None = None) -> Settings:
-    """The settings that `lit-mm train` would have with these paths and overrides."""
+def compose(words: Sequence[str], config_dir: str | None = None) -> Request:
+    """What `lit-mm train` would be asked for with these paths and overrides."""
     own = users_folder(config_dir)
     with _composed(overrides_of(words, own), own) as config:
         state = config.hydra
         with open_dict(config):
             del config["hydra"]
-        return resolved(config, state)
+        return request_of(config, state)
 
 
 def _about_unknown_key(name: str) -> str:
@@ -172,7 +171,7 @@ def _about_unknown_key(name: str) -> str:
         "trainer.": yaml.safe_load((conf_folder() / "trainer/auto.yaml").read_text(encoding="utf-8")),
         "model.": asdict(TuningOptions()),
         "data.": {*asdict(Options()), *STAGE_OF_MODE.values(), *entry_keys(with_task_options=False)},
-        "": {*Settings.__annotations__, "experiment"} - {"typed", "choices"},
+        "": {*CONFIG_KEYS, "experiment"} - {"choices"},
     }
     in_full = {key: section + key for section, keys in sections.items() for key in keys}
     if in_full.get(name, name) != name:
@@ -183,7 +182,8 @@ def _about_unknown_key(name: str) -> str:
 
 
 @contextmanager
-def _as_config_errors() -> Iterator[None]:
+def as_config_errors() -> Iterator[None]:
+    """Turn the errors of Hydra, OmegaConf and YAML into one line of ours."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -198,24 +198,9 @@ def _as_config_errors() -> Iterator[None]:
         raise ConfigError(" ".join(text.split()).removeprefix(": ")) from None
 
 
-@contextmanager
-def plain_hydra_errors() -> Iterator[None]:
-    """Have `hydra.main` report a config that it cannot compose as we do, in one line. It has no hook for that."""
-    standard = hydra_main.run_and_report
-
-    def reported(func: Callable[[], object]) -> object:
-        return standard(plain_messages()(_as_config_errors()(func)))
-
-    hydra_main.run_and_report = reported
-    try:
-        yield
-    finally:
-        hydra_main.run_and_report = standard
-
-
 def overrides_for_file(words: Sequence[str], file: Path, multirun: bool) -> list[str]:
     """For another primary config than ours. A run's config.yaml lacks the `hydra` section that reads `run_dir`."""
-    with _as_config_errors():
+    with as_config_errors():
         config = yaml.safe_load(file.read_text(encoding="utf-8")) if file.is_file() else None
     is_record = isinstance(config, dict) and "run_dir" in config and "hydra" not in config
     values = config if isinstance(config, dict) else {}
@@ -231,21 +216,23 @@ def overrides_for_file(words: Sequence[str], file: Path, multirun: bool) -> list
 
 
 def _demo_file(name: str) -> str:
-    hold(folder := demo_folder())
-    return str(folder / name)
+    return str(demo_folder() / name)
 
 
-def resolved(config: DictConfig, state: HydraConf | None = None) -> Settings:
-    """`state` is the `hydra` section. Default: that of the running job."""
+def request_of(config: DictConfig, state: HydraConf) -> Request:
+    """A composed config with its interpolations filled in. `state` is its `hydra` section."""
     OmegaConf.register_new_resolver("demo", _demo_file, replace=True)
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}. Set it on the command line.") from None
     _check_placement(values)
-    unresolved = cast(dict[str, object], OmegaConf.to_container(config))
-    values["typed"] = typed_in(unresolved, state or HydraConfig.get(), conf_folder())
-    return cast(Settings, values)
+    values["data"] = migrations.data_settings(values["data"])  # A config.yaml may be of an earlier release.
+    chosen = state.runtime.choices.items()
+    choices = {group: name for group, name in chosen if isinstance(name, str) and not group.startswith("hydra/")}
+    # A run's config.yaml has no groups, and keeps the choices of its run.
+    settings = Settings.of(values | {"choices": choices} if choices else values)
+    return request_from(settings, cast(dict[str, object], OmegaConf.to_container(config)), state, conf_folder())
 
 
 def _check_placement(values: dict[str, Any]) -> None:

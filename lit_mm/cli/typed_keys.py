@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple, cast, get_type_hints
+from typing import NamedTuple, cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra.conf import HydraConf
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import OmegaConf
-from typing_extensions import is_typeddict
 
 from lit_mm.errors import nearest, warn
-from lit_mm.training.config.settings import Key, Settings, Typed, leaves, overlap
+from lit_mm.training.config.settings import CONFIG_KEYS, CheckpointSettings, Key, Request, Settings, leaves, overlap
 
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.[\w.]+:\s*['\"]?)?(\.*)([\w.\[\]-]+)")
 
@@ -34,27 +33,39 @@ def as_written(overrides: list[str]) -> list[str]:
 
 
 def _files(state: HydraConf, conf: Path) -> Iterator[_File]:
-    """Those that Hydra merged. It keeps no record of them, and a launcher's job has no loader, so one is made."""
-    search = ConfigSearchPathImpl()
-    for source in state.runtime.config_sources:
-        search.append(source.provider, f"{source.schema}://{source.path}")
-    loader = ConfigLoaderImpl(search)
+    """The files that Hydra merged. A composed config does not say which of them gave a value."""
+    loader = GlobalHydra.instance().config_loader()
+    # The loader's own sources lack those that `hydra.searchpath` adds.
+    kinds = {source.scheme(): type(source) for source in loader.get_sources()}
+    sources = [
+        kinds[item.schema](item.provider, f"{item.schema}://{item.path}") for item in state.runtime.config_sources
+    ]
     overrides = as_written(state.overrides.hydra) + as_written(state.overrides.task)
     for default in loader.compute_defaults_list(state.job.config_name, overrides, RunMode.RUN).defaults:
         name, package = default.config_path or "", tuple(filter(None, (default.package or "").split(".")))
-        if name.startswith("hydra/") or (file := loader.repository.load_config(name)) is None:
+        if name.startswith("hydra/") or name == "defaults_from_code":
             continue
-        scheme, _, folder = file.path.partition("://")
+        source = next(source for source in sources if source.is_config(name))
+        content = cast(dict, OmegaConf.to_container(source.load_config(name).config))
+        includes = content.pop("defaults", ())  # Each is a file's name, or as in `override /data: custom`.
         yield _File(
             group=name.rpartition("/")[0].partition("/")[0],
-            keys=[key for key, _ in leaves(OmegaConf.to_container(file.config), package) if key],
-            chooses=[getattr(item, "group", "").lstrip("/") for item in file.defaults_list or ()],
-            ours=name == "defaults_from_code" or (scheme == "file" and Path(folder).resolve() == conf.resolve()),
+            keys=[key for key, _ in leaves(content, package) if key],
+            chooses=[_group_in(next(iter(item))) if isinstance(item, dict) else "" for item in includes],
+            ours=source.scheme() == "file" and Path(source.path).resolve() == conf.resolve(),
         )
 
 
-def typed_in(config: Mapping[str, object], state: HydraConf, conf: Path) -> Typed:
-    """`config` still has its interpolations, and `conf` is the package's own config folder."""
+def _group_in(default: str) -> str:
+    """`data`, for `override /data@package`."""
+    return default.split()[-1].partition("@")[0].lstrip("/")
+
+
+def request_from(settings: Settings, config: Mapping[str, object], state: HydraConf, conf: Path) -> Request:
+    """Find what the user typed of the `settings`.
+
+    `config` still has their interpolations, and `conf` is the package's own config folder.
+    """
     files = list(_files(state, conf))
     written = [file for file in files if not file.ours or file.group == "experiment"]
     groups = {group for file in written for group in file.chooses}
@@ -77,7 +88,7 @@ def typed_in(config: Mapping[str, object], state: HydraConf, conf: Path) -> Type
     aliases = {"${" + ".".join(key) + "}" for key in keys}
     keys += [key for key, value in leaves(config) if isinstance(value, str) and value in aliases]
     presets = [key for file in chosen if file.group == "model" for key in file.keys]
-    return {"keys": keys, "presets": presets, "groups": sorted(groups)}
+    return Request(settings, keys, presets, sorted(groups))
 
 
 def _split(dotted: str) -> Key:
@@ -99,15 +110,10 @@ def _unknown_part(key: Key) -> tuple[Key, list[str]] | None:
 
     Below a section of keywords, such as `data`, the class that takes them refuses what it does not know.
     """
-    section: object = Settings
-    for depth, name in enumerate(key, 1):
-        if not is_typeddict(section):
-            break
-        known = get_type_hints(section)
-        if name not in known:
-            return key[:depth], [other for other in known if other not in ("typed", "choices")]
-        section = known[name]
-    return None
+    if key[0] not in CONFIG_KEYS:
+        return key[:1], [name for name in CONFIG_KEYS if name != "choices"]
+    saving = [item.name for item in fields(CheckpointSettings)]
+    return (key[:2], saving) if key[0] == "checkpoint" and key[-1] not in saving else None
 
 
 def _warn_of_unread(keys: Sequence[Key], config: Mapping[str, object]) -> None:

@@ -1,0 +1,132 @@
+"""Build a run's data and its LightningModule, and find the user's mistakes before anything trains."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from lit_mm.datamodule import MultimodalDataModule
+from lit_mm.errors import ConfigError, LitMMWarning, located, warn
+from lit_mm.models.recipes import Recipe, fit_vocabulary, opened, processor_of, recipe_of
+from lit_mm.models.tuning import Tuning
+from lit_mm.sources.parsing.tables import fold
+from lit_mm.training.checkpoint.bases import at_stored_base
+from lit_mm.training.checkpoint.record import Checkpoint
+from lit_mm.training.checkpoint.saving import Direction, direction_of
+from lit_mm.training.checkpoint.stored_weights import load_weights
+from lit_mm.training.config.settings import Keywords, Settings
+from lit_mm.training.losses.dpo import has_pairs
+from lit_mm.training.module import VisionLanguageModule
+from lit_mm.training.run.trainer import check_options
+from lit_mm.training.speed.placement import freeze_unless_training
+
+_UNSHARDABLE = ("adafactor", "torch.optim.Adafactor")
+
+
+def data_arguments(settings: Settings, recipe: Recipe) -> Keywords:
+    values = {"run_dir": settings.run_dir, **settings.data}
+    return {**values, "processor": values.get("processor") or (lambda: processor_of(recipe))}
+
+
+def check(settings: Settings) -> None:
+    """Build the indexes and find the user's mistakes once, before there are ranks to repeat each message."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LitMMWarning)
+        check_options(settings)
+        data = prepared_data(settings, checked_model(settings)[0])
+        watched_direction(settings, data)
+
+
+def checked_model(settings: Settings) -> tuple[Recipe, Tuning]:
+    """How the model is built and trained. Beside a checkpoint, the recipe leads to the very base that it had."""
+    model = settings.model
+    if origin := settings.origin:
+        with located(origin.path):
+            model = at_stored_base(model, origin)
+    recipe, tuning = recipe_of(model)
+    if settings.trains:
+        tuning.check(*settings.optimization)
+    return recipe, tuning
+
+
+def prepared_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
+    """The DataModule, with the shots of the checkpoint that `ckpt` names."""
+    data, origin = MultimodalDataModule(**data_arguments(settings, recipe)), settings.origin
+    if origin and settings.ckpt:
+        data.load_state_dict({**origin.loader_state, "stream": None})
+    data.prepare_data()
+    if origin and settings.ckpt:
+        _check_tokens(settings, origin, data)
+    if origin and data.fewshot:
+        _check_novel_is_new(settings, origin, data.fewshot.novel)
+    return data
+
+
+def _check_novel_is_new(settings: Settings, origin: Checkpoint, novel: Iterable[str]) -> None:
+    if settings.ckpt and (origin.data["fewshot"] or {}).get("phase") == "novel":
+        return  # The novel phase itself goes on.
+    folded = set(map(fold, novel))
+    if leaked := [name for name in origin.trained_categories if fold(name) in folded]:
+        raise ConfigError(
+            f"{origin.path} has trained on {', '.join(leaked)}, which this run calls novel. "
+            "Train a base phase with the same split."
+        )
+
+
+def _check_tokens(settings: Settings, origin: Checkpoint, data: MultimodalDataModule) -> None:
+    """Weights may be scored in another form than they have learnt, if that needs no other embeddings."""
+    form = {key: origin.data[key] for key in ("template", "codec", "processor")}
+    if not (changed := [f"data.{key}" for key, value in form.items() if value != settings.data.get(key)]):
+        return
+    recipe = checked_model(settings)[0]  # A new one, as a form adds its tokens to the recipe's tokenizer.
+    as_trained = data_arguments(replace(settings, data=settings.data | form), recipe)
+    if MultimodalDataModule(**as_trained).tokenizer.get_vocab() != data.tokenizer.get_vocab():
+        raise ConfigError(
+            f"with this {' and '.join(changed)} the model would have other tokens than {settings.ckpt} has learnt. "
+            "Remove the setting, or train them with init_from."
+        )
+
+
+def watched_direction(settings: Settings, data: MultimodalDataModule) -> Direction | None:
+    """Only training with a val entry watches `checkpoint.monitor`."""
+    if not settings.trains:
+        return None
+    monitor = settings.checkpoint.monitor
+    if data.names("val"):
+        return direction_of(monitor, data)
+    asked = {"early_stopping": settings.early_stopping, "validate_first": settings.validate_first}
+    if idle := [key for key, value in {**asked, "checkpoint.monitor": monitor != "val/loss"}.items() if value]:
+        warn(f"without a val entry, {' and '.join(idle)} can have no effect. Add one, or give a train entry `holdout`.")
+    return None
+
+
+def build_module(
+    settings: Settings, recipe: Recipe, tuning: Tuning, data: MultimodalDataModule
+) -> VisionLanguageModule:
+    """The run's LightningModule, with the weights that it starts from."""
+    optimizer, schedule = settings.optimization
+    if settings.trains and settings.is_sharded and optimizer.name in _UNSHARDABLE:
+        raise ConfigError("torch's Adafactor cannot update sharded weights. Use optimizer=adamw, or trainer=ddp.")
+    if settings.trains and not has_pairs(data.pipeline):
+        _warn_of_dpo_settings(tuning)
+    torch.manual_seed(settings.seed)
+    parts = data.pipeline.chat_format.family.weight_parts
+    model = fit_vocabulary(opened(recipe) if tuning.dtype else recipe.build(), data.tokenizer)
+
+    def start(placed: torch.nn.Module) -> None:
+        if settings.init_from and settings.origin:
+            with located(settings.origin.path):
+                load_weights(placed, settings.origin, data.tokenizer)
+
+    module = VisionLanguageModule(model, tuning, parts, optimizer, schedule, start=start)
+    freeze_unless_training(module.model, settings)
+    if settings.trains and module.features.cache is not None:
+        module.features.cache.check_training()  # Now, and not after a first validation.
+    return module
+
+
+def _warn_of_dpo_settings(tuning: Tuning) -> None:
+    defaults = vars(Tuning()).items()
+    if idle := [f"model.{key}" for key, value in defaults if key.startswith("dpo_") and getattr(tuning, key) != value]:
+        warn(f"no entry has the task `preference`, so {', '.join(idle)} can have no effect.")

@@ -173,7 +173,7 @@ def test_gemma4_never_trains_its_audio_weights_and_adapts_only_its_language_mode
 def test_paligemma_refuses_a_second_round():
     encode = ChatFormat(family_of(*MODELS["paligemma"]())).encoder()
     with pytest.raises(BadSample, match="one question and one answer"):
-        encode([("user", [Text("Say red.")]), ("assistant", [Text("Red.")])] * 2)
+        encode([Said("user", [Text("Say red.")]), Said("assistant", [Text("Red.")])] * 2)
 
 
 def test_paligemma_puts_its_images_first_and_a_system_turn_before_the_question():

@@ -104,7 +104,7 @@ def test_a_worker_that_dies_during_a_save_is_not_taken_for_a_full_disk(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("suffix", [".images", ".about", ".arrow", ".json"])
+@pytest.mark.parametrize("suffix", [".images", ".about", ".arrow", ".v1"])
 def test_a_kill_just_before_any_file_of_a_set_up_gets_its_name_leaves_no_draft_after_the_next(
     suffix, tmp_path, monkeypatch
 ):

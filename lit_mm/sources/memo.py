@@ -8,10 +8,11 @@ import json
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from hashlib import blake2b
 from typing import NamedTuple
 
-from lit_mm.runtime.cache import Store
+from lit_mm.runtime.cache import Store, remove_drafts
 from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, names_in
 
 
@@ -40,7 +41,10 @@ def remember(key: str, outcome: Outcome, recorded: Recording) -> None:
             groups[lookup, folder + slash][name] = result
     lookups = [(lookup, folder, list(by_name)) for (lookup, folder), by_name in groups.items()]
     digest = _digest(by_name.values() for by_name in groups.values())
-    Store("setups").keep(key, json.dumps([outcome, lookups, digest]).encode())
+    store = Store("setups")
+    with suppress(OSError):  # A cache that is full or read-only costs the memo, not the run.
+        remove_drafts(store.file(key))  # A rank that writes the same memo just now loses nothing by that.
+        store.write(key, json.dumps([outcome, lookups, digest]).encode())
 
 
 def _digest(results: Iterable[Iterable[str]]) -> str:

@@ -81,7 +81,7 @@ def open_index(reader: Reader, source: Source, files: Sequence[str] | None = Non
     with lock_for(path):
         if not Index(path).is_current():
             blob = path.with_suffix(".images")
-            remove_drafts(path, blob)
+            remove_drafts(path, blob, path.with_suffix(".about"))
             Label(source.path + f" [{source.split}]" * bool(source.split), source.path, stamps).write(path)
             # The index comes last, so a kill before that leads here again.
             with replacing(path) as draft, recording("stamp") as recorded:

@@ -141,7 +141,7 @@ class Store:
 
     def read(self, key: str) -> bytes | None:
         """What is stored under the key, or None if its file is absent or damaged."""
-        file = self._file(key)
+        file = self.file(key)
         try:
             stored = file.read_bytes()
         except OSError:
@@ -158,7 +158,7 @@ class Store:
             self.write(key, content)
 
     def write(self, key: str, content: bytes) -> None:
-        file = self._file(key)
+        file = self.file(key)
         with replacing(file, durable=False) as draft:
             draft.write_bytes(content + _checksum(file, content) if self._checked else content)
         # Trimming lists the folder, so it is done at a process's first write, then after each fiftieth of the limit.
@@ -167,7 +167,7 @@ class Store:
             _added[self.folder] = 0
             self._trim()
 
-    def _file(self, key: str) -> Path:
+    def file(self, key: str) -> Path:
         return self.folder / f"{key}.v{_STORE_VERSION}"
 
     def _trim(self) -> None:

@@ -40,9 +40,9 @@ NAMED = $(shell grep -oE '"[A-Za-z0-9-]+' pyproject.toml | tr -d '"' | sed 's/-/
 PINNED = $(NAMED) kernels pytorch-lightning tokenizers
 
 constraints: $(VENV)/.dev
-	@echo "# The tested versions, which need Python 3.11 or later. Written by \`make constraints\`." > constraints.txt
+	@echo "# The tested versions. Written by \`make constraints\`." > constraints.txt
 	@$(BIN)/python -m pip list --format=freeze --exclude-editable | grep -i $(PINNED:%=-e '^%==') \
-		| sed 's/+.*//; s/$$/; python_version >= "3.11"/' >> constraints.txt
+		| sed 's/+.*//' >> constraints.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

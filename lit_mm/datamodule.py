@@ -4,13 +4,12 @@ import copy
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
 from torchmetrics import MetricCollection
-from typing_extensions import Self
 
 from lit_mm.batches.batch import Batch
 from lit_mm.errors import ConfigError

@@ -50,10 +50,10 @@ def _check_writable(path: Path, flag: str, start: bytes) -> None:
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
     check_count("--generate", arguments.generate, least=0)
+    from lit_mm.runtime.console import short_path
     from lit_mm.tools.review.json_file import write_json
     from lit_mm.tools.review.page import write_page
     from lit_mm.tools.review.runs import open_run, review_run
-    from lit_mm.training.run.pasteable import short_path
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
     page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))

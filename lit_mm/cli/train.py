@@ -28,12 +28,11 @@ from lit_mm.cli.help import train_parser
 from lit_mm.cli.typed_keys import as_written
 from lit_mm.errors import LitMMError
 from lit_mm.runtime.cache import write_text
-from lit_mm.runtime.console import show
+from lit_mm.runtime.console import command_line, short_path, show
 from lit_mm.runtime.patching import environment
 from lit_mm.runtime.signals import Stopped
 from lit_mm.sources.storage.remote import refuse_passwords
 from lit_mm.training.config.settings import Request, Settings
-from lit_mm.training.run.pasteable import command_line, short_path
 
 _REPLACED_BY_A_RESUME = ("ckpt", "init_from", "run_dir", "hydra.run.dir")
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "NODE_RANK")

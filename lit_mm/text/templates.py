@@ -6,10 +6,9 @@ from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from jinja2 import TemplateError, TemplateSyntaxError
-from typing_extensions import NamedTuple
 
 from lit_mm.errors import BadSample, ConfigError, unknown
 from lit_mm.samples import ToolCall

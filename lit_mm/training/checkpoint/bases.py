@@ -164,11 +164,8 @@ def _sha256(file: Path) -> str:
     """Remembered until the file is touched, as a large model takes many seconds to read."""
 
     def compute() -> bytes:
-        digest = hashlib.sha256()
         with file.open("rb") as stream:
-            while block := stream.read(1 << 22):
-                digest.update(block)
-        return digest.digest()
+            return hashlib.file_digest(stream, "sha256").digest()
 
     status = file.stat()
     key = cache_key(str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

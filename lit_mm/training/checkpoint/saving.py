@@ -18,8 +18,6 @@ from lit_mm.runtime import signals
 from lit_mm.runtime.cache import remove_drafts, replacing
 from lit_mm.runtime.console import show
 from lit_mm.runtime.ranks import largest
-from lit_mm.training.callbacks.divergence import StopOnDivergence
-from lit_mm.training.callbacks.resuming import WholeRunResults
 from lit_mm.training.evaluation.prediction_files import keep_as_best
 from lit_mm.training.lightning_private import turn_off_signal_handling, validate_now, validation_follows
 from lit_mm.training.losses.dpo import SCORES, pair_entries
@@ -50,11 +48,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-
-
-def survival_callbacks(last: Path, every_n_steps: int | None) -> list[Callback]:
-    """All that lets a run be stopped at any moment, and go on from `last`."""
-    return [StopOnDivergence(last), WholeRunResults(), SaveLast(last, every_n_steps)]
 
 
 class SaveLast(Checkpoint):

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, and how they get into a model that was built from its base."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lit_mm.errors import ConfigError
+from lit_mm.errors import ConfigError, warn
 from lit_mm.models.adapters import adapted_layers, attach_adapter
 from lit_mm.models.weight_types import copy_into, local_part, own_rows, type_of_new_values
 from lit_mm.training.checkpoint.record import Checkpoint
-from lit_mm.training.export.rounding import RoundingLoss
 
 _ADAPTER = re.compile(r"(.*)\.lora_[AB]\.default\.weight")
 _IN_A_RUN = "To keep all of it, set model.dtype=float32 and trainer.precision=32-true, or use the checkpoint as `ckpt`."
+_TOLERATED = 0.05
+"""The share of what was learnt that rounding may lose without a warning."""
+_ROWS = 16
+"""The rows of each weight on which that is measured. All of them would take several float32 copies of it."""
 
 
 def plain_name(key: str) -> str:
@@ -126,7 +130,7 @@ def load_weights(
     changed. With a `tokenizer`, the model may have other added tokens than the checkpoint.
     Without `merge`, an adapter stays beside a layer of 16 bits. `fix` ends the warning of what rounding loses.
     """
-    stored, changed, done, rounding = StoredWeights(checkpoint), set(), set(), RoundingLoss()
+    stored, changed, done, rounding = StoredWeights(checkpoint), set(), set(), _RoundingLoss()
     stored.check_fits(model)
     by_token = vocabulary_weights(model) if tokenizer is not None else set()
     for name, held in tensors_of(model).items():
@@ -157,7 +161,7 @@ def load_weights(
 
 
 def _merged(
-    weight: Tensor, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype, rounding: RoundingLoss
+    weight: Tensor, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype, rounding: "_RoundingLoss"
 ) -> Tensor:
     merged = weight.float() + (up.float() @ down.float()) * scale
     rounding.add("adapters", weight, merged, dtype)
@@ -183,3 +187,30 @@ def _put(name: str, held: Tensor, value: Tensor) -> None:
             "Keep the model's settings, the template and the codec that it was trained with."
         )
     copy_into(held, value)
+
+
+class _RoundingLoss:
+    """How much of what a run has learnt is lost in weights of 16 bits.
+
+    That is the norm of the rounding error as a share of the norm of the change, for each kind of change.
+    """
+
+    def __init__(self) -> None:
+        self._errors: defaultdict[str, float] = defaultdict(float)
+        self._changes: defaultdict[str, float] = defaultdict(float)
+        self._dtype = ""
+
+    def add(self, kind: str, before: Tensor, after: Tensor, dtype: torch.dtype) -> None:
+        """A weight goes from `before` to `after`, and is then held in `dtype`."""
+        if dtype == torch.float32 or before.shape != after.shape:
+            return
+        before, after = (value.detach()[:_ROWS].to("cpu", torch.float32) for value in (before, after))
+        self._errors[kind] += (after.to(dtype).float() - after).square().sum().item()
+        self._changes[kind] += (after - before).square().sum().item()
+        self._dtype = str(dtype).removeprefix("torch.")
+
+    def report(self, fix: str) -> None:
+        shares = {kind: (self._errors[kind] / change) ** 0.5 for kind, change in self._changes.items() if change}
+        lost = [f"{share:.0%} of what its {kind} have learnt" for kind, share in shares.items() if share > _TOLERATED]
+        if lost:
+            warn(f"in {self._dtype}, the checkpoint loses about {' and '.join(lost)} to rounding. {fix}")

@@ -14,13 +14,12 @@ from lit_mm.batches.isolation import check_attention
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError
 from lit_mm.runtime.cache import write_text
-from lit_mm.runtime.console import show
+from lit_mm.runtime.console import short_path, show
 from lit_mm.stream.lanes import Topology
 from lit_mm.training.checkpoint.contents import RecordRun
 from lit_mm.training.config.settings import Settings
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.out_of_memory import naming_the_fix
-from lit_mm.training.run.pasteable import short_path
 from lit_mm.training.run.preparing import build_module, checked_model, prepared_data, watched_direction
 from lit_mm.training.run.summary import show_summary
 from lit_mm.training.run.trainer import build_trainer, process_count

@@ -12,11 +12,10 @@ from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.runtime import components
-from lit_mm.runtime.console import show, show_table
+from lit_mm.runtime.console import command_line, short_path, show, show_table
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.config.settings import Settings
-from lit_mm.training.run.pasteable import command_line, short_path
 
 Scores = Mapping[str, float]
 

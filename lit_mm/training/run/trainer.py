@@ -12,8 +12,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
+from lit_mm.training.callbacks.divergence import StopOnDivergence
 from lit_mm.training.callbacks.progress import PlainProgressBar, Throughput
-from lit_mm.training.callbacks.resuming import KeepRates, SeededSteps
+from lit_mm.training.callbacks.resuming import KeepRates, SeededSteps, WholeRunResults
 from lit_mm.training.callbacks.step_logging import LogSteps
 from lit_mm.training.checkpoint.saving import (
     AtomicCheckpointIO,
@@ -21,7 +22,7 @@ from lit_mm.training.checkpoint.saving import (
     Direction,
     EarlyStoppingWithOwnPatience,
     RequireScore,
-    survival_callbacks,
+    SaveLast,
 )
 from lit_mm.training.config.precision import precision_of
 from lit_mm.training.config.settings import Keywords, Settings
@@ -108,7 +109,7 @@ def build_trainer(settings: Settings, better: Direction | None, record: Callback
             callbacks.append(EarlyStoppingWithOwnPatience(**watched, patience=patience, check_on_train_epoch_end=False))
         # First, as the Trainer's `checkpoint_callback` is the first one, and its best checkpoint is the one to test.
         callbacks.insert(0, BestCheckpoint(last.parent, settings.ckpt, **watched))
-    callbacks += survival_callbacks(last, saving.every_n_steps)
+    callbacks += [StopOnDivergence(last), WholeRunResults(), SaveLast(last, saving.every_n_steps)]
     if options.get("enable_progress_bar", True) and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(PlainProgressBar())
     loggers = list(_named(settings.logger or {}, "logger", Logger, save_dir=str(folder)))  # type: ignore[type-abstract]

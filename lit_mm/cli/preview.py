@@ -4,11 +4,11 @@ from pathlib import Path
 
 from lit_mm.cli.compose import add_config_dir, compose
 from lit_mm.cli.help import TRAINING_WORDS, parser_for
-from lit_mm.errors import check_count
+from lit_mm.runtime.validation import Count, Whole, check
 
 
 def _whole_number(name: str, text: str) -> int:
-    check_count(name, int(text) if text.isdecimal() else text, least=int(name == "steps"))
+    check(name, int(text) if text.isdecimal() else text, Count if name == "steps" else Whole)
     return int(text)
 
 

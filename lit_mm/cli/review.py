@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 from lit_mm.cli.help import add_loading_flags, parser_for
-from lit_mm.errors import ConfigError, check_count
+from lit_mm.errors import ConfigError
 from lit_mm.runtime.cache import is_writable
-from lit_mm.runtime.console import show
+from lit_mm.runtime.console import short_path, show
+from lit_mm.runtime.validation import Whole, check
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,8 +50,7 @@ def _check_writable(path: Path, flag: str, start: bytes) -> None:
 
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
-    check_count("--generate", arguments.generate, least=0)
-    from lit_mm.runtime.console import short_path
+    check("--generate", arguments.generate, Whole)
     from lit_mm.tools.review.json_file import write_json
     from lit_mm.tools.review.page import write_page
     from lit_mm.tools.review.runs import open_run, review_run

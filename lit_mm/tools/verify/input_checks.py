@@ -111,7 +111,7 @@ def other_inputs(trial: Trial) -> str:
         if ours["input_ids"].shape != theirs["input_ids"].shape:
             raise Skipped("the ids differ")
         names = {*ours, *theirs} - {"input_ids", "labels", *_pixel_names(theirs)}
-        differing = sorted(key for key in names if not _equal(ours.get(key), theirs.get(key)))
+        differing = sorted(key for key in names if not np.array_equal(ours.get(key), theirs.get(key)))
         differing += [key for key in _pixel_names(theirs) if ours[key].shape != theirs[key].shape]
         if not differing:
             continue
@@ -125,10 +125,6 @@ def other_inputs(trial: Trial) -> str:
             raise Failed(f"{name}: the difference in {', '.join(differing)} changes the output by {off:.1%}")
         other_form.update(differing)
     return f"the same output, with another form of {', '.join(sorted(other_form))}" if other_form else "equal"
-
-
-def _equal(ours: Any, theirs: Any) -> bool:
-    return bool(np.array_equal(ours, theirs))
 
 
 def box(trial: Trial) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from lit_mm.batches.isolation import check_attention
-from lit_mm.errors import unknown, warn
+from lit_mm.errors import check_choice, warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.models.recipes import fit_vocabulary, recipe_of
@@ -158,10 +158,8 @@ def verify_settings(settings: Settings, name: str, weights: bool) -> Report:
     recipe, tuning = recipe_of(model)
     options = {key: value for key, value in settings.data.items() if key not in _OF_THE_DATASETS}
     processor, config = options.pop("processor", None) or recipe.processor, getattr(recipe, "config", None)
-    known = [item.name for item in fields(Options)]
     for key in options:
-        if key not in known:
-            raise unknown("data option", key, known)
+        check_choice("data option", key, [item.name for item in fields(Options)])
     _warn_of_entries(settings)
     if options.get("packing") and attention:
         check_attention(ChatFormat(family_of(processor, config, options.get("family"))), attention)

@@ -77,34 +77,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigError:
 
 
 def check_choice(kind: str, name: object, known: Collection[str]) -> None:
+    """Refuse a name that is not known. Where the names are fixed, a `Literal` under `checked` does this."""
     if not isinstance(name, str) or name not in known:
         raise unknown(kind, name, known)
-
-
-def check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{name} must be true or false, not {value!r}.")
-
-
-def check_text(name: str, value: object) -> None:
-    if not isinstance(value, str):
-        fix = "Give a single one." if isinstance(value, Collection) else "Put it in quotes."
-        raise ConfigError(f"{name} must be a text, not {value!r}. {fix}")
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def check_positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < float("inf"):
-        raise ConfigError(f"{name} must be a number above 0, not {value!r}.")
-
-
-def check_share(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise ConfigError(f"{name} must be a number from 0 to 1, not {value!r}.")
 
 
 @contextmanager

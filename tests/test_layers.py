@@ -13,20 +13,8 @@ from tests.support import ROOT, captions, module, python
 
 LAYERS = [
     *("errors", "samples", "conversation", "results", "boxes", "runtime"),
-    *(
-        "sources",
-        "vision",
-        "fewshot",
-        "stream",
-        "tasks",
-        "text",
-        "migrations",
-        "families",
-        "models",
-        "batches",
-        "metrics",
-    ),
-    *("pipeline", "datamodule", "training", "tools", "demo", "cli", "__main__"),
+    *("sources", "vision", "fewshot", "stream", "tasks", "text", "families", "migrations", "batches", "metrics"),
+    *("pipeline", "datamodule", "models", "training", "tools", "demo", "cli", "__main__"),
 ]
 """A module may import from its own layer and from those before it. Any may import migrations."""
 FILES = {

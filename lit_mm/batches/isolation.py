@@ -9,10 +9,8 @@ from lit_mm.batches.probes import mixed_probes
 from lit_mm.errors import ConfigError, brief, warn
 from lit_mm.families.architecture import why_state_leaks
 from lit_mm.families.chat_format import ChatFormat
+from lit_mm.families.small_copy import TOLERANCE, gap, random_model, shrunken, states_of
 from lit_mm.families.spec import ModelSpec
-from lit_mm.models.recipes import fit_vocabulary
-from lit_mm.models.shrinking import random_model, shrunken
-from lit_mm.models.states import TOLERANCE, gap, states_of
 from lit_mm.runtime.cache import Store, cache_key
 
 _VERSION = 1
@@ -83,7 +81,9 @@ def _fault(chat_format: ChatFormat, template: str | None) -> str:
     """What goes wrong with packed rows in a small random copy of the model. It is empty if nothing does."""
     samples = mixed_probes(chat_format, template)
     try:
-        model = fit_vocabulary(random_model(shrunken(chat_format.family.config)), chat_format.tokenizer)
+        model = random_model(shrunken(chat_format.family.config))
+        if len(chat_format.tokenizer) > model.get_input_embeddings().num_embeddings:  # Tokens were added to it.
+            model.resize_token_embeddings(len(chat_format.tokenizer), mean_resizing=False)
         states_of(model, Collator.of(chat_format)([[sample] for sample in samples]).model_inputs())
     except ConfigError as error:
         raise _CannotTell(error) from None

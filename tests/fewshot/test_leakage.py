@@ -131,12 +131,13 @@ def test_episodes_label_their_crops_truly_and_queries_do_not_depend_on_k(demo):
         )
         entry, labels = data.pipeline.entries["test"]["e"], []
         for number in range(len(entry.dataset)):
-            *references, _, query = planned(entry, number).conversation.turns[0].parts
+            episode = planned(entry, number)
+            *references, _, query = episode.conversation.turns[0].parts
             shown = {
                 label.strip(): picture.crop.category
                 for label, picture in zip(references[0::2], references[1::2], strict=True)
             }
-            answer = planned(entry, number).plan.answer
+            answer = episode.plan.answer
             assert sorted(shown) == ["A", "B", "C"] and shown[answer] == query.crop.category
             labels.append((query.crop, answer))
         seen.append(labels)

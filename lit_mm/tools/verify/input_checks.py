@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_mm.batches.batch import IGNORE, Batch
 from lit_mm.families.generic import Generic
-from lit_mm.models.states import TOLERANCE, gap, states_of
+from lit_mm.families.small_copy import TOLERANCE, gap, states_of
 from lit_mm.tools.verify.examples import BOX, BOX_IMAGE_SIZE, ONE_IMAGE, tokenizer_ids
 from lit_mm.tools.verify.trial import Failed, Skipped, Trial
 from lit_mm.training.losses.sample_losses import SampleLosses

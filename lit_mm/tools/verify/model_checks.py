@@ -10,10 +10,10 @@ from torch import Tensor
 from lit_mm.batches.batch import Batch, Collator, Encoded
 from lit_mm.batches.isolation import packing_gaps
 from lit_mm.batches.probes import probe
+from lit_mm.families.small_copy import gap, recording, states_of
 from lit_mm.models.adapters import quantize
 from lit_mm.models.fast_path import Compiler, FastPath, why_not_flat
 from lit_mm.models.options import PARTS
-from lit_mm.models.states import gap, recording, states_of
 from lit_mm.models.tuning import freeze_idle_weights
 from lit_mm.models.weight_types import hold_weights
 from lit_mm.tools.verify.examples import ONE_IMAGE, SEVERAL_TURNS, TEXT_ONLY

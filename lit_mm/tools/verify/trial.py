@@ -12,8 +12,7 @@ from lit_mm.batches.batch import Batch, Collator, Encoded
 from lit_mm.batches.clips import form_of
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.registry import family_of
-from lit_mm.models.shrinking import random_model, shrunken
-from lit_mm.models.states import TOLERANCE, states_of
+from lit_mm.families.small_copy import TOLERANCE, random_model, shrunken, states_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.tools.verify.examples import (

@@ -13,8 +13,8 @@ from lit_mm.batches.isolation import check_attention
 from lit_mm.errors import check_choice, warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
+from lit_mm.families.small_copy import random_model, shrunken
 from lit_mm.models.recipes import fit_vocabulary, recipe_of
-from lit_mm.models.shrinking import random_model, shrunken
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.options import Options

@@ -9,7 +9,7 @@ import torch
 from lit_mm.families.family import InputLayout
 from lit_mm.families.llava import Llava
 from lit_mm.families.registry import family_of
-from lit_mm.models.shrinking import random_model, shrunken
+from lit_mm.families.small_copy import random_model, shrunken
 from lit_mm.models.tuning import Tuning
 from lit_mm.text.codecs import Plain
 from lit_mm.text.masking import ImageText

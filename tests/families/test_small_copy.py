@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from lit_mm.errors import ConfigError
-from lit_mm.models.shrinking import random_model, shrunken
+from lit_mm.families.small_copy import random_model, shrunken
 
 FULL_SIZE = {
     "gemma3": ({}, {"sliding_attention", "full_attention"}),

@@ -1,11 +1,12 @@
-"""A small copy of any model's config, and a model with random weights, to try out how it is fed."""
+"""Try out how a model is fed: a small copy of it with random weights, and what a model makes of each token."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lit_mm.errors import ConfigError
 
@@ -32,6 +33,8 @@ _LAYER_NUMBERS = r"\w+_(indexes|indices|idxs)|(cross_attention|moe|mlp_only)_lay
 _FEATURE_LAYERS = r"vision_feature_layers?"
 _ROPE_THETA = 100.0
 """So low that a wrong position shows on every axis of a short sample."""
+TOLERANCE = 1e-3
+"""Of `gap`. Rounding in float32 stays below a tenth of this."""
 
 
 def shrunken(config: Any) -> Any:
@@ -142,7 +145,7 @@ def _drop_layers(values: Values) -> None:
     ]
     kept = [layer for layer, kind in enumerate(kinds) if kinds.index(kind) == layer or layer == depth - 1]
     values[key] = len(kept)
-    for name in ("stage_names", "out_features", "out_indices", "_out_features", "_out_indices"):
+    for name in ("stage_names", "out_features", "out_indices"):
         values.pop(name, None)  # A backbone's config derives them from its depth.
     values |= {name: [value[layer] for layer in kept] for name, value in each.items()}
     values |= {name: [new for new, old in enumerate(kept) if old in group] for name, group in numbers.items()}
@@ -167,3 +170,29 @@ def _fit_rotation(rope: Values, rotated_share: float | None, has_axes: bool) -> 
         scaled[min(range(len(sections)), key=lambda axis: sections.count(sections[axis]))] += frequencies - sum(scaled)
         rope["mrope_section"] = scaled
     rope |= {name: rope[name][:frequencies] for name in ("short_factor", "long_factor") if name in rope}
+
+
+def gap(ours: Tensor, theirs: Tensor) -> float:
+    """The largest difference between two tokens' states, as a share of the size of the second."""
+    shares = (ours - theirs).norm(dim=-1) / theirs.norm(dim=-1).clamp(min=1e-12)
+    return float(shares.nan_to_num(nan=torch.inf).max())
+
+
+def states_of(model: Any, inputs: Mapping[str, Any]) -> Tensor:
+    """(rows, length, width): what the model's head gets for each token. The logits would be far larger."""
+    with torch.no_grad(), recording(model) as recorded:
+        model(**{name: value for name, value in inputs.items() if name != "labels"} | {"use_cache": False})
+    return recorded[0]
+
+
+@contextmanager
+def recording(model: Any) -> Iterator[list[Tensor]]:
+    """The head's input at each call. Meanwhile the model gives the logits of the last token alone."""
+    recorded: list[Tensor] = []
+
+    def record(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        recorded.append(inputs[0])
+        return inputs[0][:, -1:]
+
+    with model.get_output_embeddings().register_forward_pre_hook(record):
+        yield recorded

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import shutil
-import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -14,7 +13,7 @@ import yaml
 
 from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError, LitMMWarning
-from tests.support import ROOT, captions, command, refusal, train, write_json
+from tests.support import ROOT, captions, command, refusal, train, warm_python, write_json
 
 SHORT = ["trainer.max_steps=1", "trainer.accelerator=cpu", "data.num_workers=0", "data.batch_size=2"]
 
@@ -39,10 +38,7 @@ def project(tmp_path, monkeypatch):
 
 
 def installed(*arguments):
-    line = [Path(sys.executable).with_name("lit-mm"), *arguments]
-    done = subprocess.run(line, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+    return warm_python(Path(sys.executable).with_name("lit-mm"), *arguments, cwd=Path.cwd()).stdout
 
 
 def report_rows(folder):

@@ -24,8 +24,8 @@ from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists, joined
 from lit_mm.sources.formats.imagefolder import ImageFolder
 from lit_mm.sources.formats.paddleocr import LINE, PaddleOcr
+from lit_mm.sources.formats.question_images import images_of
 from lit_mm.sources.formats.vqa import as_written
-from lit_mm.sources.formats.vqa_images import images_of
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.serialise import has_tag
@@ -220,6 +220,7 @@ class EarlierKeys:
         given = {item.name: getattr(source, item.name) for item in fields(source)}
         # CVAT's rotations were not read.
         given["ignore"] = [*source.ignored.patterns, "annotations.attributes", "object.attributes"]
+        given["columns"] = {"split": "split", **source.columns}  # With any `columns`, no chat bypasses `record`.
         with suppress(DataError):
             earlier = open_index(_FirstReading(self.format), _FirstSource(**given))
             if len(earlier) == len(self.index):

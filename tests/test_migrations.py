@@ -77,7 +77,7 @@ def test_a_stored_key_of_a_deleted_record_is_refused_though_its_image_is_still_u
 
 def test_a_stored_shot_is_found_by_its_earlier_key(tmp_path):
     index, earlier = opened("class numbers", tmp_path)
-    pool = Pool("entry", index, np.arange(len(index)), earlier)
+    pool = Pool("entry", index, np.arange(len(index)), earlier.today)
     assert [shot.row for shot in find_shots([pool], "cat", {STORED["class numbers"][1]: None}, 1)] == [1]
 
 

@@ -9,7 +9,7 @@ from lit_mm.cli.help import parser_for
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.samples import ImageRef, Message, Sample
 from lit_mm.sources import hub
-from lit_mm.sources.formats.llava import LITERAL
+from lit_mm.sources.formats.chats.turns import LITERAL
 from lit_mm.sources.headers import measure
 from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
@@ -79,12 +79,13 @@ def main() -> None:
     )
     parser.add_argument("--ignore", nargs="+", metavar="NAME", help="fields and files to pass over in silence")
     parser.add_argument("--box-format", help="how the records write boxes, such as xywh")
+    parser.add_argument("--encoding", help="of the text files, such as cp1252; default: UTF-8, or as marked")
     arguments = parser.parse_args()
     if not all("=" in pair for pair in arguments.columns):
         raise ConfigError("--columns takes ROLE=FIELD pairs, such as image=file.")
     columns = dict(pair.split("=", 1) for pair in arguments.columns)
     path, images, split = hub.locate(arguments.path, arguments.images, arguments.split, arguments.config)
-    source = Source(path, images, split, columns, arguments.ignore, arguments.box_format)
+    source = Source(path, images, split, columns, arguments.ignore, arguments.box_format, arguments.encoding)
     _, _, index = open_source(source, arguments.format)
     vouch_for(source, index, chosen=arguments.format is not None)
     unread = []

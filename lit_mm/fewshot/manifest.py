@@ -46,7 +46,7 @@ def _meanings(pools: Sequence[Pool], key: str, version: int | None) -> Iterator[
     named = [(n, key.removeprefix(f"{pool.name}/")) for n, pool in enumerate(pools) if key.startswith(f"{pool.name}/")]
     for number, bare in (*named, *((n, key) for n in range(len(pools)))):
         pool = pools[number]
-        yield number, pool.key_hash, pool.earlier_keys.today(bare, pool.name, version) if pool.earlier_keys else bare
+        yield number, pool.key_hash, pool.todays_key(bare, pool.name, version) if pool.todays_key else bare
     stem = storage.stem(key.replace("\\", "/")) if is_image(key) else key
     for number, pool in enumerate(pools):
         yield number, pool.index.numbers("file_hash"), stem

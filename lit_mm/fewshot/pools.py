@@ -1,6 +1,6 @@
 """The objects of a source as flat arrays, so that no step of a few-shot set-up loops over samples."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lit_mm.migrations import EarlierKeys
 from lit_mm.sources.index.table import Index
 
 
@@ -20,8 +19,8 @@ class Pool:
     name: str
     index: Index
     rows: NDArray[np.int64]
-    earlier_keys: EarlierKeys | None = None
-    """For finding stored shots. Workers do not get it."""
+    todays_key: Callable[[str, str, int | None], str] | None = None
+    """`migrations.EarlierKeys.today`, for finding stored shots. Workers do not get it."""
 
     def __getstate__(self) -> dict[str, object]:
         return {"name": self.name, "index": self.index, "rows": self.rows}

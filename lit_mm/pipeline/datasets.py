@@ -65,7 +65,7 @@ class Dataset:
         return EarlierKeys(self.index, lambda: source_of(self.config), self.config.format or self.format)
 
     def as_pool(self) -> Pool:
-        return Pool(self.name, self.index, self.rows, self.earlier_keys)
+        return Pool(self.name, self.index, self.rows, self.earlier_keys.today)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -125,7 +125,7 @@ def source_of(config: Entry) -> Source:
         path, images, split = hub.locate(os.fspath(config.path), images, config.split, config.config)
     else:
         path, split = saved_copy(config.path, config.split), None
-    return Source(path, images, split, config.columns, config.ignore, config.box_format)
+    return Source(path, images, split, config.columns, config.ignore, config.box_format, config.encoding)
 
 
 def fitting_tasks(provides: Collection[str]) -> list[str]:

@@ -65,6 +65,9 @@ class Entry:
     """Fields and files to pass over in silence, by name or glob pattern."""
     box_format: BoxFormatSpec | None = None
     """How the records write boxes, where the format leaves that open: `xywh`, `cxcywh fractions`."""
+    encoding: Text | None = None
+    """The encoding of its text files, such as `cp1252`, `gbk` or `shift_jis`. A file with a byte order mark follows
+    that. Default: UTF-8."""
     weight: Positive | None = None
     """The entry's relative share of the training samples. Give it to all train entries, or to none."""
     repeat: Positive | None = None

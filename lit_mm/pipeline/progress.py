@@ -44,7 +44,8 @@ class Progress:
         if state.get("version") != VERSION:
             raise ConfigError(f"the stream's state has version {state.get('version')}, not {VERSION}. Upgrade lit_mm.")
         cursors = {int(lane): Cursor(taken, tuple(waiting)) for lane, (taken, *waiting) in state["cursors"].items()}
-        return cls(**{name: value for name, value in state.items() if name != "version"} | {"cursors": cursors})
+        plain = {name: value for name, value in state.items() if name not in ("version", "cursors")}
+        return cls(**plain, cursors=cursors)
 
     def changes(self, identity: Mapping[str, str]) -> list[str]:
         """How `identity` differs from the stored one, in words, but for what a `reread` entry accounts for."""

@@ -208,11 +208,11 @@ class Label:
         write_text(item.with_suffix(".about"), json.dumps(asdict(self)))
 
 
-def items_in(folder: Path) -> dict[Path, list[Path]]:
-    """Each item of the folder, as its path without an ending, with its files. Links belong to no item."""
+def items_in(folder: Path, prefix: str = "") -> dict[Path, list[Path]]:
+    """Each item whose name starts with `prefix`, as its path without an ending, with its files. Links are no files."""
     found = defaultdict(list)
     for entry in os.scandir(folder):
-        if (name := _ITEM_FILE.fullmatch(entry.name)) and not entry.is_symlink():
+        if (name := _ITEM_FILE.fullmatch(entry.name)) and name["key"].startswith(prefix) and not entry.is_symlink():
             found[folder / name["key"]].append(folder / entry.name)
     return {item: files for item, files in found.items() if item.with_suffix(".about") in files}
 

@@ -113,6 +113,14 @@ def _simple_jpeg_header(start: bytes) -> Header | None:
     return Header((width, height), 1, True) if plain and allowed else None
 
 
+def upright_size(image: ImageRef) -> Size | None:
+    """The size that the annotation states, else the file's. None for a bad file, which is reported when it is used."""
+    try:
+        return image.size if image.width else read_header(image).upright
+    except BadSample:
+        return None
+
+
 def sized(image: ImageRef) -> ImageRef:
     return _with_size(image, read_header(image))
 

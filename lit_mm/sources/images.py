@@ -1,5 +1,6 @@
 """Find the image files that annotations name, however the names were spelt."""
 
+import base64
 import posixpath
 import re
 import unicodedata
@@ -13,10 +14,26 @@ from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".ppm", ".pgm", ".avif")
+_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")
+"""How JPEG, PNG, GIF and WebP files begin."""
 
 
 def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def embedded_or_named(name: object) -> object:
+    """The bytes of an image that is written as base64 or as a data URL. Any other name stays as it is."""
+    is_embedded = isinstance(name, str) and (name.startswith("data:") or _BASE64_IMAGE.fullmatch(name))
+    return from_base64(str(name)) if is_embedded else name
+
+
+def from_base64(text: str) -> bytes:
+    is_url = text.startswith("data:")
+    try:
+        return base64.b64decode(text.partition(",")[2] if is_url else text, altchars=b"-_")
+    except ValueError:
+        raise DataError(f"an image's data{' URL' * is_url} is not valid base64.") from None
 
 
 def _loose(name: str) -> str:

@@ -21,6 +21,7 @@ from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.storage.local import LOOKUPS, recording
+from lit_mm.sources.textfiles import decoding_as
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
@@ -137,7 +138,7 @@ def _open_anew(
     bare_images: bool,
     memo: str | None,
 ) -> tuple[Outcome, Index]:
-    with recording(*LOOKUPS if memo else ()) as recorded:
+    with recording(*LOOKUPS if memo else ()) as recorded, decoding_as(source.encoding):
         if memo:
             source = replace(source)  # The given one has made look-ups already, which the recording would lack.
         _ = source.files  # The index depends on this list, whether or not the reader asks for it.

@@ -4,11 +4,11 @@ import posixpath
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, cast
 
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
@@ -17,6 +17,7 @@ from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked,
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
+from lit_mm.sources.textfiles import check_encoding, read_lines
 
 T = TypeVar("T")
 SHARD_SUFFIXES = (".tar", ".tgz")
@@ -70,6 +71,7 @@ class Source:
     columns: Mapping[str, str] = field(default_factory=dict)
     ignore: str | Sequence[str] | None = None
     box_format: BoxFormatSpec | None = None
+    encoding: str | None = None
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
 
@@ -83,6 +85,7 @@ class Source:
         for role in self.columns:
             check_choice("column role", role, FIELDS)
         parse_box_format(self.box_format)
+        check_encoding(self.encoding)
         self.ignored = Ignore(self.ignore)
         if not storage.exists(self.path) and not (re.search(r"[*?[{]", self.path) and self.files):
             raise ConfigError(
@@ -113,8 +116,7 @@ class Source:
         """Where an image can be read right now: those of `store` reach their own path only with the index."""
         self.doubts: dict[str, tuple[int, str]] = {}
         """By sign of a misreading: how many samples show it, and the first one's place with the cause and fix."""
-        self.paired: dict[tuple[str, ...], dict[str, str]] = {}
-        """What `paired_files` has found, by the endings asked for. Several formats ask the same."""
+        self._found: dict[Hashable, object] = {}
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._peeked: dict[str, Record] = {}
 
@@ -272,6 +274,26 @@ class Source:
         if self.notes[note] <= _MOST_PLACES:
             self.left_out.setdefault(note, []).append(where or self.where)
 
+    def doubt(self, sign: str, cause: str, *, note: str = "", count: int = 1, where: str | None = None) -> None:
+        """Count a sign that labels are misread, by default in the current record. `cause` ends with the fix.
+
+        It stops the run, unless the entry names its format or its task. `note` says how the record is then read.
+        """
+        seen, first = self.doubts.get(sign, (0, f"{where or self.where}: {cause}"))
+        self.doubts[sign] = seen + count, first
+        if note:
+            self.notes[note] += 1
+
+    def doubt_field(self, name: str, cause: str) -> None:
+        """`doubt` what a field means. `cause` follows the field's name."""
+        self.doubt(f"`{name}`", f"`{name}` {cause}")
+
+    def once(self, find: Callable[..., T], *arguments: Hashable) -> T:
+        """`find(self, *arguments)`, worked out once for this source: for what takes a pass over whole files."""
+        if (find, arguments) not in self._found:
+            self._found[find, arguments] = find(self, *arguments)
+        return cast(T, self._found[find, arguments])
+
     @contextmanager
     def record(self, values: object, path: str = "") -> Iterator[Record]:
         """The values as a record. When the block ends, the fields that it did not read are counted as unused.
@@ -307,6 +329,12 @@ class Source:
 
         for place, values in read_records(file, self.columns, count_beside, parsed):
             if (result := self.parse(f"{file}, {place}", values, if_in_split)) is not None:
+                yield result
+
+    def each_line(self, file: str, parse: Callable[[str], T | None]) -> Iterator[T]:
+        """`parse` of each line of the file that is not blank, with a `DataError` kept as that line's problem."""
+        for number, line in read_lines(file):
+            if (result := self.attempt(f"{file}, line {number}", parse, line)) is not None:
                 yield result
 
     def _in_split(self, file: str, record: Record) -> bool:

@@ -1,27 +1,49 @@
-"""Open a text file whatever saved it: any byte order mark, UTF-16, Windows-1252, gzip, any line ending."""
+"""Open a text file: gzipped or not, with any byte order mark and any line ending."""
 
-import codecs
 import gzip
 import io
+import json
 import zlib
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from itertools import islice
 from typing import IO, cast
 
-from lit_mm.errors import UnreadableFile
+from lit_mm.errors import ConfigError, UnreadableFile
 from lit_mm.sources import storage
-from lit_mm.sources.storage.local import warn_of_data
 from lit_mm.sources.storage.zips import check_expansion
 
 MAX_LINE_CHARS = 64 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_PROBED_BYTES = 1 << 20
+"""So much of a gzip file is unpacked ahead, so that a bomb is refused before millions of its records are parsed."""
+_entry_encoding: ContextVar[str | None] = ContextVar("entry_encoding", default=None)
+"""While an entry's files are read, its `encoding`, which is empty if it has none."""
+
+
+def check_encoding(encoding: str | None) -> None:
+    """Refuse an `encoding` that Python does not know."""
+    try:
+        "".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(f"encoding must name a text encoding, such as cp1252 or gbk, not {encoding!r}.") from None
+
+
+@contextmanager
+def decoding_as(encoding: str | None) -> Iterator[None]:
+    """Read files in an entry's `encoding` within the block, also those that a user's reader opens with `read_lines`."""
+    token = _entry_encoding.set(encoding or "")
+    try:
+        yield
+    finally:
+        _entry_encoding.reset(token)
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding of a text that starts so: its byte order mark's, else the entry's, else UTF-8 or unmarked UTF-16."""
+    unicode = json.detect_encoding(start)
+    return unicode if unicode in _MARKED else _entry_encoding.get() or unicode
 
 
 class _Gzip(gzip.GzipFile):
@@ -44,26 +66,41 @@ class _Gzip(gzip.GzipFile):
 
 @contextmanager
 def open_text(path: str, *, sniffing: bool = False) -> Iterator[IO[str]]:
-    """Lines end in `\\n`. `sniffing` is for a look at the start: it skips the check of the whole file."""
+    """Lines end in `\\n`. `sniffing` is for a look at the start, and replaces bytes that cannot be decoded."""
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(storage.open_file(path))
-            zipped = file.read(2) == b"\x1f\x8b"
-            file.seek(0)
-            if zipped:
-                file = cast(IO[bytes], stack.enter_context(_Gzip(file, path)))
-            marked = _marked_encoding(file.read(256))
-            if marked and not sniffing:
-                deque(_chunks(file, path), maxlen=0)
-            encoding = marked or ("utf-8" if sniffing else _unmarked_encoding(file, path))
-            file.seek(0)
+            file = packed = stack.enter_context(storage.open_file(path))
+            if _start_of(packed).startswith(b"\x1f\x8b"):
+                file = cast(IO[bytes], stack.enter_context(_Gzip(packed, path)))
+                while not sniffing and packed.tell() < _PROBED_BYTES and file.read(1 << 20):
+                    pass
+            encoding = encoding_of(start := _start_of(file))
+            if encoding == "utf-8" and b"\0" in start and not sniffing:  # UTF-16 can pass for UTF-8.
+                raise UnicodeError
             yield stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace" if sniffing else "strict"))
     except FileNotFoundError:
         raise UnreadableFile(f"{path} does not exist.") from None
-    except UnicodeError as error:
-        raise UnreadableFile(f"{path} is not readable text ({error}). Save it as UTF-8.") from None
+    except UnicodeError:
+        raise _undecodable(path, encoding) from None
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UnreadableFile(f"{path} is a damaged gzip file ({error}). Download it again.") from None
+
+
+def _start_of(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    start = file.read(256)
+    file.seek(0)
+    return start
+
+
+def _undecodable(path: str, encoding: str) -> UnreadableFile:
+    """The error that names the first such line, for which the file is read again."""
+    with open_text(path, sniffing=True) as file:
+        line = next((number for number, text in enumerate(lines_of(file, path), 1) if "\ufffd" in text), 1)
+    fix = "Save the file as UTF-8"
+    if _entry_encoding.get() is not None and encoding not in _MARKED:
+        fix += ", or set `encoding` to that of the entry's text files, such as cp1252 (Windows-1252), gbk or shift_jis"
+    return UnreadableFile(f"{path}, line {line}: it is not {encoding.removesuffix('-sig').upper()} text. {fix}.")
 
 
 def read_text(path: str) -> str:
@@ -83,57 +120,22 @@ def lines_of(file: IO[str], path: str) -> Iterator[str]:
     """As iterating over the file does, but a line without end is refused before it fills the memory."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
         if len(line) > MAX_LINE_CHARS:
-            raise _too_long(path, number)
+            cause = f"it is longer than {MAX_LINE_CHARS:,} characters"
+            raise UnreadableFile(f"{path}, line {number}: {cause}. Mend the line.")
         yield line
 
 
-def _too_long(path: str, line: int) -> UnreadableFile:
-    return UnreadableFile(f"{path}, line {line}: it is longer than {MAX_LINE_CHARS:,} characters. Mend the line.")
+def head(path: str, chars: int = 4096) -> str:
+    """The start of a file, for telling formats apart. Empty for a damaged one, whose own reader will report it."""
+    with suppress(UnreadableFile), open_text(path, sniffing=True) as file:
+        return file.read(chars)
+    return ""
 
 
-def _chunks(file: IO[bytes], path: str) -> Iterator[tuple[int, bytes]]:
-    """The whole file, each piece with the number of its first line. A JSON document may be one line of any length."""
-    file.seek(0)
-    line, unbroken = 1, 0
-    while chunk := file.read(1 << 20):
-        unbroken = 0 if any(mark in chunk for mark in b'\n\r"[') else unbroken + len(chunk)
-        if unbroken > MAX_LINE_CHARS:
-            raise _too_long(path, line)
-        yield line, chunk
-        line += chunk.count(b"\n")
-
-
-def _marked_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[0::2].count(0) else "utf-16-be"
-    return None
-
-
-def _unmarked_encoding(file: IO[bytes], path: str) -> str:
-    chunks = _chunks(file, path)
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    line, seen_utf8 = 1, False
-    try:
-        for line, chunk in chunks:
-            seen_utf8 |= not decoder.decode(chunk).isascii()
-            line += chunk.count(b"\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start]
-        line += before.count(b"\n")
-        if seen_utf8 or not before.isascii():
-            raise UnreadableFile(
-                f"{path}, line {line}: the file is UTF-8, but this line is not. Mend the line."
-            ) from None
-        deque(chunks, maxlen=0)
-        warn_of_data(
-            f"{path} is not UTF-8 (see line {line}), so it is read as Windows-1252. If it is not, save it as UTF-8."
-        )
-        return "cp1252"
-    return "utf-8"
+def first_lines(path: str) -> list[str]:
+    """The first twenty lines, for telling formats apart. A very long one counts as several."""
+    with open_text(path, sniffing=True) as file:
+        return list(islice(iter(lambda: file.readline(1 << 16), ""), 20))
 
 
 def first_line(path: str) -> str:

@@ -11,7 +11,7 @@ from lit_mm.conversation import Boxes, Clip, Conversation, Part, Picture, Points
 from lit_mm.errors import BadSample
 from lit_mm.runtime.validation import Count, Positive, checked
 from lit_mm.samples import Message, Sample
-from lit_mm.sources.formats.llava import LITERAL
+from lit_mm.sources.formats.chats.turns import LITERAL
 
 T = TypeVar("T")
 _MARKER = re.compile(r"\n?(<image>|<video>)\n?|(<boxes>|<points>)")

@@ -29,7 +29,7 @@ from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show, show_table
 from lit_mm.samples import Sample
 from lit_mm.sources import hub
-from lit_mm.sources.diagnostics.stray_boxes import OUTSIDE
+from lit_mm.sources.diagnostics.doubts import OUTSIDE
 from lit_mm.sources.formats.shapes import NO_AREA
 from lit_mm.sources.headers import measure, read_header
 from lit_mm.sources.opening import detect, doubts, remarks, unused_fields

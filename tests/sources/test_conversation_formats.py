@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from lit_mm.pipeline.datasets import open_dataset
+from lit_mm.pipeline.entry import Entry
 from tests.support import chat, dump, picture, refusal, write_json
 
 ROWS = [("a b.jpg", 'Un café, "noir"'), ("a b.jpg", "two; three"), ("ü.jpg", "007")]
@@ -16,7 +18,7 @@ SAVED = {
     "mac.csv": CSV.replace("\n", "\r").encode(),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16_unmarked.csv": CSV.encode("utf-16-le"),
-    "excel.csv": CSV.encode("cp1252"),
+    "utf32.csv": CSV.encode("utf-32"),
     "title.csv": ("Image captions, v2\n\n" + CSV.replace("image,caption", "File Name,CAPTION") + ",\n\n").encode(),
     "semicolon.csv": 'sep=;\nimage;caption\na b.jpg;Un café, "noir"\na b.jpg;"two; three"\nü.jpg;007'.encode(),
     "tabs.tsv": ("image\tcaption\n" + "\n".join(map("\t".join, ROWS))).encode(),
@@ -41,7 +43,6 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("name", SAVED)
 def test_captions_read_the_same_however_they_were_saved(folder, name):
     (folder / name).write_bytes(SAVED[name])
@@ -51,6 +52,41 @@ def test_captions_read_the_same_however_they_were_saved(folder, name):
         ([{"path": str(folder / "images/a b.jpg"), **image}], [ROWS[0][1], ROWS[1][1]]),
         ([{"path": str(folder / "images/ü.jpg"), **image}], ["007"]),
     ]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1252", "Un café – 5 €"), ("gbk", "桌子上的猫"), ("shift_jis", "猫がいる")]
+)
+def test_a_file_in_another_encoding_is_refused_until_that_is_named(folder, capsys, pack, encoding, text):
+    (folder / "c.csv").write_bytes(pack(f"image,caption\na b.jpg,plain\na b.jpg,{text}\n".encode(encoding)))
+    message = refusal(capsys, "dump", folder / "c.csv")
+    assert "c.csv, line 3: it is not UTF-8 text" in message and "set `encoding`" in message
+    assert dump(folder / "c.csv", "--encoding", encoding)[0]["captions"] == ["plain", text]
+
+
+def test_a_marked_file_follows_its_mark_and_another_encoding_gives_another_index(folder):
+    (folder / "images/a b.txt").write_bytes("Café".encode("utf-8-sig"))
+    (folder / "images/ü.txt").write_bytes(b"Caf\xe9")
+    for encoding, unmarked in (("cp1252", "Café"), ("cp1251", "Cafй")):
+        entry = Entry(folder / "images", encoding=encoding)
+        assert [sample.captions for sample in open_dataset("a", "train", entry).index] == [("Café",), (unmarked,)]
+
+
+def test_unmarked_utf16_that_would_pass_for_utf8_is_refused(folder, capsys):
+    (folder / "images/ü.txt").write_bytes("Кошка на столе".encode("utf-16-le"))
+    assert "set `encoding`" in refusal(capsys, "dump", folder / "images")
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64", ""])
+def test_an_unknown_encoding_is_refused(folder, capsys, encoding):
+    assert "encoding must name a text encoding" in refusal(capsys, "dump", folder, "--encoding", encoding)
+
+
+def test_a_json_list_may_hold_what_python_and_pandas_write(folder):
+    (folder / "c.json").write_text(f'[{{"id": {2**64}, "image": "a b.jpg", "caption": "a\tb", "score": NaN}},]')
+    [sample] = dump(folder / "c.json", "--ignore", "score")
+    assert (sample["key"], sample["captions"]) == (str(2**64), ["a\tb"])
 
 
 def test_an_open_quotation_mark_in_a_tsv_swallows_no_row(folder):

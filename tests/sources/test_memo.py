@@ -43,7 +43,7 @@ SCENES = {
         {"list.txt": "images/b.png\n", "labels/b.txt": OTHER_ROW, "labels/a.txt": OTHER_ROW},
     ),
     "yolo with its names above it": (
-        {"path": "set"},
+        {"path": "set", "encoding": "cp1252"},
         {"set/a.png": IMAGE, "set/a.txt": ROW, "classes.txt": "café\ndog\n".encode("cp1252")},
         {"classes.txt": "cow\npig\n", "set/obj.names": "ant\nbee\n", "set/a.txt": "A caption now."},
     ),
@@ -53,7 +53,7 @@ SCENES = {
         {"ImageSets/train.txt": "b\n", "ImageSets/Main/train.txt": "a\nb\n", "Annotations/a.xml": voc("cow")},
     ),
     "captions apart from their images": (
-        {"path": "texts", "images": "photos"},
+        {"path": "texts", "images": "photos", "encoding": "cp1252"},
         {"photos/a.png": IMAGE, "photos/b.png": IMAGE, "texts/a.txt": "A cat.", "texts/b.txt": b"Caf\xe9."},
         {"texts/a.txt": "A dog.", "texts/notes.csv": "frame,speed\n1,2\n"},
     ),
@@ -149,14 +149,14 @@ def test_after_random_changes_a_warm_set_up_equals_a_cold_one(tmp_path, scene, s
     assert any(result != first for result in results)
 
 
-def test_a_warm_set_up_repeats_the_warnings_about_encodings_links_and_unused_files(tmp_path):
+def test_a_warm_set_up_repeats_the_warnings_about_links_and_unused_files(tmp_path):
     options = laid_out("captions apart from their images", tmp_path)
     (tmp_path / "texts/notes.ann").write_text("x")
     (tmp_path / "photos/more").mkdir()
     (tmp_path / "photos/again").symlink_to("more")
     first = set_up(options)
     assert remembered(options) == first == set_up(options, "captions")
-    assert re.search("several names.*Windows-1252.*not used: the files notes.ann", " ".join(first[1]))
+    assert re.search("several names.*not used: the files notes.ann", " ".join(first[1]))
 
 
 @pytest.mark.parametrize("scene, name", [("a table of boxes in fractions", "a.png"), ("yolo", "images/a.png")])

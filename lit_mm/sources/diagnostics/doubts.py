@@ -1,10 +1,13 @@
 """Signs that a sample's label is not what its dataset meant. Every sample is looked at as it is indexed."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 
-from lit_mm.samples import Sample
+from lit_mm.samples import Object, Sample
+from lit_mm.sources import storage
+from lit_mm.sources.headers import upright_size
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.records import parsed_text
 from lit_mm.sources.source import Source
@@ -43,6 +46,7 @@ _LOOKED_AT = 4096
 
 REFUSED_SHARE = 0.01
 """Below this share of the samples, a sign is taken for a few odd records, and only named."""
+OUTSIDE = "boxes wholly outside their image are left out"
 
 
 def quotes_the_record(sign: str) -> bool:
@@ -50,15 +54,12 @@ def quotes_the_record(sign: str) -> bool:
     return sign.startswith(("<", "[", "![", "`"))
 
 
-def doubt(source: Source, sign: str, cause: str) -> None:
-    """Count a sign that a reader finds in its current record. `cause` ends with the fix."""
-    count, first = source.doubts.get(sign, (0, f"{source.where}: {cause}"))
-    source.doubts[sign] = count + 1, first
-
-
-def doubt_field(source: Source, name: str, cause: str) -> None:
-    """`cause` follows the field's name."""
-    doubt(source, f"`{name}`", f"`{name}` {cause}")
+def look_at(sample: Sample, source: Source, where: str) -> None:
+    """Count the sample's boxes that no answer can hold, and the signs that it is misread. `where` is its place."""
+    for item in _stray_objects(sample):
+        source.leave_out(OUTSIDE, f"{where}, {item.category or 'a box'} at {list(item.box or ())}")
+    for sign, cause in doubts_about(sample, source):
+        source.doubt(sign, cause, where=where)
 
 
 def doubts_about(sample: Sample, source: Source) -> Iterator[tuple[str, str]]:
@@ -152,3 +153,14 @@ def _is_row_of_numbers(row: str, alone: bool) -> bool:
 def _is_structure(value: object) -> bool:
     """`[1]` and `[]` may be a footnote or a note in brackets."""
     return isinstance(value, dict | list) and len(json.dumps(value, default=str)) > 6
+
+
+def _stray_objects(sample: Sample) -> list[Object]:
+    """Those whose boxes lie wholly outside the image."""
+    placed = [(item, item.box) for item in sample.objects if item.box]
+    if not placed or not sample.images:
+        return []
+    image = sample.image
+    is_far = image.width is None and (image.span or storage.is_remote(image.path))  # A request each would be too slow.
+    width, height = (None if is_far else upright_size(image)) or (math.inf, math.inf)
+    return [item for item, (x0, y0, x1, y1) in placed if x1 <= 0 or y1 <= 0 or x0 >= width or y0 >= height]

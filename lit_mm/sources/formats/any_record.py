@@ -7,8 +7,8 @@ from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row, class_field, has_nested_boxes
 from lit_mm.sources.formats.captions import caption_sample
+from lit_mm.sources.formats.chats.flags import VERDICTS
 from lit_mm.sources.formats.chats.layouts import question_columns
-from lit_mm.sources.formats.chats.verdicts import VERDICTS
 from lit_mm.sources.formats.llava import chat_samples, is_chat
 from lit_mm.sources.formats.ocr import ocr_samples
 from lit_mm.sources.formats.preferences import is_pair, pair_samples

@@ -11,7 +11,7 @@ from itertools import product
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Polygon, Sample
-from lit_mm.sources.formats.coco_files import stated_size
+from lit_mm.sources.formats.shapes import stated_size
 from lit_mm.sources.parsing.records import (
     Record,
     as_cell_list,
@@ -285,19 +285,12 @@ def _may_be_class(record: Record, name: object) -> bool:
     return bool(name) and name not in record.values.hidden and not any(map(plain.has, _NEVER_A_CLASS))
 
 
-def doubt_class(source: Source, sign: str, message: str) -> None:
-    """Count a record whose class is a guess. The entry is refused, unless it names its format or its task."""
-    count, first = source.doubts.get(sign, (0, f"{source.where}: {message}"))
-    source.doubts[sign] = count + 1, first
-
-
 def class_names(source: Source, record: Record, field: str) -> list[str]:
     names = list(filter(None, map(as_id, as_cell_list(record.get(field)))))
     if is_guessed(field):
         source.notes[f"the categories are taken from `{field}`. Set `columns: {{categories: FIELD}}` to choose"] = 1
         if rivals := spare_fields(record):
-            doubt_class(
-                source,
+            source.doubt(
                 "a guessed class field",
                 f"cannot tell which of {', '.join([field, *rivals[:20]])} holds the class. "
                 "Name it with `columns: {categories: FIELD}`.",

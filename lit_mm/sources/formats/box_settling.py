@@ -10,10 +10,16 @@ from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
 from lit_mm.sources.formats.shapes import make_object
 from lit_mm.sources.headers import sized
-from lit_mm.sources.parsing.box_formats import FULL_SIDE, BoxFormat, as_corners, in_pixels, parse_box_format
+from lit_mm.sources.parsing.box_formats import (
+    FULL_SIDE,
+    LARGEST_FRACTION,
+    BoxFormat,
+    as_corners,
+    in_pixels,
+    parse_box_format,
+)
 from lit_mm.sources.source import Source
 
-_LARGEST_FRACTION = 1.5
 _MEASURED_ROWS = 1000
 """Each costs a look at an image's header, so of more rows this many are taken, evenly spread."""
 _OVERHANG = 0.02
@@ -75,7 +81,7 @@ def _joined(source: Source, first: Sample, later: Sample) -> Sample:
 def _finished(source: Source, row: BoxRow, format: BoxFormat | None) -> Sample:
     if format is None:
         return row.sample
-    unit = format.unit or ("fractions" if 0 < _largest([row]) < _LARGEST_FRACTION else "pixels")
+    unit = format.unit or ("fractions" if 0 < _largest([row]) < LARGEST_FRACTION else "pixels")
     image = row.sample.image if unit == "pixels" else _measured(source, row.sample.image)
     if image is None:
         return row.sample  # It is reported as bad when it is used.
@@ -126,7 +132,7 @@ def _format_of(source: Source, spelling: Spelling, rows: Sequence[BoxRow]) -> Bo
     choices = " or ".join(f"`box_format: {candidate}`" for candidate in found.candidates)
     message = f"cannot tell how the boxes in {fields} are written: {found.cause}. Set {choices}"
     if by_default and not _inside_out(rows):
-        source.doubts[f"the boxes in {fields}"] = len(rows), f"{rows[0].where}: {message}."
+        source.doubt(f"the boxes in {fields}", f"{message}.", count=len(rows), where=rows[0].where)
         source.notes[f"{message}. They are read as xyxy"] = 1
         return BoxFormat("xyxy")
     if source.box_format is None and all(row.optional for row in rows):
@@ -141,14 +147,14 @@ def _inside_out(rows: Iterable[BoxRow]) -> int:
 
 
 def _by_numbers(source: Source, spelling: Spelling, rows: Sequence[BoxRow], given: BoxFormat) -> BoxFormat | _Doubt:
-    unit = given.unit or ("fractions" if _largest(rows) < _LARGEST_FRACTION else "pixels")
+    unit = given.unit or ("fractions" if _largest(rows) < LARGEST_FRACTION else "pixels")
     orders = (given.order,) if given.order else spelling.orders
     says_corners = spelling.xyxy_by_default and spelling.fields[0].lower() in _SAYS_CORNERS
     if not given.order and says_corners and not _inside_out(rows):
         orders = ("xyxy",)
     placed: list[_Placed] = []
     for row in rows[:: -(-len(rows) // _MEASURED_ROWS)]:
-        if spelling.xyxy_by_default and not given.unit and unit == "pixels" and _largest([row]) < _LARGEST_FRACTION:
+        if spelling.xyxy_by_default and not given.unit and unit == "pixels" and _largest([row]) < LARGEST_FRACTION:
             continue
         image = row.sample.image if unit == "fractions" else _measured(source, row.sample.image)
         size = (1000, 1000) if unit == "fractions" else image.size if image else None

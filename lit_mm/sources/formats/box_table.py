@@ -11,11 +11,11 @@ from lit_mm.samples import Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row, class_field, has_nested_boxes
 from lit_mm.sources.formats.box_settling import settled
-from lit_mm.sources.formats.coco_files import coco_kind
+from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.formats.layout import has_other_labels, is_layout
 from lit_mm.sources.images import is_image
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import open_text, read_lines
+from lit_mm.sources.textfiles import head, read_lines
 
 _RETINANET_COLUMNS = ("image", "x1", "y1", "x2", "y2", "class")
 _NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
@@ -56,8 +56,7 @@ def _bare_delimiter(source: Source, file: str) -> str | None:
     """Of a file of RetinaNet's rows, which have no header: path, x1, y1, x2, y2, class."""
     if storage.suffix(file) not in (".csv", ".tsv", ".txt") or source.peek(file).values:
         return None
-    with open_text(file, sniffing=True) as text:
-        lines = text.read(4096).lstrip("\ufeff").splitlines()[:20]
+    lines = head(file).lstrip("\ufeff").splitlines()[:20]
     for line, delimiter in product(lines, ",;\t"):
         name, *cells = _cells(line, delimiter) or [""]
         if not is_image(name) or len(cells) < 5 or any(cells[5:]):

@@ -4,16 +4,17 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.coco_files import coco_kind
-from lit_mm.sources.formats.pairs import paired_files
+from lit_mm.sources.formats.annotation_files import paired_files
+from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.images import IMAGE_SUFFIXES
 from lit_mm.sources.parsing.records import Record, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import first_line, read_lines, read_text
+from lit_mm.sources.textfiles import first_line, read_text
 
 _NAME = rf"[^\t\"]+?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _TOKEN_LINE = re.compile(rf'("?)({_NAME})(?:\.\d)?(?:#\d+"?\s*([,;|]?)|"?([\t,;|]|$))\s*(.*)', re.IGNORECASE)
@@ -81,11 +82,9 @@ def _samples(source: Source, file: str, pairs: Mapping[str, str]) -> Iterator[Sa
         image = source.paired_image(pairs[file])
         yield Sample(posixpath.splitext(image.name)[0], (image,), captions=(read_text(file).strip(),))
     elif _is_token_file(file):
-        for number, line in read_lines(file):
-            if sample := source.attempt(f"{file}, line {number}", _from_token_line, source, file, line):
-                yield sample
+        yield from source.each_line(file, partial(_from_token_line, source, file))
     else:
-        yield from source.each_record(file, lambda record: caption_sample(source, file, record))
+        yield from source.each_record(file, partial(caption_sample, source, file))
 
 
 def _from_token_line(source: Source, file: str, line: str) -> Sample:
@@ -96,6 +95,11 @@ def _from_token_line(source: Source, file: str, line: str) -> Sample:
     if quoting and re.fullmatch(r'"([^"]|"")*"', text):
         text = text[1:-1].replace('""', '"')
     return Sample(images=(source.image(found[2], file),), captions=(text,))
+
+
+def is_download_report(record: Record) -> bool:
+    """Whether it tells how the download of one image went, as img2dataset writes beside its captions."""
+    return all(map(record.has, ("key", "url", "status")))
 
 
 def caption_sample(source: Source, file: str, record: Record) -> Sample:

@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.sources import storage
-from lit_mm.sources.diagnostics.accounting import Ignore, tracked
+from lit_mm.sources.diagnostics.accounting import tracked
 from lit_mm.sources.formats.choice_options import Options, as_open_question, options_of, possible_options
 from lit_mm.sources.parsing.records import RECORD_SUFFIXES, Record, as_cell_list, as_text, read_records
 from lit_mm.sources.parsing.tables import Cell, fold
@@ -233,7 +232,6 @@ class Survey:
     has_images: bool = False
     has_options: bool = False
     has_votes: bool = False
-    records: int = 0
     answers: int = 0
     misfits: int = 0
     """Records whose options cannot be read, or whose answer is none of them."""
@@ -259,19 +257,16 @@ def _kind(value: object) -> str:
 
 
 def survey_of(source: Source, file: str) -> Survey:
-    return _survey(file, tuple(source.columns.items()), source.ignored)
+    return source.once(_survey, file)
 
 
-@lru_cache(maxsize=1)
-def _survey(file: str, roles: tuple[tuple[str, str], ...], ignore: Ignore) -> Survey:
-    """Each source has an `Ignore` of its own, so a file is read anew for each source."""
-    survey, columns = Survey(), dict(roles)
+def _survey(source: Source, file: str) -> Survey:
+    survey, columns = Survey(), source.columns
     if storage.suffix(file) not in RECORD_SUFFIXES:  # A tar shard's records each stand alone.
         return survey
     for _, values in read_records(file, columns):
-        survey.records += 1
         try:
-            _add(survey, Record(tracked(values, "", ignore), columns), columns)
+            _add(survey, Record(tracked(values, "", source.ignored), columns), columns)
         except DataError:  # It is reported when the record itself is read.
             survey.misfits += 1
     return survey

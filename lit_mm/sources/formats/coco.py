@@ -1,20 +1,23 @@
-"""COCO's object files: boxes, crowd flags, and polygon or run-length masks."""
+"""COCO's files: images and the annotations that point at them, which here are boxes, crowd flags and masks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from lit_mm.errors import BadSample, DataError
+from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Sample, hull
 from lit_mm.sources import storage
-from lit_mm.sources.formats.coco_files import annotated_images, coco_kind
-from lit_mm.sources.formats.shapes import make_object, turned_object
-from lit_mm.sources.headers import read_header
+from lit_mm.sources.formats.shapes import make_object, stated_size, turned_object
+from lit_mm.sources.headers import upright_size
+from lit_mm.sources.parsing import jsonfiles
+from lit_mm.sources.parsing.box_formats import as_corners
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
 from lit_mm.sources.parsing.run_lengths import mask_size
 from lit_mm.sources.source import Reader, Source
+
+T = TypeVar("T")
 
 
 class Coco(Reader):
@@ -68,11 +71,7 @@ def _category(source: Source, record: Record, has_parent: bool) -> tuple[str, st
 def _run_lengths(mask: Mapping[str, Any], image: ImageRef) -> dict[str, Any]:
     rle = {name: mask[name] for name in mask if name in ("size", "counts")}
     size = mask_size(rle)
-    try:
-        expected = image.size if image.width else read_header(image).upright
-    except BadSample:
-        return rle  # The sample is reported as bad when it is used.
-    if size != expected:
+    if (expected := upright_size(image)) and size != expected:
         raise DataError(
             f"the mask is {size[0]}×{size[1]}, but {image.name} is {expected[0]}×{expected[1]}. "
             "A mask's size is [height, width]."
@@ -93,8 +92,7 @@ def _object(source: Source, names: Mapping[str, str], record: Record, image: Ima
     if polygons and not record.get("bbox"):
         box = hull(sum(polygons, ()))
     else:
-        x, y, width, height = as_numbers(record.need("bbox"), "bbox", 4)
-        box = x, y, x + width, y + height
+        box = as_corners(as_numbers(record.need("bbox"), "bbox", 4), "xywh")
     phrases = [
         as_text(Record(item).get("sent", "raw") if isinstance(item, Mapping) else item, "phrase")
         for item in as_list(record.get("sentences", "phrases", "phrase"))
@@ -116,3 +114,51 @@ def _object(source: Source, names: Mapping[str, str], record: Record, image: Ima
         degrees = as_number(record.get("attributes").get("rotation") or 0, "attributes.rotation")
         return turned_object(item, degrees)
     return item
+
+
+def coco_kind(file: str) -> str | None:
+    """`caption` or `bbox` for a COCO file, by what its annotations hold; else None."""
+    if storage.suffix(file) not in (".json", ".jsonl"):
+        return None
+    small = jsonfiles.first_value(file)
+    if small is not None and not (isinstance(small, dict) and Record(small).has("annotations")):
+        return None
+    if jsonfiles.first_key(file, ("file_name", "question_id", "question", "conversations")) != "file_name":
+        return None
+    kind = jsonfiles.first_key(file, ("caption", "bbox", "segmentation"))
+    if kind == "caption" and jsonfiles.first_key(file, ("original_id", "caption")) == "original_id":
+        kind = jsonfiles.first_key(file, ("bbox",)) or kind  # MDETR's files put a caption on each image.
+    if kind is None:
+        return "bbox" if small is not None and Record(small).has("categories") else None
+    return "caption" if kind == "caption" else "bbox"
+
+
+def annotated_images(
+    source: Source, file: str, document: Record, parse: Callable[[Record, ImageRef], T | None]
+) -> Iterator[tuple[str, ImageRef, list[T], dict[str, Any]]]:
+    """Id, image, parsed annotations and other fields of each image, in the file's order."""
+    if not isinstance(document.look("images"), list):
+        raise DataError(f"{file}: a COCO file needs a list of `images`. Check `format`.")
+    images: dict[str, tuple[ImageRef, list[T], dict[str, Any]]] = {}
+
+    def add_image(record: Record) -> None:
+        key = as_id(record.need("id"))
+        if key in images:
+            raise DataError(f"two images have the id {key}.")
+        name = record.need("image") if "image" in source.columns else record.get("file_name") or record.need("image")
+        image = source.image(name, file, stated_size(record.get("width"), record.get("height")))
+        images[key] = image, [], record.others("id", "image", "width", "height", "coco_url", "flickr_url")
+
+    def add_annotation(record: Record) -> None:
+        key = as_id(record.need("image_id"))
+        if key not in images:
+            raise DataError(f"no image has the id {key}.")
+        if (parsed := parse(record, images[key][0])) is not None:
+            images[key][1].append(parsed)
+
+    for number, values in enumerate(document.whole("images"), 1):
+        source.parse(f"{file}, image {number}", values, add_image, "images")
+    for number, values in enumerate(as_list(document.whole("annotations")), 1):
+        source.parse(f"{file}, annotation {number}", values, add_annotation, "annotations")
+    for key, (image, annotations, fields) in images.items():
+        yield key, image, annotations, fields

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.sources.formats.coco_files import annotated_images, coco_kind
+from lit_mm.sources.formats.coco import annotated_images, coco_kind
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_text
 from lit_mm.sources.source import Reader, Source

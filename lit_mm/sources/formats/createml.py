@@ -7,11 +7,12 @@ from functools import partial
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, some_fit
 from lit_mm.sources.formats.shapes import make_object
-from lit_mm.sources.formats.tool_exports import as_label, head, one_per_image, some_fit
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.records import Record, as_list, as_number
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import head
 
 _LOOKED_AT = 1 << 18
 

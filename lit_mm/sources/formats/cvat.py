@@ -12,12 +12,12 @@ from lit_mm.samples import Object, Sample, Size
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats import shapes
-from lit_mm.sources.formats.coco_files import stated_size
-from lit_mm.sources.formats.tool_exports import as_label, head, one_per_image, some_fit
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, some_fit
 from lit_mm.sources.parsing.records import as_flag, as_number, as_numbers
 from lit_mm.sources.parsing.run_lengths import check_runs, checked_size
 from lit_mm.sources.parsing.xmlfiles import Node, attribute, child, children, read_xml, text_of
 from lit_mm.sources.source import Reader, Source, in_split, path_split
+from lit_mm.sources.textfiles import head
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
 _WITHOUT_AREA = ("points", "polyline", "cuboid", "skeleton")
@@ -102,7 +102,7 @@ def _need(node: Node, name: str) -> str:
 
 
 def _sample(source: Source, file: str, node: Node, subset: str | None) -> Sample:
-    name, size = _need(node, "name"), stated_size(attribute(node, "width"), attribute(node, "height"))
+    name, size = _need(node, "name"), shapes.stated_size(attribute(node, "width"), attribute(node, "height"))
     roots = source.roots(file)
     if subset:
         roots = (*(f"{root}/{subset}" for root in roots), *roots)

@@ -3,15 +3,16 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.pairs import paired_files
+from lit_mm.sources.formats.annotation_files import paired_files
 from lit_mm.sources.formats.shapes import make_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import first_line, read_lines
+from lit_mm.sources.textfiles import first_line
 
 _HEADER = re.compile(r"(imagesource|gsd|acquisition dates)\s*:", re.IGNORECASE)
 _ROW = re.compile(r"(-?\d[\d.]*\s+){8}[^\d\s.-]")
@@ -33,10 +34,8 @@ class Dota(Reader):
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         for file in files:
-            rows = read_lines(file)
-            objects = [source.attempt(f"{file}, line {number}", _object, source, line) for number, line in rows]
-            key = storage.stem(file)
-            yield Sample(key, (source.image(f"{key}.png", file),), objects=tuple(filter(None, objects)))
+            key, objects = storage.stem(file), tuple(source.each_line(file, partial(_object, source)))
+            yield Sample(key, (source.image(f"{key}.png", file),), objects=objects)
 
 
 def _is_data_yaml(source: Source) -> bool:

@@ -13,7 +13,7 @@ from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list, as_numbers
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import first_line, open_text, read_lines
+from lit_mm.sources.textfiles import first_line, head
 
 VERSION = 1
 _HEAD = re.compile(r'"episodes"\s*:\s*\[\s*\{.*"(support|query)"\s*:\s*\[\s*\{', re.DOTALL)
@@ -30,7 +30,8 @@ class EpisodeFile(Reader):
     provides = ("objects",)
 
     def recognise(self, source: Source) -> list[str]:
-        return [file for file in source.record_files if storage.suffix(file) == ".json" and _lists_episodes(file)]
+        files = [file for file in source.record_files if storage.suffix(file) == ".json"]
+        return [file for file in files if _HEAD.search(head(file, 1 << 14))]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         names: set[str] = set()
@@ -44,11 +45,6 @@ class EpisodeFile(Reader):
                     default = f"{storage.stem(file)}{number}"
                     episode = partial(_episode, source, file, default, names)
                     yield from source.parse(f"{file}, episode {number}", values, episode, "episodes") or ()
-
-
-def _lists_episodes(file: str) -> bool:
-    with open_text(file, sniffing=True) as text:
-        return _HEAD.search(text.read(1 << 14)) is not None
 
 
 def _episode(source: Source, file: str, default_name: str, names: set[str], record: Record) -> list[Sample]:
@@ -88,9 +84,7 @@ class OmniglotRuns(Reader):
             folder = storage.parent(file)
             for name in sorted(filter(is_image, storage.list_folder(f"{folder}/training").files)):
                 yield _drawing(source, folder, f"training/{name}", f"training/{name}")
-            for number, line in read_lines(file):
-                if sample := source.attempt(f"{file}, line {number}", _trial, source, folder, line):
-                    yield sample
+            yield from source.each_line(file, partial(_trial, source, folder))
 
 
 def _trial(source: Source, folder: str, line: str) -> Sample:

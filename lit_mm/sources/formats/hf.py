@@ -1,20 +1,25 @@
-"""Hugging Face datasets: Parquet and Arrow files, with images as bytes or paths."""
+"""Hugging Face datasets and img2dataset's tables: Parquet and Arrow files, with images as bytes or paths."""
 
+import json
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 from lit_mm.errors import ConfigError
 from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, replacing
 from lit_mm.samples import Sample
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
 from lit_mm.sources.formats.box_rows import BoxRow
 from lit_mm.sources.formats.box_settling import settled
-from lit_mm.sources.formats.class_labels import features_of, name_classes
-from lit_mm.sources.formats.img2dataset import is_sidecar, with_image_column
+from lit_mm.sources.formats.captions import is_download_report
+from lit_mm.sources.parsing.columnar import schema_of
 from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Reader, Source
+
+_IMAGE_COLUMNS = ("jpg", "jpeg", "png", "webp")
 
 
 class Hf(Reader):
@@ -25,18 +30,20 @@ class Hf(Reader):
     def recognise(self, source: Source) -> list[str]:
         # `datasets` keeps the results of its `map` calls beside the data.
         files = [file for file in source.with_suffix(".parquet", ".arrow") if source.is_file or "/cache-" not in file]
-        return [file for file in files if source.is_file or not is_sidecar(source, file)]
+        return [file for file in files if source.is_file or not _is_sidecar(source, file)]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         by_record = (
-            rows for file in files for rows in source.each_record(file, partial(_rows, source, file, features_of(file)))
+            rows
+            for file in files
+            for rows in source.each_record(file, partial(_rows, source, file, _features_of(file)))
         )
         return settled(source, chain.from_iterable(by_record))
 
 
 def _rows(source: Source, file: str, features: Mapping[str, object], record: Record) -> Sequence[Sample | BoxRow]:
-    name_classes(record, features)
-    if (with_image := with_image_column(source, record)) is None:
+    _name_classes(record, features)
+    if (with_image := _with_image_column(source, record)) is None:
         return []
     return any_rows(source, file, with_image)
 
@@ -65,3 +72,56 @@ def saved_copy(dataset: HfDataset | Mapping[str, HfDataset], split: str | None) 
                 with replacing(path) as draft:
                     dataset.to_parquet(str(draft))
     return str(path)
+
+
+def _features_of(file: str) -> dict[str, object]:
+    """Each column's type as `datasets` describes it, with the names behind the numbers of a ClassLabel."""
+    try:
+        return dict(json.loads((schema_of(file).metadata or {})[b"huggingface"])["info"]["features"])
+    except (KeyError, ValueError, TypeError):
+        return {}
+
+
+def _name_classes(record: Record, features: Mapping[str, object]) -> None:
+    """Put names for the numbers in the record's plain columns, its categories and its `objects`."""
+    of_objects = record.field_for("objects"), record.field_for("categories")
+    for column, value in list(record.values.items()):
+        if column in features and (column in of_objects or not isinstance(value, dict | list)):
+            record.values[column] = _named(value, features[column])
+
+
+def _named(value: object, feature: Any) -> object:
+    while isinstance(feature, list) or (isinstance(feature, dict) and "_type" in feature and "feature" in feature):
+        feature = next(iter(feature), None) if isinstance(feature, list) else feature["feature"]
+    if not isinstance(feature, dict):
+        return value
+    if isinstance(value, list):
+        return [_named(item, feature) for item in value]
+    if isinstance(value, dict):
+        return {key: _named(item, feature.get(key)) for key, item in value.items()}
+    if not isinstance(names := feature.get("names"), list):
+        return value
+    return names[value] if isinstance(value, int) and 0 <= value < len(names) else None  # -1 stands for no label.
+
+
+def _is_sidecar(source: Source, file: str) -> bool:
+    """Whether it is img2dataset's Parquet file of reports, which lies beside a shard, and holds no image."""
+    if not posixpath.splitext(posixpath.basename(file))[0].isdecimal():
+        return False
+    record = source.peek(file)
+    return is_download_report(record) and not any(map(record.has, ("image", *_IMAGE_COLUMNS)))
+
+
+def _with_image_column(source: Source, record: Record) -> Record | None:
+    """The record with a column such as `jpg` as its image and `txt` as its caption; None for a failed download."""
+    column = None if record.has("image") else next(filter(record.has, _IMAGE_COLUMNS), None)
+    if column is None:
+        return record
+    if is_download_report(record) and record.get("status") != "success":
+        source.leave_out("failed downloads are left out")
+        use_whole(record.values)
+        return None
+    if record.has("txt") and record.look("txt") == record.look("caption"):
+        record.get("txt")
+    caption = {"caption": "txt"} if record.has("txt") and not record.has("caption") else {}
+    return Record(record.values, {"image": column, **caption, **source.columns})

@@ -3,15 +3,16 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
+from lit_mm.sources.formats.annotation_files import as_label, some_fit, split_by_list
 from lit_mm.sources.formats.shapes import checked_box, ignored_region, make_object
-from lit_mm.sources.formats.tool_exports import as_label, head, some_fit, split_by_list
 from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Reader, Source, path_split, split_name
-from lit_mm.sources.textfiles import read_lines
+from lit_mm.sources.textfiles import head
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 _ROW = re.compile(rf"[^\W\d][^\s:,]*(?: [^\W\d][^\s:,]*){{0,3}}(?:[ \t]+{_NUMBER}){{14,15}}")
@@ -45,10 +46,8 @@ class Kitti(Reader):
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         for file in files:
             if "/ImageSets/" not in file:
-                rows, key = read_lines(file), storage.stem(file)
-                objects = [source.attempt(f"{file}, line {number}", _object, source, line) for number, line in rows]
-                image = source.finder.find(f"{key}.png", _roots(source, file))
-                yield Sample(key, (image,), objects=tuple(filter(None, objects)))
+                key, objects = storage.stem(file), tuple(source.each_line(file, partial(_object, source)))
+                yield Sample(key, (source.finder.find(f"{key}.png", _roots(source, file)),), objects=objects)
 
 
 def _is_kitti(file: str) -> bool:

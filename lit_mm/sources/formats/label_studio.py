@@ -13,20 +13,22 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from lit_mm.errors import BadSample, DataError
-from lit_mm.samples import Answer, ImageRef, Sample, Size
+from lit_mm.errors import DataError
+from lit_mm.samples import Answer, ImageRef, Object, Sample, Size, Word
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import use_whole
-from lit_mm.sources.formats.coco_files import stated_size
-from lit_mm.sources.formats.label_studio_regions import Region, is_region, objects_and_words, region_of
-from lit_mm.sources.formats.tool_exports import head, one_per_image, some_fit
+from lit_mm.sources.formats import shapes
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, some_fit
 from lit_mm.sources.formats.words import from_text
-from lit_mm.sources.headers import read_header
+from lit_mm.sources.headers import upright_size
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import read_values
-from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_text
+from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import head
 
+_PLACE = ("x", "y", "width", "height", "rotation", "radiusX", "radiusY", "points")
+_KINDS = ("rectangle", "polygon", "ellipse", "keypoint", "brush", "bitmask", "vector")
 _SERVED = re.compile(r"(?:https?://[^/]+)?/data/(?:local-files/?\?d=/?|(?=upload/))(.+)")
 _TRANSCRIPTION = re.compile(r"transcri|ocr", re.IGNORECASE)
 _USUAL_CONTROL = re.compile(r"captions?|description|answers?|choices?|labels?|class|category", re.IGNORECASE)
@@ -35,8 +37,19 @@ _PASSED_OVER = "where a task has several annotations, all but its ground truth o
 
 
 @dataclass
+class _Region:
+    """One drawn shape. Each control that says something of it repeats its place, in percent of the image's size."""
+
+    place: dict[str, Any]
+    kind: str
+    size: Size | None
+    labels: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+
+
+@dataclass
 class _Annotation:
-    regions: list[Region] = field(default_factory=list)
+    regions: list[_Region] = field(default_factory=list)
     texts: dict[str, list[str]] = field(default_factory=dict)
     """What each control says of the whole image."""
 
@@ -113,18 +126,18 @@ def _from_task(source: Source, file: str, task: Record) -> Sample | None:
 
 
 def _results(source: Source, results: list[Any], image: ImageRef) -> _Annotation:
-    regions: dict[object, Region] = {}
+    regions: dict[object, _Region] = {}
     texts: dict[str, list[str]] = {}
-    region_texts: list[tuple[Region, str, list[str]]] = []
+    region_texts: list[tuple[_Region, str, list[str]]] = []
     targets = set()
     for number, result in enumerate(map(Record, results)):
         kind, control = as_text(result.get("type"), "type"), as_text(result.get("from_name"), "from_name")
         identity = number if result.look("id") is None else as_id(result.get("id"))
         target = as_text(result.get("to_name"), "to_name"), as_text(result.get("item_index"), "item_index")
-        if is_region(result.look("value")):
+        if _is_region(result.look("value")):
             targets.add(target)
             value = Record(result.get("value"))
-            own = region_of(value, _size(result, image))
+            own = _region_of(value, _size(result, image))
             region = regions.setdefault(identity, own)
             region.labels += [] if region is own else own.labels
             region_texts.append((region, control, _texts(value.get("text"))))
@@ -151,7 +164,7 @@ def _from_row(source: Source, file: str, row: Record) -> Sample | None:
     _changed_at(row)
     image = _image(source, file, row)
     drawn = [
-        name for name, value in row.values.items() if isinstance(value, list) and value and all(map(is_region, value))
+        name for name, value in row.values.items() if isinstance(value, list) and value and all(map(_is_region, value))
     ]
     regions, in_order = _row_regions(source, row, drawn, image)
     texts = {}
@@ -172,17 +185,17 @@ def _from_row(source: Source, file: str, row: Record) -> Sample | None:
     return _sample(source, row.key(), image, row, _Annotation(regions, texts))
 
 
-def _row_regions(source: Source, row: Record, controls: list[str], image: ImageRef) -> tuple[list[Region], bool]:
+def _row_regions(source: Source, row: Record, controls: list[str], image: ImageRef) -> tuple[list[_Region], bool]:
     """The regions, and whether one control lists them all, so that their order is known.
 
     JSON-MIN has no ids, so what two controls say of the same place is one region.
     """
     lists = {name: as_list(row.values.get(name)) for name in controls}
-    regions: dict[tuple[str, int], Region] = {}
+    regions: dict[tuple[str, int], _Region] = {}
     for name, values in sorted(lists.items(), key=lambda pair: -len(pair[1])):
         repeats: dict[str, int] = defaultdict(int)
         for value in map(Record, values):
-            own = region_of(value, _size(value, image))
+            own = _region_of(value, _size(value, image))
             repeats[place := repr(own.place)] += 1
             region = regions.setdefault((place, repeats[place]), own)
             region.labels += [] if region is own else own.labels
@@ -216,10 +229,7 @@ def _said(value: Record) -> list[str]:
 
 
 def _size(result: Record, image: ImageRef) -> Size | None:
-    try:
-        return stated_size(result.get("original_width"), result.get("original_height")) or read_header(image).upright
-    except BadSample:
-        return None
+    return shapes.stated_size(result.get("original_width"), result.get("original_height")) or upright_size(image)
 
 
 def _image(source: Source, file: str, data: Record) -> ImageRef:
@@ -241,7 +251,7 @@ def _image(source: Source, file: str, data: Record) -> ImageRef:
 
 
 def _sample(source: Source, key: str, image: ImageRef, data: Record, annotation: _Annotation) -> Sample:
-    objects, words = objects_and_words(source, annotation.regions)
+    objects, words = _objects_and_words(source, annotation.regions)
     if size := next((region.size for region in annotation.regions), None):
         image = replace(image, width=size[0], height=size[1])
     sample = Sample(key, (image,), objects=objects, words=words, fields=data.others("id", "image"))
@@ -269,3 +279,52 @@ def _chosen_control(source: Source, annotation: _Annotation) -> str | None:
             f"{' and '.join(controls)} each describe the image. Choose one with `columns: {{caption: {controls[0]}}}`."
         )
     return controls[0] if len(controls) == 1 else None
+
+
+def _is_region(value: object) -> bool:
+    return isinstance(value, dict) and any(name in value for name in ("x", "points", "rle", "imageDataURL"))
+
+
+def _region_of(value: Record, size: Size | None) -> _Region:
+    place = {name: found for name in _PLACE if (found := value.get(name)) is not None}
+    labels = [as_label(label) for kind in ("", *_KINDS) for label in as_list(value.get(f"{kind}labels"))]
+    kind = next((kind for kind in _KINDS if value.has(f"{kind}labels")), None)
+    if kind is None:
+        told_by = {"points": "polygon", "radiusX": "ellipse", "height": "rectangle", "x": "keypoint"}
+        kind = next((kind for name, kind in told_by.items() if name in place), "brush")
+    return _Region(place, kind, size, labels)
+
+
+def _objects_and_words(source: Source, regions: list[_Region]) -> tuple[tuple[Object, ...], tuple[Word, ...]]:
+    objects: list[Object] = []
+    words: list[Word] = []
+    for region in regions:
+        if (shape := _shape(source, region)) is None:
+            continue
+        if not region.labels and not region.texts:
+            source.leave_out("regions with neither a label nor a text are left out")
+        objects += [replace(shape, category=label) for label in dict.fromkeys(region.labels)]
+        if region.texts:
+            words.append(Word(" ".join(region.texts), shape.box, line=len(words)))
+    return tuple(objects), tuple(words)
+
+
+def _shape(source: Source, region: _Region) -> Object | None:
+    if region.kind not in ("rectangle", "polygon", "ellipse"):
+        shapes.leave_out_shape(source, region.kind)
+        return None
+    if (size := region.size) is None:
+        raise DataError("a region has no `original_width` and `original_height`, and its image cannot be read.")
+
+    def pixels(values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(round(value * size[axis % 2] / 100, 6) for axis, value in enumerate(values))
+
+    if region.kind == "polygon":
+        return shapes.polygon_object(source, "", pixels(as_numbers(region.place.get("points"), "each coordinate")))
+    names = ("x", "y", "radiusX", "radiusY") if region.kind == "ellipse" else ("x", "y", "width", "height")
+    x, y, across, down = pixels(tuple(as_number(region.place.get(name), name) for name in names))
+    degrees = as_number(region.place.get("rotation", 0), "rotation")
+    if region.kind == "ellipse":
+        return shapes.ellipse_object(source, "", (x, y), (across, down), degrees)
+    item = shapes.make_object(source, "", (x, y, round(x + across, 6), round(y + down, 6)))
+    return item and shapes.turned_object(item, degrees, about=(x, y))

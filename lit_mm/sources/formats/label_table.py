@@ -14,7 +14,6 @@ from lit_mm.sources.formats.box_rows import (
     box_columns,
     class_field,
     class_names,
-    doubt_class,
     image_name,
     is_guessed,
     spare_fields,
@@ -100,8 +99,7 @@ def _doubt_beside_regions(source: Source, record: Record) -> None:
     if regions:
         names = ", ".join(regions)
         source.notes[f"the classes are taken for the whole image's, though {names} may place them in it"] = 1
-        doubt_class(
-            source,
+        source.doubt(
             "a class beside regions",
             f"{names} may place the class in the image, and cannot be read. Call a box's columns xmin, ymin, xmax "
             f"and ymax. To take the class for the whole image's, set `ignore: [{names}]`.",
@@ -119,13 +117,13 @@ def _doubt_beside_class_folders(source: Source, file: str, samples: Sequence[Sam
     if len(folders) > 1 and differ:
         table, shown = source.relative(file), " and ".join(sorted(folders)[:2])
         source.notes[f"the classes are taken from {table}, and not from folders such as {shown}"] = 1
-        message = (
-            f"{file}: cannot tell whether this table or folders such as {shown} give the classes. "
+        cause = (
+            f"cannot tell whether this table or folders such as {shown} give the classes. "
             f"For the folders, set `ignore: [{table}]`; for the table, set `format: label_table`."
         )
-        later = dict(source.doubts)  # Only the first doubt is shown, and this one comes before that of a column.
-        source.doubts.clear()
-        source.doubts.update({"a table beside class folders": (differ, message)} | later)
+        of_columns, source.doubts = source.doubts, {}  # Only the first doubt is shown, and this one goes before those.
+        source.doubt("a table beside class folders", cause, count=differ, where=file)
+        source.doubts |= of_columns
 
 
 def _sample(source: Source, file: str, record: Record) -> Sample | None:

@@ -17,12 +17,11 @@ from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Sample, Size, hull
 from lit_mm.sources import storage
 from lit_mm.sources.formats import shapes
-from lit_mm.sources.formats.coco_files import stated_size
-from lit_mm.sources.formats.pairs import paired_files
-from lit_mm.sources.formats.tool_exports import as_label, head, one_per_image, some_fit
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, paired_files, some_fit
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import head
 
 _POINT_COUNTS = {"rectangle": (2, 4), "oriented_rectangle": (4,), "rotation": (4,), "circle": (2,), "mask": (2,)}
 _ONLY_WITHOUT_AREA = "images with only points or lines are left out"
@@ -60,7 +59,7 @@ def _sample(source: Source, file: str) -> Sample | None:
     with source.record(read_document(file)) as record:
         if not record.has("shapes"):
             raise DataError("it has no `shapes`, so it is no labelme file.")
-        size = stated_size(record.get("imageWidth"), record.get("imageHeight"))
+        size = shapes.stated_size(record.get("imageWidth"), record.get("imageHeight"))
         drawn = enumerate(as_list(record.get("shapes")), 1)
         found = [source.attempt(f"{file}, shape {number}", _shape, source, values, size) for number, values in drawn]
         flags = ", ".join(_set_flags(record))

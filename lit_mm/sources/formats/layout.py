@@ -6,7 +6,7 @@ from functools import partial
 from lit_mm.samples import Sample
 from lit_mm.sources.formats.box_rows import box_row
 from lit_mm.sources.formats.box_settling import settled
-from lit_mm.sources.formats.coco_files import coco_kind
+from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Reader, Source
 

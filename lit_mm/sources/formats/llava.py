@@ -9,22 +9,18 @@ from itertools import chain, islice
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
-from lit_mm.sources.diagnostics.doubts import doubt
+from lit_mm.sources.formats.chats.flags import is_desirable
 from lit_mm.sources.formats.chats.grounding import with_objects
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_of_turns, may_show_media, read_turns
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
 from lit_mm.sources.formats.chats.plain import plain_chat
 from lit_mm.sources.formats.chats.tools import read_tools
-from lit_mm.sources.formats.chats.turns import LITERAL, TurnReader, refuse_audio
-from lit_mm.sources.formats.chats.verdicts import is_desirable
-from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
-from lit_mm.sources.formats.vqa_images import check_no_unread_image
+from lit_mm.sources.formats.chats.turns import TurnReader, refuse_audio
+from lit_mm.sources.formats.question_images import check_no_unread_image, has_numbered_tags, place_numbered
 from lit_mm.sources.parsing import columnar, jsonfiles
 from lit_mm.sources.parsing.records import Record, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
-
-__all__ = ["LITERAL", "Llava", "chat_sample", "chat_samples", "is_chat", "is_surely_chat", "shows_media"]
 
 _LOOKED_AT = 1000
 """The records of a file in which an image is looked for."""
@@ -126,7 +122,7 @@ def doubt_unshown_parts(source: Source, record: Record, sample: Sample) -> None:
         try:
             check_no_unread_image(record)
         except DataError as error:
-            doubt(source, "`image`", str(error))
+            source.doubt("`image`", str(error))
 
 
 def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sample:
@@ -147,7 +143,7 @@ def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sampl
         tools=read_tools(record, reader.padded),
         rejected=tuple(rejected),
     )
-    return with_objects(_with_numbered_images(sample), record, media)
+    return with_objects(_with_numbered_images(sample), record, source)
 
 
 def _with_numbered_images(sample: Sample) -> Sample:

@@ -11,8 +11,8 @@ from lit_mm.errors import DataError
 from lit_mm.samples import Answer, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import Fields, use_whole
-from lit_mm.sources.formats.img2dataset import is_download_report
-from lit_mm.sources.formats.pairs import paired_files
+from lit_mm.sources.formats.annotation_files import paired_files
+from lit_mm.sources.formats.captions import is_download_report
 from lit_mm.sources.formats.words import donut_wrapper, from_json, from_text, has_boxes, read_words
 from lit_mm.sources.parsing.jsonfiles import first_value, read_document
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_text, as_texts

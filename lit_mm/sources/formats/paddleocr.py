@@ -4,14 +4,14 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from functools import partial
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample, Word, hull
 from lit_mm.sources import storage
 from lit_mm.sources.parsing.records import Record, as_flag, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import open_text, read_lines
+from lit_mm.sources.textfiles import first_lines
 
 LINE = re.compile(r'([^\t]+?)(?:\t| {4})\s*("?\s*\[.*?)\t*')
 _UNREADABLE = ("###", "*")
@@ -36,9 +36,7 @@ class PaddleOcr(Reader):
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         for file in files:
-            for number, line in read_lines(file):
-                if sample := source.attempt(f"{file}, line {number}", _sample, source, file, line):
-                    yield sample
+            yield from source.each_line(file, partial(_sample, source, file))
 
 
 def _label_files(source: Source) -> list[str]:
@@ -46,9 +44,7 @@ def _label_files(source: Source) -> list[str]:
 
 
 def _has_labels(file: str) -> bool:
-    with open_text(file, sniffing=True) as text:
-        lines = islice(iter(lambda: text.readline(1 << 16), ""), 20)
-        return any(LINE.match(line) and '"transcription"' in line and '"points"' in line for line in lines)
+    return any(LINE.match(line) and '"transcription"' in line and '"points"' in line for line in first_lines(file))
 
 
 def _sample(source: Source, file: str, line: str) -> Sample:

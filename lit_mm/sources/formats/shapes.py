@@ -11,10 +11,17 @@ from numpy.typing import NDArray
 from lit_mm.errors import DataError
 from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
 from lit_mm.sources.parsing import run_lengths
+from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Source
 
 NO_AREA = "boxes of no area are left out"
 _ELLIPSE_CORNERS = 48
+
+
+def stated_size(width: object, height: object) -> Size | None:
+    """An image's size as an annotation states it. Some tools write 0 for a size that they do not know."""
+    size = int(as_number(width or 0, "the width")), int(as_number(height or 0, "the height"))
+    return size if min(size) > 0 else None
 
 
 def checked_box(x0: float, y0: float, x1: float, y1: float) -> Box:

@@ -6,9 +6,8 @@ from functools import partial
 
 from lit_mm.samples import Message, Object, Sample
 from lit_mm.sources.formats.chats.turns import index_lists
-from lit_mm.sources.formats.coco_files import stated_size
 from lit_mm.sources.formats.llava import chat_sample
-from lit_mm.sources.formats.shapes import checked_box, make_object
+from lit_mm.sources.formats.shapes import checked_box, make_object, stated_size
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_id, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Polygon, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.coco_files import stated_size
-from lit_mm.sources.formats.shapes import checked_box, make_object, turned_object
-from lit_mm.sources.formats.tool_exports import head, one_per_image, split_by_list
+from lit_mm.sources.formats.annotation_files import one_per_image, split_by_list
+from lit_mm.sources.formats.shapes import checked_box, make_object, stated_size, turned_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.parsing.xmlfiles import Node, child, children, read_xml, text_of
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.textfiles import head
 
 _DIOR_CORNERS = [
     f"{axis}_{corner}" for corner in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"

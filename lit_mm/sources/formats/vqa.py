@@ -12,14 +12,28 @@ from typing import Any
 from lit_mm.errors import DataError
 from lit_mm.samples import Answer, ImageRef, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.choice_answers import READINGS
-from lit_mm.sources.formats.choice_guesses import read_choices
-from lit_mm.sources.formats.choice_options import GAP, has_option_fields
-from lit_mm.sources.formats.image_tags import has_numbered_tags, place_numbered
-from lit_mm.sources.formats.vqa_images import images_of, with_option_images
+from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE
+from lit_mm.sources.formats.choice_answers import (
+    READINGS,
+    answers_in_words,
+    correct_options,
+    field_that_picks_an_answer,
+    has_votes,
+    pointed_at,
+    survey_of,
+)
+from lit_mm.sources.formats.choice_options import (
+    GAP,
+    Options,
+    as_open_question,
+    has_option_fields,
+    option_fields,
+    options_of,
+)
+from lit_mm.sources.formats.question_images import has_numbered_tags, images_of, place_numbered, with_option_images
 from lit_mm.sources.index.serialise import content_key
 from lit_mm.sources.parsing import jsonfiles
-from lit_mm.sources.parsing.records import Record, as_numbers, as_text, as_texts
+from lit_mm.sources.parsing.records import Record, as_list, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
 Answered = Mapping[str, tuple[tuple[Answer, ...], dict[str, Any]]]
@@ -99,7 +113,7 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
     question = as_text(record.need(role), "question").strip()
     hint = as_text(record.get("hint"), "hint").strip()
     likeliest = max(answered[key][0], key=lambda answer: answer.weight, default=None) if key in answered else None
-    options, correct = read_choices(source, file, record, likeliest.text if likeliest else None)
+    options, correct = _read_choices(source, file, record, likeliest.text if likeliest else None)
     fields = record.others("id", "image", "question", "answer", *(("prefix", "suffix") if role == "prefix" else ()))
     answers = () if options else _answers(record, *_open_answer_roles(source, record))
     if answered and not answers and not (correct and record.look("answer") is not None):
@@ -170,3 +184,68 @@ def _answers(record: Record, *roles: str) -> tuple[Answer, ...]:
     if shares and (min(shares.values()) < 0 or not any(shares.values())):
         raise DataError("the answers' weights must not be negative, nor all 0.")
     return tuple(Answer(text, weight) for text, weight in shares.items())
+
+
+def _read_choices(
+    source: Source, file: str, record: Record, elsewhere: str | None
+) -> tuple[Options | None, tuple[int, ...]]:
+    """The options and the right ones, or none for an open question. `elsewhere` is another file's answer.
+
+    Unless `columns` says so, it is a guess that a question is multiple choice. One in doubt is read as an open one.
+    """
+    guessed = not any(role in source.columns for role in ("options", *READINGS))
+    try:
+        options = options_of(record)
+        if options is None:
+            _doubt_unread_options(source, file, record)
+            return None, ()
+        if guessed and _are_votes(source, file, record, options):
+            names = ", ".join(options.fields)
+            source.notes[
+                f"the answers are several people's, so the questions are read without their {names}. "
+                f"Set `ignore: [{names}]` to silence this"
+            ] += 1
+            return None, ()
+        correct = correct_options(source, file, record, options)
+        if not correct and elsewhere is not None:
+            correct = correct_options(source, file, record, options, elsewhere)
+        if guessed and options.vaguely_named and (survey := survey_of(source, file)).misfits > survey.answers:
+            raise DataError(f"most answers of the file are none of their options. {as_open_question(options.fields)}")
+        return options, correct
+    except DataError as error:
+        survey = survey_of(source, file)
+        is_odd_one = 0 < survey.misfits < REFUSED_SHARE * survey.answers  # The other records bear the guess out.
+        if not guessed or is_odd_one or (record.look("answer") is None and elsewhere is None):
+            raise
+        names = ", ".join(option_fields(record))
+        note = f"questions are read without their {names}, which the answer does not clearly fit"
+        source.doubt(note, str(error), note=note)
+        return None, ()
+
+
+def _are_votes(source: Source, file: str, record: Record, options: Options) -> bool:
+    return has_votes(record, options) or (bool(answers_in_words(record, options)) and survey_of(source, file).has_votes)
+
+
+def _doubt_unread_options(source: Source, file: str, record: Record) -> None:
+    for options in pointed_at(record):
+        survey, first, names = survey_of(source, file), options.fields[0], ", ".join(options.fields)
+        if 2 * survey.pointed_at[first] < survey.filled[first]:  # Most answers beside that field are of another kind.
+            continue
+        fix = f"Set `columns: {{options: {first}}}`." if names == first else "Rename them option1, option2 and so on."
+        note = f"questions are read without {names}, which may be their options"
+        cause = f"the answer {record.look('answer')!r} seems to choose among {names}, which would not be shown."
+        source.doubt(note, f"{cause} {fix} {as_open_question(options.fields)}", note=note)
+    answers, items = record.field_for("answer"), record.look("answer")
+
+    def doubt_answers(field: str, fix: str) -> None:
+        note = f"all {answers} are trained on, though {field} may say which is right"
+        cause = f"{field} seems to say which of the {answers} is right, and all would be trained on."
+        source.doubt(note, f"{cause} {fix}", note=note)
+
+    if picker := field_that_picks_an_answer(record):
+        doubt_answers(picker, f"Set `columns: {{options: {answers}, answer: {picker}}}`, or `ignore: [{picker}]`.")
+    flags = (Record(item).field_for("correct", "is_correct") for item in as_list(items) if isinstance(item, Mapping))
+    if (flag := next(filter(None, flags), None)) and not source.ignored.covers_part_of(f"{answers}.{flag}", "."):
+        fix = f"Write them as `options` with an `answer`, or set `ignore: [{answers}.{flag}]`."
+        doubt_answers(f"{answers}.{flag}", fix)

@@ -18,6 +18,7 @@ from lit_mm.sources.parsing.jsonfiles import MAX_RECORD_CHARS
 from lit_mm.sources.parsing.records import Record, as_texts
 from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
 from lit_mm.sources.storage.zips import check_expansion
+from lit_mm.sources.textfiles import encoding_of
 
 Members = dict[str, ImageRef | bytes]
 """By what follows the first dot of the name."""
@@ -89,11 +90,15 @@ def _groups(source: Source, file: str, raw: IO[bytes]) -> dict[str, Members]:
 def _group_rows(source: Source, file: str, key: str, members: Members) -> Sequence[Sample | BoxRow]:
     try:
         texts = {
-            ending: data.decode("utf-8-sig").strip() for ending, data in members.items() if isinstance(data, bytes)
+            ending: data.decode(encoding_of(data)).strip()
+            for ending, data in members.items()
+            if isinstance(data, bytes)
         }
         values: Any = json.loads(texts.get("json", "{}"), strict=False)
+    except UnicodeError as error:
+        raise DataError(f"a member cannot be decoded ({error}). Set `encoding` to its own, such as cp1252.") from None
     except (ValueError, RecursionError) as error:
-        raise DataError(f"a member is not valid UTF-8 or JSON: {error}.") from None
+        raise DataError(f"a member is not valid JSON: {error}.") from None
     values = {"conversations": values} if isinstance(values, list) else dict(Record(values).values)
     images = {ending: item for ending, item in members.items() if isinstance(item, ImageRef)}
     named = [str(name).partition(".")[2].lower() or name for name in as_texts(Record(values).get("image"))]

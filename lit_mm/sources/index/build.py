@@ -38,14 +38,14 @@ from lit_mm.runtime.cache import (
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample, chat_features
 from lit_mm.sources import storage
-from lit_mm.sources.diagnostics.doubts import doubts_about
-from lit_mm.sources.diagnostics.stray_boxes import OUTSIDE, stray_objects
+from lit_mm.sources.diagnostics.doubts import look_at
 from lit_mm.sources.diagnostics.unused_files import unused_files
 from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.storage.local import Recording, recording
+from lit_mm.sources.textfiles import decoding_as
 
 _NAME_PART = 12
 """The digits of an index's name that stand for its settings, and as many for its files."""
@@ -70,7 +70,8 @@ _PARTS = (
 
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
     """The index of the source's files as this reader reads them. It is built if the cache lacks it."""
-    files = reader.files(source) if files is None else files
+    with decoding_as(source.encoding):
+        files = reader.files(source) if files is None else files
     if not files:
         workbook = f" {WORKBOOK_ADVICE}" if any(map(is_workbook, source.files)) else ""
         raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.{workbook}")
@@ -84,7 +85,7 @@ def open_index(reader: Reader, source: Source, files: Sequence[str] | None = Non
             remove_drafts(path, blob, path.with_suffix(".about"))
             Label(source.path + f" [{source.split}]" * bool(source.split), source.path, stamps).write(path)
             # The index comes last, so a kill before that leads here again.
-            with replacing(path) as draft, recording("stamp") as recorded:
+            with replacing(path) as draft, recording("stamp") as recorded, decoding_as(source.encoding):
                 recorded.results["stamp"].update(stamps)
                 _build(reader, source, files, _Rows(source, stamps, recorded), draft, blob)
             _remove_superseded(path)
@@ -128,8 +129,8 @@ def _remove_superseded(index: Path) -> None:
     """Remove the indexes of the same settings and earlier files. Another version's index of today's files stays."""
     settings, settings_and_files = index.name[:_NAME_PART], index.name[: 2 * _NAME_PART]
     with suppress(OSError):
-        for item, files in items_in(index.parent).items():
-            if item.name.startswith(settings) and not item.name.startswith(settings_and_files):
+        for item, files in items_in(index.parent, settings).items():
+            if not item.name.startswith(settings_and_files):
                 remove_unless_held(item, files)
 
 
@@ -210,7 +211,6 @@ class _Rows:
         self.key_hashes: list[np.ndarray] = []
         self.media: set[str] = set()
         """The images and videos of all samples, where there is a folder whose other files are to be named."""
-        self.doubts = source.doubts
         self._count = 0
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[pa.RecordBatch]:
@@ -256,17 +256,8 @@ class _Rows:
             self.chat_features.update(chat_features(sample.rejected))
         elif sample.rejected:
             self.source.notes["its rejected answers are not trained on. For that, set `task: preference`"] = 1
-        for item in stray_objects(sample):
-            self.source.leave_out(
-                OUTSIDE, f"{self._place(sample)}, {item.category or 'a box'} at {list(item.box or ())}"
-            )
-        for sign, cause in doubts_about(sample, self.source):
-            count, first = self.doubts.get(sign, (0, f"{self._place(sample)}: {cause}"))
-            self.doubts[sign] = count + 1, first
-
-    def _place(self, sample: Sample) -> str:
         name = name_of(sample) or sample.key
-        return f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else "")
+        look_at(sample, self.source, f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else ""))
 
     def summary(self, fingerprint: str, stored: list[str], unused_files: dict[str, int]) -> Summary:
         source, finder, own_folder = self.source, self.source.finder, f"{cache_folder('index')}{os.sep}"
@@ -289,7 +280,7 @@ class _Rows:
             unused_fields=dict(source.unused.counts),
             unused_files=unused_files,
             idle_ignores=[pattern for pattern in source.ignored.patterns if pattern not in source.ignored.matched],
-            doubts=self.doubts,
+            doubts=source.doubts,
             supercategories=source.supercategories,
             warnings=list(self.recorded.warnings),
             archives={path: self.stamps.get(path) or storage.stamp(path) for path in filter(None, self.archives)},

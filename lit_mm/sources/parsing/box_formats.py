@@ -14,6 +14,8 @@ ORDERS = ("xyxy", "xywh", "cxcywh", "yxyx")
 FULL_SIDE = {"fractions": 1, "percent": 100, "thousandths": 1000}
 """For each unit but pixels, the number that stands for the image's whole width or height."""
 UNITS = ("pixels", *FULL_SIDE)
+LARGEST_FRACTION = 1.5
+"""Coordinates that all stay below this are taken for fractions."""
 _SYNONYMS = {
     **dict.fromkeys(("pixel", "px", "absolute", "abs"), "pixels"),
     **dict.fromkeys(("fraction", "normalized", "normalised", "relative", "rel"), "fractions"),

@@ -8,10 +8,11 @@ from typing import IO, Any
 
 from lit_mm.errors import UnreadableFile
 from lit_mm.sources import storage
-from lit_mm.sources.textfiles import open_text
+from lit_mm.sources.textfiles import head, open_text
 
 MAX_RECORD_CHARS = 64 << 20
-DECODER = json.JSONDecoder(strict=False)
+_SMALL_CHARS = 1 << 20
+_DECODER = json.JSONDecoder(strict=False)
 _OPEN_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*\\?\Z', re.DOTALL)
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -22,7 +23,10 @@ def _is_open_string(text: str, at: int) -> bool:
 
 
 class _Scanner:
-    """A window over a text file that grows until it holds the next JSON value."""
+    """A window over a text file that grows until it holds the next JSON value, which `json` then parses.
+
+    Streaming parsers such as ijson refuse what Python and pandas write: NaN, and ids of 64 bits or more.
+    """
 
     def __init__(self, file: IO[str], path: str) -> None:
         self.file, self.path = file, path
@@ -56,7 +60,7 @@ class _Scanner:
     def value(self, limit: float) -> Any:
         while True:
             try:
-                value, end = DECODER.raw_decode(self.text, self.at)
+                value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 in_string = _is_open_string(self.text, error.pos)
                 cut_off = in_string or error.pos > len(self.text) - 16
@@ -85,26 +89,21 @@ class _Scanner:
 def read_values(path: str) -> Iterator[tuple[str, Any]]:
     """Each item of a JSON list, or each value of a JSON Lines file, with its place: `line 7` or `record 3`."""
     with open_text(path) as file:
-        yield from values_in(file, path)
-
-
-def values_in(file: IO[str], path: str) -> Iterator[tuple[str, Any]]:
-    """As `read_values`, of a file that is open."""
-    scanner = _Scanner(file, path)
-    limit = float("inf")  # The first value may be a whole dataset.
-    count = 0
-    while scanner.next_char():
-        if not scanner.skip("["):
-            yield f"line {scanner.line}", scanner.value(limit)
-            scanner.skip(",")
-            limit = MAX_RECORD_CHARS
-            continue
-        while not scanner.skip("]"):
-            count += 1
-            yield f"record {count}", scanner.value(MAX_RECORD_CHARS)
-            if not scanner.skip(",") and scanner.next_char() != "]":
-                ended = not scanner.next_char()
-                raise scanner.error("the file ends inside a list; is it complete?" if ended else "expecting ','")
+        scanner = _Scanner(file, path)
+        limit = math.inf  # The first value may be a whole dataset.
+        count = 0
+        while scanner.next_char():
+            if not scanner.skip("["):
+                yield f"line {scanner.line}", scanner.value(limit)
+                scanner.skip(",")
+                limit = MAX_RECORD_CHARS
+                continue
+            while not scanner.skip("]"):
+                count += 1
+                yield f"record {count}", scanner.value(MAX_RECORD_CHARS)
+                if not scanner.skip(",") and scanner.next_char() != "]":
+                    ended = not scanner.next_char()
+                    raise scanner.error("the file ends inside a list; is it complete?" if ended else "expecting ','")
 
 
 def read_document(path: str) -> dict[str, Any]:
@@ -115,38 +114,33 @@ def read_document(path: str) -> dict[str, Any]:
     return values[0]
 
 
-def first_value(path: str, chars: int = 1 << 20) -> Any:
-    """The first record if it is small, else None. A line of JSON Lines may be large, as it can hold an image."""
-    with open_text(path, sniffing=True) as file:
-        head = file.read(chars).lstrip("\ufeff \n\t[")
-        if "\n" not in head and storage.suffix(path) in (".jsonl", ".ndjson"):
-            head += file.readline(64 * chars)
+def _value_at(text: str, at: int) -> Any:
+    """The JSON value that starts there, or None if it is cut off or broken."""
     try:
-        return DECODER.raw_decode(head)[0]
+        return _DECODER.raw_decode(text, at)[0]
     except (ValueError, RecursionError):
         return None
+
+
+def first_value(path: str) -> Any:
+    """The first record if it is small, else None. A line of JSON Lines may be large, as it can hold an image."""
+    with open_text(path, sniffing=True) as file:
+        start = file.read(_SMALL_CHARS).lstrip("\ufeff \n\t[")
+        if "\n" not in start and storage.suffix(path) in (".jsonl", ".ndjson"):
+            start += file.readline(MAX_RECORD_CHARS)
+    return _value_at(start, 0)
 
 
 def first_wrapped(path: str, wrappers: tuple[str, ...]) -> Any:
     """The first item of a list under one of `wrappers`, in a document too large for `first_value`."""
-    with open_text(path, sniffing=True) as file:
-        head = file.read(1 << 20)
-    found = re.search(rf'"(?:{"|".join(wrappers)})"\s*:\s*\[\s*(?=\{{)', head)
-    try:
-        return found and DECODER.raw_decode(head, found.end())[0]
-    except (ValueError, RecursionError):
-        return None
+    found = re.search(rf'"(?:{"|".join(wrappers)})"\s*:\s*\[\s*(?=\{{)', head(path, _SMALL_CHARS))
+    return found and _value_at(found.string, found.end())
 
 
 def first_member(path: str) -> dict[str, Any] | None:
     """An object that is too large for `first_value`, cut down to its first member if that is an object too."""
-    with open_text(path, sniffing=True) as file:
-        head = file.read(1 << 20)
-    found = re.match(r'[\s\ufeff]*\{\s*"([^"]*)"\s*:\s*(?=\{)', head)
-    try:
-        return {found[1]: DECODER.raw_decode(head, found.end())[0]} if found else None
-    except (ValueError, RecursionError):
-        return None
+    found = re.match(r'[\s\ufeff]*\{\s*"([^"]*)"\s*:\s*(?=\{)', head(path, _SMALL_CHARS))
+    return {found[1]: _value_at(found.string, found.end())} if found else None
 
 
 def first_key(path: str, keys: tuple[str, ...]) -> str | None:

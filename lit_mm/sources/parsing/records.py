@@ -14,7 +14,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import Fields, Ignore, tracked
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing import columnar, jsonfiles, tables
-from lit_mm.sources.textfiles import open_text
+from lit_mm.sources.textfiles import head
 
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", *columnar.SUFFIXES)
 
@@ -129,6 +129,14 @@ class Record:
         hint = f" Name the right one with `columns: {{{role}: FIELD}}`." if role in FIELDS else ""
         raise DataError(f"no {name!r} field among {', '.join(map(str, self.values)) or 'none'}.{hint}")
 
+    def refusal(self, role: str, cause: str, without_it: str) -> DataError:
+        """The error for a field that would change what is trained on, and cannot be honoured.
+
+        `cause` follows the field's name, and `without_it` says what ignoring the field leads to.
+        """
+        path = self.values.path_of(self.field_for(role))
+        return DataError(f"`{path}` {cause}. To {without_it}, set `ignore: [{path}]`.")
+
     def key(self) -> str:
         value = self.get("id")
         return "" if value is None else as_id(value)
@@ -201,9 +209,7 @@ def _first_json_record(path: str, columns: Mapping[str, str]) -> Any:
 
 
 def is_json(path: str) -> bool:
-    with open_text(path, sniffing=True) as file:
-        start = file.read(4096).lstrip("\ufeff \n\t")
-    return storage.suffix(path) in (".json", ".jsonl", ".ndjson") or start.lstrip("[ \n\t").startswith('{"')
+    return storage.suffix(path) in (".json", ".jsonl", ".ndjson") or head(path).lstrip("\ufeff[ \n\t").startswith('{"')
 
 
 def _header(path: str, columns: Mapping[str, str]) -> tables.Header | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lit_mm.errors import DataError, UnreadableFile
 from lit_mm.sources import storage
-from lit_mm.sources.textfiles import MAX_LINE_CHARS, lines_of, open_text
+from lit_mm.sources.textfiles import MAX_LINE_CHARS, first_lines, lines_of, open_text
 
 _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
@@ -45,10 +45,8 @@ class Header:
 
 def find_header(path: str, known: Collection[str], least: int = 1) -> Header | None:
     """The row near the top in which most cells are `known` (folded) field names, and at `least` so many."""
-    with open_text(path, sniffing=True) as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(1 << 16), ""), 20))
     best, most = None, least - 1
-    for (number, line), delimiter in itertools.product(enumerate(lines, 1), _DELIMITERS):
+    for (number, line), delimiter in itertools.product(enumerate(first_lines(path), 1), _DELIMITERS):
         try:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         except csv.Error:

@@ -7,16 +7,16 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Object, Sample
-from lit_mm.sources.diagnostics.doubts import doubt_field
-from lit_mm.sources.formats.chats.media import Media
 from lit_mm.sources.formats.shapes import checked_box
+from lit_mm.sources.headers import upright_size
+from lit_mm.sources.parsing.box_formats import LARGEST_FRACTION
 from lit_mm.sources.parsing.records import Record, as_list, as_number, as_numbers, as_text
+from lit_mm.sources.source import Source
 
 _REF, _BBOX = "<ref-object>", "<bbox>"
 _TAGS = re.compile(r"(<image>|<ref-object>|(?:<bbox>)+)")
 _FULL_SCALE = {"real": None, "norm1": 1, "norm1000": 1000}
 """By `bbox_type`, the number that stands for the image's whole width or height."""
-_LARGEST_FRACTION = 1.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class _Place:
     states_scale: bool
 
 
-def with_objects(sample: Sample, record: Record, media: Media) -> Sample:
+def with_objects(sample: Sample, record: Record, source: Source) -> Sample:
     """The sample with names in place of `<ref-object>`, and `<boxes>` or `<points>` in place of `<bbox>`."""
     if record.look("objects") is None or not any(_REF in turn.text or _BBOX in turn.text for turn in sample.turns):
         return sample
@@ -43,10 +43,10 @@ def with_objects(sample: Sample, record: Record, media: Media) -> Sample:
     if any(_BBOX in turn.text for turn in sample.rejected):
         raise DataError(f"the rejected answer has a {_BBOX}, and `objects` holds only the boxes of the chosen one.")
     numbers = [number for place in places if not place.states_scale for shape in place.shapes for number in shape]
-    if numbers and 0 < max(numbers) < _LARGEST_FRACTION:
+    if numbers and 0 < max(numbers) < LARGEST_FRACTION:
         cause = "seems to hold fractions of the image's size, which would be taken for pixels"
-        doubt_field(media.source, "objects.bbox", f'{cause}. Write `"bbox_type": "norm1"` beside it, or "real".')
-    filler = _Filler(sample, media, iter(refs), iter(places))
+        source.doubt_field("objects.bbox", f'{cause}. Write `"bbox_type": "norm1"` beside it, or "real".')
+    filler = _Filler(sample, source, iter(refs), iter(places))
     turns = tuple(map(filler.filled, sample.turns))
     return replace(
         sample, images=filler.images, turns=turns, objects=tuple(filler.objects), points=tuple(filler.points)
@@ -100,8 +100,8 @@ def _image_number(value: Any) -> int:
 class _Filler:
     """Walks the turns in order, and knows which image was shown last."""
 
-    def __init__(self, sample: Sample, media: Media, refs: Iterator[str], places: Iterator[_Place]) -> None:
-        self.images, self._media, self._refs, self._places = sample.images, media, refs, places
+    def __init__(self, sample: Sample, source: Source, refs: Iterator[str], places: Iterator[_Place]) -> None:
+        self.images, self._source, self._refs, self._places = sample.images, source, refs, places
         self.objects: list[Object] = []
         self.points: list[tuple[float, float]] = []
         has_markers = any("<image>" in turn.text for turn in sample.turns)
@@ -149,7 +149,7 @@ class _Filler:
                 f"the bbox_type says that numbers run from 0 to {place.scale}, and a bbox is {place.shapes}."
             )
         if self.images[0].width is None:
-            width, height = self._media.size(self.images[0]) or (place.scale, place.scale)
+            width, height = upright_size(self._source.readable(self.images[0])) or (place.scale, place.scale)
             self.images = replace(self.images[0], width=width, height=height), *self.images[1:]
         size = self.images[0].size
         return [tuple(n * size[axis % 2] / place.scale for axis, n in enumerate(shape)) for shape in place.shapes]

@@ -7,7 +7,6 @@ from typing import Any
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, after_last_question
-from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.chats.turns import Said, TurnReader, is_turn, is_turn_or_exchange
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_list, as_text, parsed_text
 
@@ -182,7 +181,7 @@ def _answered(record: Record, asked: list[Said], answer: list[Said]) -> list[Sai
         if ours[-len(theirs) :] == theirs:
             return asked
         role = next(role for role in _ANSWERS if record.look(role) is not None)
-        raise refusal(record, role, "is an answer, and the turns end with another", "train on the turns alone")
+        raise record.refusal(role, "is an answer, and the turns end with another", "train on the turns alone")
     return asked + answer
 
 
@@ -199,7 +198,7 @@ def _rejected(record: Record, turns: list[Said], worse: list[Said]) -> list[Mess
         cause = "holds images of its own"
     if cause:
         role = next(role for role in REJECTED if record.look(role) is not None)
-        raise refusal(record, role, cause, "read the record without it")
+        raise record.refusal(role, cause, "read the record without it")
     return [said.message for said in worse[start:]]
 
 

@@ -1,23 +1,15 @@
 """The images and videos that a conversation names or holds."""
 
-import base64
-import binascii
-import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import Image
-
-from lit_mm.errors import BadSample, DataError
-from lit_mm.samples import ImageRef, Size, Video
-from lit_mm.sources.headers import header_of, read_header
+from lit_mm.errors import DataError
+from lit_mm.samples import ImageRef, Video
+from lit_mm.sources.images import embedded_or_named, from_base64
 from lit_mm.sources.parsing.records import Record, as_number
 from lit_mm.sources.source import Source
 
-_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")
-"""How JPEG, PNG, GIF and WebP files begin."""
 _ENCODED = "bytes", "base64", "b64_json", "image_base64", "data"
 _NAMED = "image_url", "url", "image", "value", "source", "inline_data", "file_data", "file_uri", "uri", "content"
 _ABOUT = "type", "media_type", "mime_type", "format"
@@ -35,35 +27,20 @@ class Listed:
 Slot = ImageRef | Listed
 
 
+@dataclass(frozen=True, slots=True)
 class Media:
-    """Finds those of one record, each once."""
+    """Finds the images and videos of the records of one file."""
 
-    def __init__(self, source: Source, file: str) -> None:
-        self.source, self.file = source, file
-        self._found: dict[object, ImageRef] = {}
+    source: Source
+    file: str
 
     def image(self, value: Any) -> ImageRef:
         """`value` is a path, a URL, base64, bytes, or an object that holds one of them."""
         name = image_in(Record(value)) if isinstance(value, dict) else value
         if name is None:
             raise DataError(f"an image must have a path, a URL or bytes, and this has none: {str(value)[:60]!r}.")
-        if isinstance(name, str) and (name.startswith("data:") or _BASE64_IMAGE.fullmatch(name)):
-            name = _decoded(name)
-        if not isinstance(name, str | bytes):
-            return self.source.image(name, self.file)
-        if name not in self._found:
-            self._found[name] = self.source.image(
-                name.removeprefix("file://") if isinstance(name, str) else name, self.file
-            )
-        return self._found[name]
-
-    def size(self, image: ImageRef) -> Size | None:
-        """Upright. None where it cannot be read, which makes a bad sample later."""
-        held = next((name for name, found in self._found.items() if found is image and isinstance(name, bytes)), None)
-        try:
-            return (header_of(Image.open(io.BytesIO(held))) if held else read_header(image)).upright
-        except (BadSample, OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            return None
+        name = embedded_or_named(name)
+        return self.source.image(name.removeprefix("file://") if isinstance(name, str) else name, self.file)
 
     def video(self, record: Record, item: Any) -> Video:
         """`item` is a path, or an object with a path and times of its own; else the record's times apply."""
@@ -81,7 +58,7 @@ def image_in(part: Record) -> Any:
         part.get(name)
     if (data := part.get(*_ENCODED)) is not None:
         part.get("path")  # Hugging Face keeps the name that the file once had.
-        return _decoded(data) if isinstance(data, str) else data
+        return from_base64(data) if isinstance(data, str) else data
     value = part.get(*_NAMED)
     return image_in(Record(value)) if isinstance(value, dict) else value
 
@@ -89,14 +66,6 @@ def image_in(part: Record) -> Any:
 def video_in(part: Record) -> Any:
     value = part.get("video", "path", "url", "video_url", "value", "file_data", "file_uri")
     return video_in(Record(value)) if isinstance(value, dict) else value
-
-
-def _decoded(text: str) -> bytes:
-    is_url = text.startswith("data:")
-    try:
-        return base64.b64decode(text.partition(",")[2] if is_url else text, altchars=b"-_")
-    except (binascii.Error, ValueError):
-        raise DataError(f"an image's data{' URL' * is_url} is not valid base64.") from None
 
 
 def in_marker_order(slots: Sequence[Slot], listed: Sequence[ImageRef]) -> list[ImageRef]:

@@ -7,7 +7,6 @@ from string import ascii_uppercase
 from lit_mm.errors import DataError
 from lit_mm.samples import Message
 from lit_mm.sources.diagnostics.accounting import tracked
-from lit_mm.sources.diagnostics.doubts import doubt_field
 from lit_mm.sources.formats.chats.layouts import question_columns
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
 from lit_mm.sources.parsing.records import Record, as_cell_list
@@ -44,7 +43,7 @@ def doubt_unshown_options(source: Source, record: Record, turns: Sequence[Messag
         fix = f"To read it as multiple choice, set `columns: {{{pairs}}}`"
     names = ", ".join(fields)
     cause = f"seems to list options that the question does not show{' with their letters' * by_letter}"
-    doubt_field(source, names, f"{cause}. {fix}; to ask without them, set `ignore: [{names}]`.")
+    source.doubt_field(names, f"{cause}. {fix}; to ask without them, set `ignore: [{names}]`.")
 
 
 def _options(source: Source, record: Record) -> tuple[Sequence[str], Sequence[str]]:

@@ -15,7 +15,7 @@ from lit_mm.sources.diagnostics.accounting import Ignore
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS
 from lit_mm.sources.formats.chats.turns import SPEAKERS
 from lit_mm.sources.formats.choice_options import has_option_fields
-from lit_mm.sources.formats.vqa_images import check_no_unread_image
+from lit_mm.sources.formats.question_images import check_no_unread_image
 from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Source
 

@@ -6,7 +6,6 @@ from typing import Any
 from lit_mm.errors import DataError
 from lit_mm.samples import ToolCall
 from lit_mm.sources.diagnostics.accounting import use_whole
-from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.parsing.records import Record, as_list, as_text, parsed_text
 
 _ARGUMENTS = "arguments", "args", "input", "parameters"
@@ -34,7 +33,7 @@ def read_tools(record: Record, padded: bool) -> tuple[str, ...]:
             functions = [_as_function(item) for item in _declared(_parsed(entry, False))]
             if None in functions:
                 cause = f"holds {str(entry)[:60]!r}, which is not a function's name and parameters in JSON"
-                raise refusal(record, role, cause, "leave the tools out of the prompt")
+                raise record.refusal(role, cause, "leave the tools out of the prompt")
             tools += [json_text(function, False) for function in functions]
     return tuple(tools)
 

@@ -11,7 +11,6 @@ from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.chats.flags import accept_untrained, is_trained
 from lit_mm.sources.formats.chats.media import Listed, Media, Slot, image_in, video_in
-from lit_mm.sources.formats.chats.refusals import refusal
 from lit_mm.sources.formats.chats.tools import json_text, read_call, read_calls
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing import columnar
@@ -269,7 +268,7 @@ def is_turn_or_exchange(value: Any) -> bool:
 def refuse_audio(record: Record) -> None:
     for name in ("audio", "audios"):
         if record.look(name):
-            raise refusal(record, name, "holds audio, which cannot be read", "train without it")
+            raise record.refusal(name, "holds audio, which cannot be read", "train without it")
 
 
 def _addressed(reply: Record) -> dict[str, str]:

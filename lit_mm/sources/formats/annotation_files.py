@@ -1,26 +1,20 @@
-"""What the readers of annotation tools' exports share: finding their files, and one sample per image."""
+"""Find a dataset's annotation files: those named after an image, a tool's export, and those that a split lists."""
 
+import posixpath
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from lit_mm.errors import ConfigError, DataError, UnreadableFile
+from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.records import as_text
 from lit_mm.sources.source import Source
-from lit_mm.sources.textfiles import open_text, read_lines
+from lit_mm.sources.textfiles import read_lines
 
 _TRIED = 20
-
-
-def head(file: str, chars: int = 4096) -> str:
-    try:
-        with open_text(file, sniffing=True) as text:
-            return text.read(chars)
-    except UnreadableFile:
-        return ""  # The reader whose file it is will say so.
 
 
 def as_label(value: object) -> str:
@@ -78,3 +72,48 @@ def _split_list(source: Source, suffix: str) -> str | None:
                 known = ", ".join(name for name in names if "_" not in name) or ", ".join(names)
                 raise ConfigError(f"{folder} has no split {source.split!r}. It has: {known}.")
     return None
+
+
+def _stem(path: str) -> str:
+    name = storage.stem(path)
+    return unicodedata.normalize("NFC", storage.stem(name) if is_image(name) else name).casefold()
+
+
+def _kinship(first: str, second: str) -> tuple[int, int]:
+    """How many folder names two paths share: `labels/train` is nearer to `images/train` than to `images/val`."""
+    ours, theirs = posixpath.dirname(first).split("/"), posixpath.dirname(second).split("/")
+    return len(set(ours) & set(theirs)), -abs(len(ours) - len(theirs))
+
+
+def _nearby_images(source: Source) -> list[str]:
+    """The images under `images`; else under `path`; else in the usual folders beside the annotations."""
+    if source.images is not None:
+        return [file for file in storage.walk(source.images) if is_image(file)]
+    if source.image_stems:
+        return [file for file in source.files if is_image(file)]
+    roots = source.roots(source.files[0]) if source.files else ()
+    found = (f"{root}/{name}" for root in roots for name in storage.list_folder(root).files)
+    return [file for file in found if is_image(file)]
+
+
+def paired_files(source: Source, *suffixes: str) -> dict[str, str]:
+    """For each file with one of these endings that is named after an image, that image."""
+    present = tuple(suffix for suffix in sorted(suffixes) if source.with_suffix(suffix))
+    return source.once(_pairs, *present)
+
+
+def _pairs(source: Source, *suffixes: str) -> dict[str, str]:
+    files = source.with_suffix(*suffixes)
+    by_stem = defaultdict(list)
+    for image in _nearby_images(source) if files else ():
+        by_stem[_stem(image)].append(image)
+    pairs, with_images = {}, {storage.parent(image) for images in by_stem.values() for image in images}
+    for file in files:
+        if images := by_stem.get(_stem(file)) or by_stem.get(_stem(file).removeprefix("gt_")):
+            beside = [image for image in images if storage.parent(image) == storage.parent(file)]
+            if not beside and storage.parent(file) in with_images:
+                continue  # Its own image is gone. One of that name in another folder is another image.
+            exact = [image for image in beside if file.startswith(image)]
+            fitting = exact or beside or images
+            pairs[file] = fitting[0] if len(fitting) == 1 else max(fitting, key=lambda image: _kinship(file, image))
+    return pairs

@@ -1,16 +1,14 @@
-"""The images of a question: in one field, in numbered columns, by id, or none for a question in words alone."""
+"""The images of a question: in one field, in numbered columns, by id or as options, and the tags that place them."""
 
-import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
 from lit_mm.sources.formats.choice_answers import survey_of
-from lit_mm.sources.formats.choice_guesses import doubt
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import embedded_or_named, is_image
 from lit_mm.sources.parsing.records import Record, as_id, as_list, as_texts
 from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Source
@@ -22,13 +20,13 @@ _IMAGE_FIELD = re.compile(
     r"(?:id|url|uri|link|path|file|filename|filepath|name|key|src|bytes|data|base64|b64|str|list)?s?\d*"
 )
 """Of a folded name: `img_id` and `question_photo`, but not `image_width` or `num_images`."""
-_BASE64_STARTS = ("/9j/", "iVBORw0KGg")
-"""Of a JPEG and of a PNG."""
+_NUMBERED_TAG = re.compile(r"<\|?(?:image|img|picture)[ _-]?(\d{1,3})\|?>", re.IGNORECASE)
+"""Such as `<image1>`, `<image 2>`, `<image_3>` and `<|image_1|>`."""
 
 
 def images_of(source: Source, file: str, record: Record) -> list[ImageRef]:
     if record.look("image") is not None:
-        return [source.image(_decoded(name), file) for name in as_texts(record.get("image"))]
+        return [source.image(embedded_or_named(name), file) for name in as_texts(record.get("image"))]
     if record.look("image_id") is not None:
         return [_by_id(source, file, as_id(record.get("image_id")))]
     numbered = {int(match[1]): name for name in record.values if (match := _NUMBERED.fullmatch(fold(name)))}
@@ -39,7 +37,7 @@ def images_of(source: Source, file: str, record: Record) -> list[ImageRef]:
         raise DataError(f"{numbered[sorted(numbered)[names.index(None)]]} is empty, and a later image is not.")
     if not names:
         _check_meant_without_image(source, file, record, has_columns=bool(numbered))
-    return [source.image(_decoded(name), file) for name in names]
+    return [source.image(embedded_or_named(name), file) for name in names]
 
 
 def check_no_unread_image(record: Record, role_of_ids: str = "image") -> None:
@@ -88,11 +86,9 @@ def with_option_images(
     missing = [name for name in names if not source.finder.look(name, source.roots(file))]
     if missing or any(_MARKER in option for option in options):
         cause = f"{missing[0]!r} is not found" if missing else f"other options have {_MARKER} markers"
-        doubt(
-            source,
-            f"options name image files, and {cause}. Set `images` to their folder, or `task: vqa` if they are text.",
-            "options that name image files are read as text",
-        )
+        note = "options that name image files are read as text"
+        fix = "Set `images` to their folder, or `task: vqa` if they are text."
+        source.doubt(note, f"options name image files, and {cause}. {fix}", note=note)
         return texts, images
     markers = (question + hint).count(_MARKER)
     if markers == 0:
@@ -111,14 +107,6 @@ def _holds_image(value: object) -> bool:
     return isinstance(value, bytes) or (isinstance(value, str) and is_image(value))
 
 
-def _decoded(name: object) -> object:
-    """MMBench's tables hold each image as base64."""
-    if isinstance(name, str) and name.startswith(_BASE64_STARTS):
-        with suppress(ValueError):
-            return base64.b64decode(name, validate=True)
-    return name
-
-
 def _by_id(source: Source, file: str, image_id: str) -> ImageRef:
     """COCO names its files by id, in one of two ways; TextVQA uses the id as it is."""
     names = [image_id if is_image(image_id) else f"{image_id}.jpg"]
@@ -127,3 +115,35 @@ def _by_id(source: Source, file: str, image_id: str) -> ImageRef:
         names += [padded, *(f"COCO_{split}_{padded}" for split in ("train2014", "val2014", "test2015"))]
     roots = source.roots(file, "train_images", "train_val_images")
     return source.finder.find(next((name for name in names if source.finder.look(name, roots)), names[0]), roots)
+
+
+def has_numbered_tags(texts: Sequence[str]) -> bool:
+    return any(map(_NUMBERED_TAG.search, texts))
+
+
+def place_numbered(texts: Sequence[str], images: Sequence[ImageRef]) -> tuple[list[str], list[ImageRef]]:
+    """The texts with `<image>` at the first mention of each image, and the images in the order of those markers.
+
+    Tags count from 1, or from 0 where one is 0. A later mention becomes the words "image N". Images that no tag
+    mentions go before the first text. With one image and several tags, as where a problem's figures are saved as
+    one picture, the image stands at the first tag and the others go.
+    """
+    numbers = [int(number) for text in texts for number in _NUMBERED_TAG.findall(text)]
+    first = min(1, *numbers)
+    if any("<image>" in text for text in texts):
+        raise DataError("the text has both `<image>` and numbered image tags. Use one kind.")
+    if not images or (len(images) > 1 and max(numbers) - first >= len(images)):
+        raise DataError(f"the text names image {max(numbers)}, and the record has {len(images)} images.")
+    unmentioned = [index for index in range(len(images)) if len(images) > 1 and index + first not in numbers]
+    placed = list(unmentioned)
+
+    def marker(tag: re.Match[str]) -> str:
+        index = int(tag[1]) - first if len(images) > 1 else 0
+        if index in placed:
+            return f"image {placed.index(index) + 1}" if len(images) > 1 else ""
+        placed.append(index)
+        return "<image>"
+
+    marked = [_NUMBERED_TAG.sub(marker, text) for text in texts]
+    marked[0] = "<image>" * len(unmentioned) + marked[0]
+    return marked, [images[index] for index in placed]

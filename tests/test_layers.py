@@ -13,7 +13,7 @@ from tests.support import ROOT, captions, module, python
 
 LAYERS = [
     *("errors", "samples", "conversation", "results", "boxes", "runtime"),
-    *("sources", "vision", "fewshot", "stream", "tasks", "text", "families", "migrations", "batches", "metrics"),
+    *("sources", "vision", "fewshot", "stream", "tasks", "text", "migrations", "families", "batches", "metrics"),
     *("pipeline", "datamodule", "models", "training", "tools", "demo", "cli", "__main__"),
 ]
 """A module may import from its own layer and from those before it. Any may import migrations."""

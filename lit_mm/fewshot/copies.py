@@ -1,14 +1,19 @@
-"""Training images that are re-encoded, resized, flipped or turned copies of evaluation images."""
+"""Training images that are also evaluation images.
+
+A twin has the same bytes. A near copy is re-encoded, resized, flipped or turned.
+"""
 
 import json
 import math
 import os
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
+from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +93,38 @@ def remembered(*name: str | int) -> Iterator[dict[int, bytes]]:
             merged = read() | known  # Another job may have added to it meanwhile.
             table = pa.record_batch([list(merged), list(merged.values())], schema=_SCHEMA)
             store.keep(key, table.serialize().to_pybytes())
+
+
+def _first_images(pools: Sequence[Pool]) -> Iterator[ImageRef]:
+    for pool in pools:
+        for locations in set(pool.index.column("locations").take(pool.rows).to_pylist()):
+            for path, span in json.loads(locations)[:1]:
+                yield ImageRef(path, span=span and tuple(span))
+
+
+def _by_size(pools: Sequence[Pool]) -> dict[int, set[ImageRef]]:
+    found = defaultdict(set)
+    for image in _first_images(pools):
+        found[image.span[1] if image.span else storage.size(image.path)].add(image)
+    found.pop(0, None)
+    return found
+
+
+def _digest(image: ImageRef) -> bytes:
+    return blake2b(storage.read_bytes(image.path, image.span), digest_size=16).digest()
+
+
+def find_twins(training: Sequence[Pool], testing: Sequence[Pool]) -> list[tuple[ImageRef, ImageRef]]:
+    """Each training image whose bytes are those of a test image, with that image. Only files of equal size are read."""
+    theirs = _by_size(testing)
+    ours = _by_size(training) if theirs else {}
+    twins = []
+    for size in ours.keys() & theirs.keys():
+        twins += [(image, image) for image in ours[size] & theirs[size]]
+        if others := ours[size] - theirs[size]:
+            known = {_digest(image): image for image in theirs[size]}
+            twins += [(image, known[digest]) for image in others if (digest := _digest(image)) in known]
+    return sorted(twins, key=lambda pair: (pair[0].path, pair[0].span or ()))
 
 
 def _images(pool: Pool) -> Iterator[tuple[ImageRef, int]]:

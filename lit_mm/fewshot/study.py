@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from lit_mm.errors import ConfigError, located, nearest, warn
 from lit_mm.fewshot import manifest
 from lit_mm.fewshot.config import FewShot
+from lit_mm.fewshot.copies import find_twins
 from lit_mm.fewshot.pools import Pool
 from lit_mm.fewshot.references import ReferenceTable
 from lit_mm.fewshot.shots import OnlyCategories, OnlyShots, Shot, Shots, instance_hashes, sample_shots
-from lit_mm.fewshot.twins import find_twins
 from lit_mm.runtime.seeding import ranks
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import storage

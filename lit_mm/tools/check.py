@@ -16,9 +16,8 @@ from rich.progress import Progress
 from torch.utils.data import Dataset
 
 from lit_mm.errors import BadSample, EmptyAnswer, LitMMError, MissingMedia, OutsideImage, SameAnswers, TooLong
-from lit_mm.fewshot.copies import ADVICE, NearCopies, find_near_copies
+from lit_mm.fewshot.copies import ADVICE, NearCopies, find_near_copies, find_twins
 from lit_mm.fewshot.pools import Pool
-from lit_mm.fewshot.twins import find_twins
 from lit_mm.models.recipes import recipe_of
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.datasets import Datasets, fitting_tasks

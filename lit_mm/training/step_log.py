@@ -5,7 +5,6 @@ The first line has the version. Every other has a `step`, which never goes down 
 
 import json
 import math
-import mmap
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,22 +129,13 @@ def begin(run_folder: Path, step: int, earlier_folder: Path | None = None) -> No
     try:
         with open(path, "rb+") as file:
             _check_version(path, file.readline())
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                end = _end_of(step, content, file.tell())
+            end = file.tell()
+            for line in file:
+                if line.endswith(b"\n") and (record := _record(line)) and record.step <= step:
+                    end = file.tell()
             file.truncate(end)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}.") from error
-
-
-def _end_of(step: int, content: mmap.mmap, end_of_header: int) -> int:
-    """Searched from the back, so a long log is not read."""
-    end = content.rfind(b"\n") + 1
-    while end > end_of_header:
-        start = content.rfind(b"\n", 0, end - 1) + 1
-        if (record := _record(content[start:end])) and record.step <= step:
-            return end
-        end = start
-    return end_of_header
 
 
 def append(run_folder: Path, records: Sequence[Logged], *, durable: bool = False) -> None:

@@ -23,9 +23,10 @@ from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
+from lit_mm.results import Outcome
 from lit_mm.training.checkpoint.contents import lesson_of
-from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.scoring import Outcome, in_order
+from lit_mm.training.evaluation.evaluator import Evaluation, in_order
+from lit_mm.training.export.processor import save_processor
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
 
 STATE_FILE = "pipeline_state.pt"
@@ -187,8 +188,6 @@ class PipelineTrainer(Trainer):
             self._save_processor(folder)
 
     def _save_processor(self, folder: Path) -> None:
-        from lit_mm.training.export.exporting import save_processor  # It imports Lightning, which training does not.
-
         pipeline, family = self.pipeline, self.pipeline.chat_format.family
         is_llava = getattr(getattr(self.model, "config", None), "model_type", None) == "llava"
         if family.processor is None and not (isinstance(family, ModelSpec) and is_llava):

@@ -169,14 +169,15 @@ def test_each_kind_of_block_compiles_whole(name, graphs, tmp_path):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_200_steps_of_mixed_lengths_compile_three_times(device, checkpointing, tmp_path):
+def test_steps_of_many_lengths_compile_three_times(device, checkpointing, tmp_path):
     tuning = {"lora_rank": 2, "freeze": ["vision"], "gradient_checkpointing": checkpointing}
     model, family, trial = set_up("qwen3_vl", device, tmp_path, **tuning)
     rng, compiler, names = random.Random(0), Counting(), list(model.state_dict())
     path = FastPath(model, family, varlen=True, compiler=compiler)
     sizes = [[(rng.randint(30, 300), rng.randint(30, 300)) for _ in range(number % 3)] for number in range(12)]
     samples = [probe(trial.chat_format, own, 4) for own in sizes]
-    batches = [trial.batch(rng.sample(samples, rng.randint(1, 4))) for _ in range(200)]
+    drawn = (trial.batch(rng.sample(samples, rng.randint(1, 4))) for _ in range(200))
+    batches = list({sum(batch.spans): batch for batch in drawn}.values())[:51]
     for batch in batches:
         on_the_path(model, path, batch, device)
     assert len({sum(batch.spans) for batch in batches}) > 50

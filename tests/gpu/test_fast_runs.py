@@ -43,6 +43,11 @@ class NotesThePath(Callback):
             json.dump([path.uses, *(path.compiler.failed if path.compiler else ())], file)
 
 
+class KeepsTheStart(Callback):
+    def on_fit_start(self, trainer, pl_module):
+        KeepsTheStart.weights = {name: weight.cpu().clone() for name, weight in pl_module.state_dict().items()}
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
@@ -55,12 +60,11 @@ def run(data, tmp_path_factory):
 
     def finished(device, kind, *overrides, inductor=False):
         folder = tmp_path_factory.mktemp("run")
-        notes = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{folder}/path',inductor:{inductor}}}"
-        own = f"trainer.accelerator={device}", f"run_dir={folder}/run", notes
+        notes = folder / "path"
+        noting = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{notes}',inductor:{inductor}}}"
+        own = f"trainer.accelerator={device}", f"run_dir={folder}/run", noting
         on_ranks(data[kind], "data.batch_size=4", *SGD, *QUIET, *own, *overrides)
-        weights = torch.load(folder / "run/checkpoints/last.ckpt", "cpu")["state_dict"]
-        values = torch.cat([weight.float().flatten() for weight in weights.values()])
-        return values[~values.isinf()], json.loads((folder / "path").read_text())  # Gemma 4 stores infinite bounds.
+        return torch.load(folder / "run/checkpoints/last.ckpt", "cpu")["state_dict"], json.loads(notes.read_text())
 
     return finished
 
@@ -71,12 +75,16 @@ def assert_as_plain(run):
 
     @cache
     def plain(device, kind, *overrides):
-        start = run(device, kind, *overrides, *PLAIN, "model.lr=1e-12", "model.vision_lr=1e-12", "trainer.max_steps=1")
-        return start[0], run(device, kind, *overrides, *PLAIN)[0]
+        end, _ = run(device, kind, *overrides, *PLAIN, f"+callbacks.start._target_={__name__}.KeepsTheStart")
+        return flat({name: KeepsTheStart.weights[name] for name in end}), flat(end)
+
+    def flat(weights):
+        values = torch.cat([weight.float().flatten() for weight in weights.values()])
+        return values[~values.isinf()]  # Gemma 4 stores infinite bounds.
 
     def check(weights, device, kind, *overrides):
         start, end = plain(device, kind, *overrides)
-        assert (weights - end).norm() < (0.1 if device == "cuda" else 1e-3) * (end - start).norm()
+        assert (flat(weights) - end).norm() < (0.1 if device == "cuda" else 1e-3) * (end - start).norm()
 
     return check
 

@@ -1,5 +1,6 @@
 """Find the lines of code that wait for a GPU, with one and without."""
 
+import sys
 import traceback
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -21,9 +22,10 @@ _TORCH = Path(torch.__file__).parent
 
 def _caller():
     """The innermost line that is not torch's own."""
-    for frame in reversed(traceback.extract_stack()):
-        if not (Path(frame.filename).is_relative_to(_TORCH) or frame.filename in (__file__, warnings.__file__)):
-            return f"{frame.filename}:{frame.lineno}"
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if not (file.startswith(f"{_TORCH}/") or file in (__file__, warnings.__file__)):
+            return f"{file}:{line}"
 
 
 def _index_waits(tensor, index):

@@ -68,7 +68,7 @@ def test_what_an_adapter_cannot_carry_is_refused_and_nothing_is_written(tmp_path
 
 def test_smolvlm_with_rank_8_writes_under_50_mb_that_resume_bit_for_bit_and_load_in_peft(tmp_path, smol_processor):
     lora = "model.lora_rank=8", "model.freeze=[vision,projector]", "model.lr=1e-3"
-    options = "model=smolvlm", *lora, "schedule=constant", "model.warmup=0", "data.batch_size=1"
+    options = "model=smolvlm", "model.tile_size=128", *lora, "schedule=constant", "model.warmup=0", "data.batch_size=1"
     whole, cut = run(tmp_path / "whole", *options), run(tmp_path / "cut", *options, steps=1)
     assert_same_training(run(tmp_path / "cut", *options, f"ckpt={cut}"), whole)
     print(f"checkpoint: {whole.stat().st_size / 1e6:.1f} MB")

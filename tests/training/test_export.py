@@ -1,6 +1,5 @@
 """An export, used by its model card's own lines, gives the model what the test run gave it."""
 
-import copy
 import re
 import warnings
 
@@ -12,7 +11,7 @@ from lit_mm import migrations
 from lit_mm.errors import LitMMWarning
 from lit_mm.families.registry import kind_for
 from lit_mm.families.spec import tiny_spec
-from lit_mm.models.recipes import Tiny
+from lit_mm.models.recipes import Pretrained, Tiny
 from lit_mm.training.checkpoint.contents import lesson_of
 from lit_mm.training.checkpoint.record import Lesson
 from lit_mm.training.checkpoint.restoring import Restored
@@ -178,24 +177,7 @@ def real_entries(data):
     }
 
 
-@pytest.fixture
-def tower_runs_once_per_image(monkeypatch):
-    """A frozen tower gives the same features for the same bits, and computing them again would double the time."""
-    from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
-
-    forward, seen = Idefics3VisionTransformer.forward, {}
-
-    def remembering(tower, pixel_values, patch_attention_mask, **options):
-        key = tower, pixel_values.numpy().tobytes(), patch_attention_mask.numpy().tobytes()
-        if key not in seen:
-            seen[key] = forward(tower, pixel_values, patch_attention_mask, **options)
-        return copy.copy(seen[key])
-
-    monkeypatch.setattr(Idefics3VisionTransformer, "forward", remembering)
-
-
 @pytest.mark.slow
-@pytest.mark.usefixtures("tower_runs_once_per_image")
 def test_a_smolvlm_export_gives_the_ids_and_the_greedy_answers_of_the_test_run(data, smol_processor, tmp_path):
     given = real_entries(data)
     overrides = [
@@ -205,13 +187,15 @@ def test_a_smolvlm_export_gives_the_ids_and_the_greedy_answers_of_the_test_run(d
         for key, value in entry.items()
     ]
     run = ["model=smolvlm", f"model.name={SMOLVLM}", "model.freeze=[vision,language]", "trainer.max_steps=1"]
-    inputs = ["data=custom", "data.max_tiles=1", "data.exact_pixels=true", "data.batch_size=1"]
+    inputs = ["model.tile_size=128", "data=custom", "data.max_tiles=1", "data.exact_pixels=true", "data.batch_size=1"]
     train(tmp_path / "run", *run, *inputs, *overrides)
     with pytest.warns(LitMMWarning, match="cannot express the padding of ocr, the padding of extract"):
         command("export", tmp_path / "run/checkpoints/last.ckpt", tmp_path / "out", "--dtype", "float32")
 
     card = card_of(tmp_path / "out")
-    tested = module(train=given, test=given, processor=smol_processor, max_tiles=1, pad_to=1)
+    tested = module(
+        train=given, test=given, processor=Pretrained(SMOLVLM, tile_size=128).processor, max_tiles=1, pad_to=1
+    )
     for (name, ours, theirs), (batch,) in zip(paired_inputs(tested, card), tested.test_dataloader(), strict=True):
         assert theirs["input_ids"].tolist() == ours["input_ids"].tolist(), name
         (line,), (target,) = jsonl(tmp_path / f"run/predictions/{name}.jsonl"), batch.targets

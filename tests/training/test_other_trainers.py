@@ -19,7 +19,7 @@ from examples import lightning_loop, plain_loop, transformers_trainer
 from lit_mm import Batch, Pipeline, PipelineTrainer
 from lit_mm.demo.model import tiny_model
 from lit_mm.errors import ConfigError, LitMMWarning
-from tests.support import ROOT, captions, coco, jsonl, keys_of, python
+from tests.support import ROOT, captions, coco, jsonl, keys_of, python, warm_python
 
 STOP, END = 4, 7
 # The stop is in the middle of the second epoch. The val entry's last batch leaves the second rank a filler.
@@ -87,7 +87,7 @@ def two_ranks(tmp_path_factory, demo):
     folder = tmp_path_factory.mktemp("ranks")
     launch = "-m torch.distributed.run --nnodes 1 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    python(*launch.split(), "--local-addr", "127.0.0.1", __file__, folder, env=environment)
+    warm_python(*launch.split(), "--local-addr", "127.0.0.1", __file__, folder, env=environment)
     first, second = (torch.load(folder / f"{rank}.pt") for rank in range(2))
     for name, found in first.items():
         assert found["result"] == second[name]["result"]
@@ -129,9 +129,13 @@ def test_the_trainer_resumes_on_fewer_ranks_and_gives_the_same_scores(packing, t
 
 
 @pytest.mark.slow
-@both_layouts
-@pytest.mark.parametrize("example", [lightning_loop, plain_loop, transformers_trainer], ids=lambda item: item.__name__)
+@pytest.mark.parametrize(
+    ("example", "packing"),
+    [(lightning_loop, False), (lightning_loop, True), (plain_loop, True), (transformers_trainer, False)],
+    ids=["lightning", "lightning, packed", "plain, packed", "trainer"],
+)
 def test_one_process_that_resumes_takes_lightnings_steps_to_its_weights(example, packing, lightning, tmp_path):
+    """The plain loop and the Trainer resume in both layouts on two ranks, above."""
     assert_same_run(run(example, tmp_path, packing, STOP, END), lightning[packing])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
@@ -151,6 +151,10 @@ def _stopped_early(trainer: Trainer) -> bool:
 class EarlyStoppingWithOwnPatience(EarlyStopping):
     """Keeps this run's patience in a resume, where Lightning would take the checkpoint's."""
 
+    def __init__(self, monitor: str, mode: str, patience: int) -> None:
+        """It is not strict, as `BestCheckpoint` refuses a score that is missing."""
+        super().__init__(monitor, patience=patience, mode=mode, strict=False, check_on_train_epoch_end=False)
+
     @property
     def state_key(self) -> str:
         """That of the base class, under which checkpoints hold the count so far."""
@@ -167,7 +171,7 @@ class BestCheckpoint(ModelCheckpoint):
         super().__init__(
             folder, "best", monitor, mode=mode, enable_version_counter=False, save_on_train_epoch_end=False
         )
-        self._own = folder.resolve() / "best.ckpt"
+        self._own, self._last = folder.resolve() / "best.ckpt", folder / "last.ckpt"
         self._earlier = Path(resumed).resolve().with_name("best.ckpt") if resumed else None
 
     @property
@@ -176,10 +180,19 @@ class BestCheckpoint(ModelCheckpoint):
         return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__, 1)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self.monitor not in trainer.callback_metrics:
+            self._save_and_refuse_the_monitor(trainer)
         before = self.best_model_score
         super().on_validation_end(trainer, pl_module)
         if self.best_model_score is not before and trainer.is_global_zero:
             keep_as_best(Path(trainer.default_root_dir), pl_module.outcomes)
+
+    def _save_and_refuse_the_monitor(self, trainer: Trainer) -> None:
+        """Only a validation shows how a metric names its scores, and the training up to it is not to be lost."""
+        trainer.save_checkpoint(self._last, weights_only=False)
+        scores = [name for name in trainer.callback_metrics if name.startswith("val/")]
+        fault = unknown("checkpoint.monitor", self.monitor, scores)
+        raise ConfigError(f"{fault} Resume with ckpt={self._last} and another checkpoint.monitor.")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         score, path = state_dict["best_model_score"], str(self._earlier)
@@ -210,18 +223,3 @@ def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:
             "Set `higher_is_better` on its class."
         )
     return "max" if higher else "min"
-
-
-class RequireScore(Callback):
-    """Only a validation shows how a metric names its scores. If `monitor` is not among them, save and stop."""
-
-    def __init__(self, monitor: str, last: Path) -> None:
-        self.monitor, self.last = monitor, last
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or self.monitor in trainer.callback_metrics:
-            return
-        trainer.save_checkpoint(self.last, weights_only=False)
-        scores = [name for name in trainer.callback_metrics if name.startswith("val/")]
-        fault = unknown("checkpoint.monitor", self.monitor, scores)
-        raise ConfigError(f"{fault} Resume with ckpt={self.last} and another checkpoint.monitor.")

@@ -1,9 +1,12 @@
 """Evaluate a transformers model on a pipeline's batches, under Lightning or transformers' Trainer."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,14 @@ from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
+from lit_mm.metrics import scores_of_each
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.results import Prediction, Target
+from lit_mm.results import Outcome, Prediction, Target
 from lit_mm.runtime.ranks import from_each_rank, own_rank
 from lit_mm.training.evaluation.confidences import confidences, generated_with_log_probs
 from lit_mm.training.evaluation.prediction_files import write_coco_results, write_predictions
-from lit_mm.training.evaluation.scoring import Outcome, score, with_own_scores
 from lit_mm.training.losses.dpo import PairLosses, pair_entries
 from lit_mm.training.losses.sample_losses import SampleLosses
 
@@ -84,7 +87,10 @@ class Evaluation:
 
     def with_own_scores(self, name: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Those with a prediction gain their own values of the entry's metrics. CIDEr weighs words over them all."""
-        return with_own_scores(outcomes, self._metrics(name))
+        targets = [outcome.target for outcome in outcomes if outcome.prediction]
+        predictions = [outcome.prediction for outcome in outcomes if outcome.prediction]
+        found = iter(scores_of_each(self._metrics(name), predictions, targets))
+        return [replace(item, scores={**item.scores, **next(found)}) if item.prediction else item for item in outcomes]
 
     def write(self, run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]], step: int | None = None) -> None:
         """Each entry's predictions, by the weights of `step`. Outside val, COCO's files for those that `map` scores."""
@@ -102,7 +108,7 @@ class Evaluation:
         """
         scores, losses = {}, []
         for name, found in outcomes.items() if own_rank() == 0 else ():
-            own = score(found, partial(self._metrics, name))
+            own = _entry_scores(found, partial(self._metrics, name))
             scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}
             losses += [own["loss"]] if "loss" in own else []
         if losses:
@@ -111,3 +117,37 @@ class Evaluation:
 
     def _metrics(self, name: str) -> MetricCollection:
         return MetricCollection({}) if self.stage == "predict" else self.pipeline.metrics(name, self.stage)
+
+
+def in_order(own: list[Outcome]) -> list[Outcome]:
+    """The outcomes of all ranks, in the order of their entry."""
+    return sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
+
+
+def _entry_scores(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollection]) -> dict[str, float]:
+    """The entry's scores, and again for each `report_by` group as `METRIC/GROUP`."""
+    good = [outcome for outcome in outcomes if outcome.error is None]
+    scores = _scores(good, new_metrics())
+    for group in sorted({outcome.target.group for outcome in good if outcome.target.group is not None}):
+        part = [outcome for outcome in good if outcome.target.group == group]
+        scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items() if "/" not in name}
+    scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
+    if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
+        scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)
+        if any(outcome.target.objects for outcome in good):
+            scores["unparsed"] = sum(not item.parsed for item in predictions) / len(predictions)
+    return scores
+
+
+def _scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    if tokens := sum(outcome.tokens for outcome in outcomes):
+        scores["loss"] = math.fsum(outcome.loss for outcome in outcomes) / tokens
+    for name in dict.fromkeys(name for outcome in outcomes for name in outcome.scores):
+        scores[name] = statistics.fmean(outcome.scores[name] for outcome in outcomes if name in outcome.scores)
+    if len(metrics) and (generated := [outcome for outcome in outcomes if outcome.prediction]):
+        for metric in metrics.values():
+            metric.distributed_available_fn = lambda: False  # The outcomes are those of all ranks already.
+        metrics.update([outcome.prediction for outcome in generated], [outcome.target for outcome in generated])
+        scores |= {name: float(value) for name, value in metrics.compute().items()}
+    return {**scores, "samples": len(outcomes)}

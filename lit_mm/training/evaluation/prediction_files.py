@@ -11,12 +11,11 @@ from pathlib import Path
 from lit_mm.errors import BadSample, StorageError, warn
 from lit_mm.metrics.boxes import coco_shape, detections
 from lit_mm.pipeline.datasets import Dataset, source_of
-from lit_mm.results import Prediction, Target
+from lit_mm.results import Outcome, Prediction, Target
 from lit_mm.runtime.cache import replacing, write_text
 from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
-from lit_mm.training.evaluation.scoring import Outcome
 
 
 def _path(run_folder: Path, stage: str, name: str) -> Path:

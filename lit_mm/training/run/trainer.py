@@ -21,11 +21,10 @@ from lit_mm.training.checkpoint.saving import (
     BestCheckpoint,
     Direction,
     EarlyStoppingWithOwnPatience,
-    RequireScore,
     SaveLast,
 )
 from lit_mm.training.config.precision import precision_of
-from lit_mm.training.config.settings import Keywords, Settings
+from lit_mm.training.config.settings import Settings
 from lit_mm.training.speed.path_choice import ChoosePath
 
 T = TypeVar("T")
@@ -103,12 +102,10 @@ def build_trainer(settings: Settings, better: Direction | None, record: Callback
     if settings.ckpt:
         callbacks.insert(0, KeepRates())
     if better:
-        watched: Keywords = {"monitor": saving.monitor, "mode": better}
-        callbacks.append(RequireScore(saving.monitor, last))
         if patience := settings.early_stopping:
-            callbacks.append(EarlyStoppingWithOwnPatience(**watched, patience=patience, check_on_train_epoch_end=False))
+            callbacks.append(EarlyStoppingWithOwnPatience(saving.monitor, better, patience))
         # First, as the Trainer's `checkpoint_callback` is the first one, and its best checkpoint is the one to test.
-        callbacks.insert(0, BestCheckpoint(last.parent, settings.ckpt, **watched))
+        callbacks.insert(0, BestCheckpoint(last.parent, settings.ckpt, saving.monitor, better))
     callbacks += [StopOnDivergence(last), WholeRunResults(), SaveLast(last, saving.every_n_steps)]
     if options.get("enable_progress_bar", True) and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(PlainProgressBar())

@@ -75,7 +75,7 @@ def open_text(path: str, *, sniffing: bool = False) -> Iterator[IO[str]]:
                 while not sniffing and packed.tell() < _PROBED_BYTES and file.read(1 << 20):
                     pass
             encoding = encoding_of(start := _start_of(file))
-            if encoding == "utf-8" and b"\0" in start and not sniffing:  # UTF-16 can pass for UTF-8.
+            if encoding == "utf-8" and start.count(0) > 1 and not sniffing:  # Unmarked UTF-16 can be valid UTF-8.
                 raise UnicodeError
             yield stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace" if sniffing else "strict"))
     except FileNotFoundError:

@@ -78,6 +78,11 @@ def test_unmarked_utf16_that_would_pass_for_utf8_is_refused(folder, capsys):
     assert "set `encoding`" in refusal(capsys, "dump", folder / "images")
 
 
+def test_a_stray_zero_byte_is_no_sign_of_utf16(folder):
+    (folder / "c.csv").write_text("image,caption\na b.jpg,one\0two\n")
+    assert dump(folder / "c.csv")[0]["captions"] == ["one\0two"]
+
+
 @pytest.mark.parametrize("encoding", ["klingon", "base64", ""])
 def test_an_unknown_encoding_is_refused(folder, capsys, encoding):
     assert "encoding must name a text encoding" in refusal(capsys, "dump", folder, "--encoding", encoding)

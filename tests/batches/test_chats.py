@@ -7,7 +7,7 @@ import pytest
 
 from lit_mm.batches import encoder
 from lit_mm.errors import ConfigError, DataError
-from tests.support import answers, batches, module, perfect, picture, python, supervised, write_json
+from tests.support import answers, batches, module, perfect, picture, supervised, warm_python, write_json
 from tests.text.test_spans import AGENT, CALL, TEMPLATES, TOOLS, calls, replies, says
 
 ZOOM = '<tool_call>\n{"name": "zoom", "arguments": {"factor": 2}}\n</tool_call><|im_end|>'
@@ -186,6 +186,6 @@ for path in sys.argv[1:]:
 print(json.dumps(peaks))
 """
     small, huge = json.loads(
-        python("-c", script, tmp_path / "small.jsonl", tmp_path / "huge.jsonl").stdout.splitlines()[-1]
+        warm_python("-c", script, tmp_path / "small.jsonl", tmp_path / "huge.jsonl").stdout.splitlines()[-1]
     )
     assert huge - small < 500

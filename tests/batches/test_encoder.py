@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from lit_mm import ModelSpec
-from lit_mm.errors import DataError
+from lit_mm.errors import BadSample, DataError
 from lit_mm.families.spec import nearest_grid, tiny_spec
-from tests.support import batches, chat, module, picture, supervised, write_json
+from tests.support import batches, chat, module, picture, rendered, supervised, write_json
 
 
 @pytest.fixture
@@ -20,15 +22,21 @@ def first(entry, **options):
     return batches(module(train=entry, batch_size=1, pad_to=1, **options), 1)[0]
 
 
-@pytest.mark.slow
+def test_a_sample_that_cannot_fit_is_refused_by_its_key(entry):
+    with pytest.raises(DataError, match=r"c/k.*max_length"):
+        first(entry, processor=tiny_spec(32, 16, max_tiles=4), max_length=5)
+
+
 def test_at_every_length_the_surviving_answer_keeps_its_labels_and_no_image_is_cut(entry):
-    spec = tiny_spec(32, 16, max_tiles=4)
-    whole, seen = first(entry, processor=spec), []
-    for limit in range(1, whole.input_ids.shape[1] + 1):
+    spec, seen = tiny_spec(32, 16, max_tiles=4), []
+    opened = module(train=entry, processor=spec, pad_to=1).pipeline.entry("c", "train")
+    producer = opened.producer
+    for limit in range(1, len(rendered(opened, 0).tokens.ids) + 1):
+        producer.encoder = replace(producer.encoder, max_length=limit)
         try:
-            batch = first(entry, processor=spec, max_length=limit)
-        except DataError as error:
-            assert not seen and "c/k" in str(error) and "max_length" in str(error)
+            batch = producer.collate([[rendered(opened, 0)]], (), 1)
+        except BadSample as error:
+            assert not seen and "max_length" in str(error)
             continue
         answers = supervised(spec.tokenizer, batch.labels[0])
         assert batch.input_ids.shape[1] <= limit

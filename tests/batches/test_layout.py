@@ -4,7 +4,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from lit_mm.errors import ConfigError
-from tests.support import batches, captions, dump, module, painted, python, write_json
+from tests.support import batches, captions, coco, dump, module, painted, warm_python, write_json
 
 CHAIN = [{"name": "crop", "scale": (0.8, 1.0)}, "flip", {"name": "rotate", "degrees": 180}]
 
@@ -91,13 +91,14 @@ def test_a_run_length_mask_is_moved_without_blending():
     assert np.array_equal(mask_of(Object("", rle=rle), view), pixels[:, ::-1].repeat(2, 0).repeat(2, 1))
 
 
-def test_layouts_cannot_share_a_loader_with_conversations(tmp_path, demo):
+def test_layouts_cannot_share_a_loader_with_conversations(tmp_path):
+    boxes = coco(tmp_path, {1: [("cat", [1, 2, 30, 20])]})
     with pytest.raises(ConfigError, match=r"train\.a: a layout entry cannot share a loader"):
-        module(train={"a": {"path": demo / "instances_val.json", "task": "layout"}, "b": captions(tmp_path, 1)})
+        module(train={"a": {**boxes, "task": "layout"}, "b": captions(tmp_path, 1)})
 
 
 @pytest.mark.slow
 def test_the_example_trains_under_ddp_and_saves_a_picture(tmp_path):
-    done = python("examples/layout_to_image.py", "--steps", 40, "--devices", 2, "--out", tmp_path / "samples.png")
+    done = warm_python("examples/layout_to_image.py", "--steps", 40, "--devices", 2, "--out", tmp_path / "samples.png")
     assert float(done.stdout.split("Held-out loss ")[1].split(";")[0]) < 0.2
     assert np.asarray(Image.open(tmp_path / "samples.png")).std() > 30

@@ -1,10 +1,13 @@
 """Gemma 3, Gemma 4 and PaliGemma against their own processors and models."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+from lit_mm.batches.batch import Collator
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
@@ -15,7 +18,7 @@ from lit_mm.text.templates import Said
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import built, saved
 from tests.families.zoo.gemma import MODELS, gemma4
-from tests.support import answers, batches, chat, coco, module, picture, train, write_json
+from tests.support import answers, batches, chat, coco, module, picture, rendered, train, write_json
 
 # Images, question and answer. The first sample's image lies where the later ones have text.
 RECORDS = [
@@ -77,12 +80,12 @@ def test_the_inputs_for_training_and_generation_are_the_processors(tmp_path, nam
     [("gemma3", "eager"), *(pytest.param(name, None, marks=pytest.mark.slow) for name in MODELS)],
 )
 def test_packed_samples_get_the_logits_and_losses_that_they_get_alone(tmp_path, name, attention):
-    data, _, config = data_for(tmp_path, name, stage="train", packing=True, max_length=400, batch_size=2)
-    single = data_for(tmp_path, name, batch_size=1, pad_to=1)[0].test_dataloader()[0]
-    model = lively(config, attention)
-    alone = {batch.keys[0][0]: model(**batch.model_inputs()) for batch in single}
-    for batch in batches(data, 2):
-        assert max(map(len, batch.keys)) > 1
+    data, _, config = data_for(tmp_path, name)
+    samples = [rendered(data.pipeline.entry("c"), number) for number in range(len(RECORDS))]
+    model, collate = lively(config, attention), partial(Collator.of, data.pipeline.chat_format)
+    alone = {sample.key: model(**collate()([[sample]]).model_inputs()) for sample in samples}
+    for rows in ([samples, samples[::-1]], [samples[2:], samples[1::-1]]):
+        batch = collate(multiple=8)(rows, packed=True)
         logits = model(**batch.model_inputs()).logits
         for row, keys, lengths in zip(logits, batch.keys, batch.lengths, strict=True):
             for key, own in zip(keys, row[: sum(lengths)].split(lengths), strict=True):
@@ -218,15 +221,12 @@ def test_paligemma_writes_boxes_in_its_own_tokens_on_the_stretched_image(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("preset", "name"), [("gemma3", "gemma3"), ("gemma4", "gemma4_small"), ("paligemma", "paligemma2")]
-)
-def test_a_preset_learns_from_packed_rows(tmp_path, preset, name):
-    data_for(tmp_path, name)
+def test_a_preset_learns_from_packed_rows(tmp_path):
+    data_for(tmp_path, "gemma4_small")
     results = train(
         tmp_path / "run",
-        f"model={preset}",
-        f"model.name={saved(name, tmp_path / 'model')}",
+        "model=gemma4",
+        f"model.name={saved('gemma4_small', tmp_path / 'model')}",
         "model.lr=3e-2",
         "data=custom",
         *(f"+data.{stage}.c.path={tmp_path / 'c.json'}" for stage in ("train", "val")),

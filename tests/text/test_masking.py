@@ -88,10 +88,9 @@ def ending(language, template):
 @pytest.mark.parametrize("template", BUILT_IN)
 @pytest.mark.parametrize("kind", KINDS)
 def test_labels_are_the_answers_and_their_end_tokens(language_of, kind, template):
-    language, texts = (
-        language_of(kind, template if "pad" in kind else "plain"),
-        ["yes", "yes", "How many?", "12 cafés", "Why?", "Line one\nline two"],
-    )
+    adds_tokens = "pad" in kind and "<|" in BUILT_IN[template]
+    language = language_of(kind, template) if adds_tokens else language_of(kind)
+    texts = ["yes", "yes", "How many?", "12 cafés", "Why?", "Line one\nline two"]
     tokens = encode(language, template, *texts, system="Be brief")
     assert labelled(language, tokens) == [answer + ending(language, template) for answer in texts[1::2]]
 

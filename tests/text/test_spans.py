@@ -137,8 +137,8 @@ def test_a_template_gives_its_own_text_with_the_right_labels_or_is_refused_by_na
             assert kind not in ("plain", "think tags") and (name == "plain" or name not in BUILT_IN)
             continue
         text, trained = chat_format.tokenizer.decode(tokens.ids), labels(chat_format, tokens)
-        own = set(own_texts(chat_format, name, messages, tools))
-        assert text in own or (text.count("</s>") == 1 and text.replace("</s>", "") in own), (kind, text, own)
+        forms = [text, text.replace("</s>", "")] if text.count("</s>") == 1 else [text]
+        assert any(own in forms for own in own_texts(chat_format, name, messages, tools)), (kind, text)
         expected = re.findall(r"OWN\d", json.dumps(messages))
         assert re.findall(r"OWN\d", "".join(trained)) == re.findall(r"OWN\d", text), kind
         assert tokens.left_out == (not all(word in text for word in expected)), kind

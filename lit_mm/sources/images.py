@@ -72,8 +72,6 @@ class ImageFinder:
 
     def __init__(self) -> None:
         self._folders: dict[str, _Folder] = {}
-        self._holders: dict[tuple[str, str], tuple[str, _Folder] | None] = {}
-        """By a root and the folders in an image's name: the folder that they lead to, with its path."""
         self._last_root: dict[tuple[str, ...], str] = {}
         self.found = 0
         self.missing = 0
@@ -100,21 +98,6 @@ class ImageFinder:
                 return None
             path = storage.parent(path) if real == ".." else f"{path.rstrip('/')}/{real}"
         return path
-
-    def _as_named(self, name: str, roots: tuple[str, ...]) -> tuple[str, str] | None:
-        """The first thing that `look` tries, with the folder of each name resolved once. Gives folder and path."""
-        folders, _, file = name.rpartition("/")
-        if ":" in name or name.startswith("/") or file.startswith(".") or not file:
-            return None
-        for root in roots:
-            if (root, folders) not in self._holders:
-                path = self._under(root, [part for part in folders.split("/") if part not in ("", ".")], False)
-                self._holders[root, folders] = (path, self._folder(path)) if path else None
-            if (holder := self._holders[root, folders]) and (real := holder[1].spelling(file, False)):
-                self._last_root[roots] = root
-                self.used.add(root)
-                return holder[0], f"{holder[0].rstrip('/')}/{real}"
-        return None
 
     def look(self, name: str, roots: tuple[str, ...]) -> str | None:
         """The path of `name` under the first root that has it.
@@ -143,8 +126,7 @@ class ImageFinder:
         if not isinstance(name, str | int) or not str(name).strip():
             raise DataError(f"an image must be named by its path, not by {str(name)[:60]!r}.")
         text = str(name).strip().replace("\\", "/")
-        folder, path = self._as_named(text, roots) or (None, self.look(text, roots))
-        if path is None:
+        if (path := self.look(text, roots)) is None:
             path = storage.join(self._last_root.get(roots, roots[0]), text)
             self.missing += 1
             self.first_missing = self.first_missing or text
@@ -152,6 +134,6 @@ class ImageFinder:
                 self.searched.update((storage.parent(path), *roots))
         else:
             self.found += 1
-            if folder not in self.searched and len(self.searched) < 256:
+            if len(self.searched) < 256:
                 self.searched.add(storage.parent(path))
         return ImageRef(path, text, *(size or (None, None)))

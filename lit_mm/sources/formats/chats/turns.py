@@ -92,7 +92,7 @@ class TurnReader:
         """Calls and reasoning that are written as turns of their own join the answer that they belong to."""
         turns: list[Said] = []
         for number, values in enumerate(items, 1):
-            for said in _plain(values) or self._turn(number, Record(values)):
+            for said in self._turn(number, Record(values)):
                 if turns and _continues(turns[-1].message, said.message):
                     said = _merged(number, turns.pop(), said)
                 turns.append(said)
@@ -242,16 +242,6 @@ class TurnReader:
         draft = _Draft("tool")
         self._add_content(draft, reply.get(*names))
         return draft.said(**_addressed(reply))
-
-
-def _plain(values: Any) -> list[Said]:
-    """The commonest turn, a speaker and a text, read without looking for all else that a turn can hold."""
-    if not isinstance(values, dict) or (names := tuple(values)) not in (("from", "value"), ("role", "content")):
-        return []
-    speaker, text = values.get(names[0]), values.get(names[1])
-    if not isinstance(speaker, str) or speaker not in SPEAKERS or not isinstance(text, str) or "<img>" in text:
-        return []
-    return [Said(Message(SPEAKERS[speaker], text), (Listed(),) * text.count("<image>"))]
 
 
 def is_turn(value: Any) -> bool:

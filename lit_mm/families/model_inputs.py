@@ -6,7 +6,7 @@ The recipes in `models/recipes.py` add the model itself.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -23,7 +23,7 @@ class TinyInputs:
     """The side of a tile, in pixels."""
     patch_size: int = PATCH_SIZE
     """The side, in pixels, of the square that becomes one token."""
-    fit: str = "pad"
+    fit: Literal["pad", "crop", "stretch"] = "pad"
     """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""
@@ -67,7 +67,7 @@ class ComposedInputs:
     """The side of a tile, in pixels. Default: the size that the vision model's processor gives."""
     feature_layer: int = -2
     """The vision model's layer whose output goes to the projector. -1 is the last."""
-    fit: str = "pad"
+    fit: Literal["pad", "crop", "stretch"] = "pad"
     """How an image meets a grid of another shape: `pad`, `crop` or `stretch`."""
     thumbnail: bool = True
     """Add the whole image as a last tile when there are several."""

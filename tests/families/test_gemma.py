@@ -221,12 +221,15 @@ def test_paligemma_writes_boxes_in_its_own_tokens_on_the_stretched_image(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_preset_learns_from_packed_rows(tmp_path):
-    data_for(tmp_path, "gemma4_small")
+@pytest.mark.parametrize(
+    ("preset", "name"), [("gemma3", "gemma3"), ("gemma4", "gemma4_small"), ("paligemma", "paligemma2")]
+)
+def test_a_preset_learns_from_packed_rows(tmp_path, preset, name):
+    data_for(tmp_path, name)
     results = train(
         tmp_path / "run",
-        "model=gemma4",
-        f"model.name={saved('gemma4_small', tmp_path / 'model')}",
+        f"model={preset}",
+        f"model.name={saved(name, tmp_path / 'model')}",
         "model.lr=3e-2",
         "data=custom",
         *(f"+data.{stage}.c.path={tmp_path / 'c.json'}" for stage in ("train", "val")),

@@ -12,7 +12,7 @@ from PIL import Image
 
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.samples import Size
-from lit_mm.text.templates import Said, Slot
+from lit_mm.text.templates import Content, Said, Slot
 
 BOX_IMAGE_SIZE = (420, 250)
 BOX = (130, 40, 270, 150)
@@ -150,7 +150,9 @@ def _takes_a_suffix(processor: Any) -> bool:
 
 
 def _text(chat_format: ChatFormat, example: Example) -> str:
-    turns = [Said(("user", "assistant")[number % 2], [text]) for number, text in enumerate(example.texts)]
+    turns: list[Said[Content]] = [
+        Said(("user", "assistant")[number % 2], [text]) for number, text in enumerate(example.texts)
+    ]
     turns[0] = Said("user", [*[None] * len(example.sizes), *[Slot.VIDEO] * example.video, example.texts[0]])
     template, processor = chat_format.encoder().template, chat_format.family.processor
     messages = [{"role": turn.role, "content": list(map(_typed, turn.content))} for turn in turns]

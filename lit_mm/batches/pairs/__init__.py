@@ -1,1 +1,0 @@
-"""Preference pairs: two answers to one prompt, and their batches."""

@@ -103,7 +103,11 @@ def _sample_by_sample(
     return _looped(query, key, value, ends.tolist(), scale, behind, ahead)
 
 
-@torch.library.custom_op("lit_mm::sample_by_sample_backward", mutates_args=())
+# torch 2.6 cannot infer this from `list[Tensor]`.
+_SCHEMA = "(Tensor of_output, Tensor[] inputs, Tensor ends, float? scale, SymInt behind, SymInt ahead) -> Tensor[]"
+
+
+@torch.library.custom_op("lit_mm::sample_by_sample_backward", mutates_args=(), schema=_SCHEMA)
 def _gradients(
     of_output: Tensor, inputs: list[Tensor], ends: Tensor, scale: float | None, behind: int, ahead: int
 ) -> list[Tensor]:

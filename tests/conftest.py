@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import platform
 import tempfile
@@ -35,6 +36,7 @@ def keep_freed_memory():
 
 def pytest_configure(config):
     keep_freed_memory()
+    gc.set_threshold(20_000)  # At Python's 700, a tenth of the tests' time goes to the collector.
     config.addinivalue_line("markers", "gpu: needs a CUDA device; only `make test-gpu` runs it")
     if config.getoption("gpu"):
         import torch
@@ -74,7 +76,7 @@ def pytest_unconfigure(config):
 
 @pytest.fixture
 def own_cache(tmp_path_factory, monkeypatch):
-    """For a test that indexes many datasets. Each new index reads the notes of all the others in its cache."""
+    """For a test that indexes many datasets. Each new index lists all the others in its cache."""
     monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 

@@ -110,6 +110,9 @@ def assert_same_batches(first, second):
             assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
 
 
+# Hydra composes each config once more than a run needs, only to read `hydra.mode`, which none of our configs sets.
+# That is a quarter of a tiny run's time. Commands in a process of their own still take that step.
+@mock.patch("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
 def command(*arguments):
     """What `lit-mm ARGUMENTS` prints, run in this process."""
     from lit_mm.cli import main

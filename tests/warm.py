@@ -33,8 +33,11 @@ PRELOADED = [
     "lit_mm.training.run.launch",
     "pandas",
     "peft",
+    "pydantic.type_adapter",
     "s3fs",
     "torch.distributed.fsdp",
+    "transformers.models.clip.modeling_clip",
+    "transformers.models.llama.modeling_llama",
     "transformers.models.llava.modeling_llava",
     "transformers.models.llava.processing_llava",
 ]

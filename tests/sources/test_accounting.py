@@ -42,7 +42,7 @@ def read(example, folder, **options):
 
 
 def with_field_in_json(value, new):
-    """Copies of `value`, each with the field in one of its objects, outermost first."""
+    """Copies of `value`, each with the field in one of its objects."""
     if isinstance(value, dict):
         yield {**value, NEW: new}
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
@@ -75,10 +75,7 @@ def with_column(name, text):
 def with_unknown_field(example):
     for name, content in example.files.items():
         if isinstance(content, dict | list):
-            # The record itself gets every kind of value, and each object inside it a plain and a nested one.
-            places = list(zip(*(with_field_in_json(content, new) for new in NEW_VALUES), strict=True))
-            inner = [kinds[at] for n, kinds in enumerate(places[1:]) for at in (n % 2, 2 + n % 3)]
-            versions = [*places[0], *inner] if places else []
+            versions = [version for new in NEW_VALUES for version in with_field_in_json(content, new)]
         elif name.endswith(".xml"):
             versions = with_field_in_xml(content)
         elif name.endswith((".csv", ".tsv")):
@@ -88,14 +85,6 @@ def with_unknown_field(example):
         for version in versions:
             if not name.endswith(".parquet") or NEW in json.dumps(version[0], default=str):  # Its first row types it.
                 yield replace(example, files={**example.files, name: version})
-
-
-def layout(example):
-    """What decides how an example's files are told from others: chats in one file differ only by their fields."""
-    rows = [content[0] for content in example.files.values() if isinstance(content, list) and content]
-    if example.format != "llava" or not rows:
-        return id(example)
-    return "messages" in rows[0] or "conversations" in rows[0] or tuple(rows[0]), "image" in rows[0]
 
 
 def test_every_format_has_an_example():
@@ -121,7 +110,7 @@ def test_an_unknown_field_at_any_depth_is_named_and_changes_no_sample(example, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", {layout(example): example for example in EXAMPLES}.values(), ids=str)
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_an_unknown_file_is_named_and_changes_no_sample(example, tmp_path):
     format, samples, _ = read(example, tmp_path / "plain")
     image = next((name for name, content in example.files.items() if content is IMAGE), "a.png")

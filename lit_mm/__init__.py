@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lit_mm.batches.batch import Batch
     from lit_mm.batches.episodes.batch import EpisodeBatch
     from lit_mm.batches.layout import LayoutBatch
-    from lit_mm.batches.pairs import PairBatch
+    from lit_mm.batches.pairs.batch import PairBatch
     from lit_mm.datamodule import MultimodalDataModule
     from lit_mm.errors import LitMMError
     from lit_mm.families.family import Family
@@ -36,7 +36,7 @@ _HOMES = {
     "LitMMError": "errors",
     "ModelSpec": "families.spec",
     "MultimodalDataModule": "datamodule",
-    "PairBatch": "batches.pairs",
+    "PairBatch": "batches.pairs.batch",
     "Pipeline": "pipeline.pipeline",
     "PipelineTrainer": "training.transformers_trainer",
     "TokenWeightedLoss": "training.losses.token_weighting",

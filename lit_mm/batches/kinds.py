@@ -5,7 +5,7 @@ from typing import Any
 from lit_mm.batches.conversation import ConversationProducer
 from lit_mm.batches.episodes.producer import EpisodeProducer
 from lit_mm.batches.layout import LayoutProducer
-from lit_mm.batches.pairs import PairProducer
+from lit_mm.batches.pairs.producer import PairProducer
 from lit_mm.batches.producer import Producer
 
 PRODUCERS: dict[str, type[Producer[Any, Any, Any]]] = {

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from lit_mm.batches.batch import Batch
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.families.family import Family, WeightParts
 from lit_mm.models.fast_path import FastPath

@@ -10,7 +10,7 @@ from typing import cast
 from lightning.pytorch import Trainer
 
 from lit_mm.batches.flat_rows import bucket
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar, cast
 from lit_mm.batches.batch import Batch, Encoded
 from lit_mm.batches.conversation import ConversationProducer, PlannedConversation
 from lit_mm.batches.encoder import Plan
-from lit_mm.batches.pairs import EncodedPair, PairBatch, PairProducer, PlannedPair
+from lit_mm.batches.pairs.batch import PairBatch
+from lit_mm.batches.pairs.producer import EncodedPair, PairProducer, PlannedPair
 from lit_mm.errors import ConfigError
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Target

@@ -7,7 +7,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.runtime.ranks import from_each_rank
 
 

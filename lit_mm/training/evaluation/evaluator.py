@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.metrics import scores_of_each
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.towers import one_tower_pass

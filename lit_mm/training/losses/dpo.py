@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.families.family import WeightParts
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline

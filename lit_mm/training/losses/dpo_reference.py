@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lit_mm.batches.batch import Batch
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import WeightParts
 from lit_mm.models.adapters import adapted_layers

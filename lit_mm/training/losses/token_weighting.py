@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from lit_mm.batches.batch import IGNORE
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.models.weight_types import local_part
 from lit_mm.runtime.torch_private import multiply_all
 

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lit_mm.batches.batch import Batch
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import WeightParts
 from lit_mm.models.feature_cache import FeatureCache

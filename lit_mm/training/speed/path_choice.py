@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch.distributed.fsdp import FSDPModule
 
-from lit_mm.batches.pairs import PairBatch
+from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.errors import brief, warn
 from lit_mm.models.fast_path import PASSES_TO_RECORD, Compiler, FastPath, repeated_blocks, why_not_flat
 from lit_mm.models.varlen import why_no_kernel

@@ -1,79 +1,23 @@
-"""Batches of preference pairs. Each side is made as a conversation is, and the tiles are rendered once."""
+"""The producer of preference pairs. Each side is made as a conversation is, and the tiles are rendered once."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor
 
-from lit_mm.batches.batch import Batch, Encoded
+from lit_mm.batches.batch import Encoded
 from lit_mm.batches.cards import Card
 from lit_mm.batches.conversation import ConversationProducer, PlannedConversation
 from lit_mm.batches.encoder import Encoder, Plan
-from lit_mm.batches.producer import AnyBatch, EntrySetup, Producer, Visit
+from lit_mm.batches.pairs.batch import PairBatch, RejectedBatch
+from lit_mm.batches.producer import EntrySetup, Producer, Visit
 from lit_mm.batches.readable import conversation_cards, describe_pairs
 from lit_mm.conversation import THINK_TAG, Conversation, answer_place
 from lit_mm.errors import BadSample, ConfigError, SameAnswers, TooLong
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.results import Skipped, Target
+from lit_mm.results import Skipped
 from lit_mm.runtime.console import screen_size
 from lit_mm.stream.lanes import Cost
-
-
-class RejectedBatch(Batch):
-    """The rejected answers. It has no tiles of its own: those of `chosen` are made, sent and moved once for both."""
-
-    chosen: Batch
-
-    @property
-    def images(self) -> Tensor | None:
-        return self.chosen.images
-
-    @property
-    def processed(self) -> Mapping[str, Tensor]:  # type: ignore[override]
-        return self.chosen.processed
-
-    def images_unmade(self) -> Tensor | None:
-        return self.chosen.images_unmade()
-
-
-class PairBatch(AnyBatch):
-    """Two ordinary batches, `chosen` and `rejected`, with the same pairs in the same rows and order.
-
-    A pair has the same prompt on both sides, and only the answers in which it differs have labels. Each side is
-    padded to its own length. The tiles exist once, so the image inputs of the two sides are equal.
-    """
-
-    rejected: RejectedBatch
-    """A `Batch` of the same prompts with the worse answers."""
-
-    def __init__(self, rejected: RejectedBatch) -> None:
-        self.rejected = rejected
-        self.keys, self.weight = rejected.keys, rejected.weight
-        self.skipped, self.truncated = rejected.skipped, rejected.truncated
-
-    @property
-    def chosen(self) -> Batch:
-        """The prompts with the better answers."""
-        return self.rejected.chosen
-
-    @property
-    def entries(self) -> list[str]:
-        """The names of the entries that the pairs come from."""
-        return self.chosen.entries
-
-    @property
-    def targets(self) -> Sequence[Target]:
-        """One per pair, in evaluation. The chosen answer is the truth."""
-        return self.chosen.targets
-
-    @property
-    def packed(self) -> bool:
-        return self.chosen.packed
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        return iter(self.chosen)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from lit_mm.tools.review.curves import curves
 from tests.support import chat, command, picture, train, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
@@ -79,9 +80,18 @@ def test_the_public_datasets_show_only_their_real_faults_and_train(data, tmp_pat
         "+data.train.r.limit=400",
     )
     found = faults(tmp_path, *(data / path for path in paths), *radiology, "data.max_length=30000")
-    for number, path in enumerate([*paths[:4], *paths[6:], "vqa-rad/trainset.json"]):
-        options = "data=custom", f"+data.train.e.path={data / path}", "trainer.max_steps=1", "data.batch_size=2"
-        assert train(tmp_path / str(number), *options)["train/loss"] > 0
+    trained = dict(zip("abcdefghi", [*paths[:4], *paths[6:], "vqa-rad/trainset.json"], strict=True))
+    entries = [f"+data.train.{name}={{path:'{data / path}',weight:1}}" for name, path in trained.items()]
+    train(
+        tmp_path / "run",
+        "data=custom",
+        *entries,
+        "trainer.max_steps=1",
+        "data.batch_size=9",
+        "data.group_by_length=false",
+    )
+    losses = {curve.name: curve.values for curve in curves(tmp_path / "run")}
+    assert all(min(losses[f"train/{name}/loss"]) > 0 for name in trained)
     counts = {kind: len(items) for kind, items in found.items()}
     print(counts, {kind: items[:9] for kind, items in found.items()})
     assert counts.pop("train/test overlap") > 100 and counts == {"box of no area": 2}

@@ -7,6 +7,7 @@ import math
 import os
 import random
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from selenium.webdriver.support.select import Select
 from lit_mm.batches.cards import Card, Figure
 from lit_mm.results import Skipped
 from lit_mm.samples import ImageRef
-from lit_mm.tools.review.page import write_page
+from lit_mm.tools.review.page import _encoded, write_page
 from lit_mm.tools.review.records import (
     Curve,
     Review,
@@ -289,8 +290,12 @@ def test_broken_images_and_numbers_leave_the_rest_of_a_card(show, tmp_path):
     assert page.texts(".facts b")[:2] == ["NaN", "-Infinity"]
 
 
-def test_20_000_samples_stay_under_20_mb_with_pictures_of_the_worst(show, tmp_path):
-    """Noise, in pictures and in text, is what compresses worst."""
+def test_20_000_samples_stay_under_20_mb_with_pictures_of_the_worst(show, tmp_path, monkeypatch):
+    """Noise, in pictures and in text, is what compresses worst. All files hold the same, so it is encoded once."""
+    encode = cache(lambda size, pixels, most_bytes: _encoded(Image.frombytes("RGB", size, pixels), most_bytes))
+    monkeypatch.setattr(
+        "lit_mm.tools.review.page._encoded", lambda image, most: encode(image.size, image.tobytes(), most)
+    )
     rng, samples = random.Random(0), []
     Image.frombytes("RGB", (256, 256), rng.randbytes(256 * 256 * 3)).save(tmp_path / "noise.bmp")
     for rank in range(20_000):

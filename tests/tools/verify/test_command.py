@@ -76,5 +76,5 @@ def test_settings_that_cannot_be_checked_are_refused(capsys, arguments, said):
 
 
 def test_smolvlm_passes_with_its_real_processor_and_config(smol_processor):
-    report = verify(smol_processor, from_hub("AutoConfig", SMOLVLM), packing=True)
+    report = verify(smol_processor, from_hub("AutoConfig", SMOLVLM), packing=True, max_tiles=1)
     assert {result.status for result in report.results.values()} == {"passed"}, report.faults

@@ -231,6 +231,8 @@ class EarlierKeys:
 class _FirstSource(Source):
     """Keeps what the latest record wrote, and hides the `objects` beside a caption, which were not read."""
 
+    allows_short_ways = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.latest = Record({})

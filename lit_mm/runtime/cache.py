@@ -261,7 +261,7 @@ def _own_holds(root: Path, pid: int) -> Path:
 
 def held_items() -> set[Path]:
     """The items that running jobs hold. The lists of jobs that have ended are removed on the way."""
-    root, items = cache_root(), set()
+    root, items = cache_root(), set[Path]()
     for holds in root.glob(f"holds/*.{'[0-9a-f]' * 32}.items"):
         with suppress(FileNotFoundError):
             if _is_running(holds):

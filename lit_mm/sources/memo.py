@@ -18,8 +18,8 @@ from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, nam
 
 class Outcome(NamedTuple):
     format: str
-    index: str
-    """Its file's name in the cache."""
+    index_file: str
+    """Its name in the cache."""
     warnings: list[str]
     """Those that came before the index was built. The index keeps its own."""
 

@@ -115,7 +115,7 @@ def open_source(
     hold(Path(source.path))  # A resumed run of the demo names its files in the cache.
     memo = _memo_key(source, named, needs, bare_images)
     outcome = recall(memo) if memo else None
-    if outcome is None or (index := current_index(cache_folder("index") / outcome.index)) is None:
+    if outcome is None or (index := current_index(cache_folder("index") / outcome.index_file)) is None:
         outcome, index = _open_anew(source, format, named, needs, bare_images, memo)
     _warn_of_files([*outcome.warnings, *index.summary.warnings])
     return components.name_of(format or outcome.format), named or FORMATS[outcome.format](), index

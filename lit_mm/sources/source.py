@@ -74,6 +74,8 @@ class Source:
     encoding: str | None = None
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
+    allows_short_ways: ClassVar[bool] = True
+    """Whether a reader may make the sample of a plain record without calling `record`."""
 
     def __post_init__(self) -> None:
         storage.look_again()

@@ -14,13 +14,14 @@ import pyarrow as pa
 import pytest
 
 from lit_mm.errors import DataError
+from lit_mm.migrations import EarlierKeys
 from lit_mm.sources.formats.chats.plain import plain_chat
 from lit_mm.sources.formats.llava import Llava
 from lit_mm.sources.images import ImageFinder
 from lit_mm.sources.index.build import open_index
 from lit_mm.sources.index.table import SCHEMA
 from lit_mm.sources.source import Source
-from tests.support import ROOT
+from tests.support import ROOT, chat
 
 ROUNDS = 16
 TEXTS = [
@@ -158,6 +159,14 @@ def test_keys_and_fingerprint_are_those_that_earlier_checkpoints_hold(path):
         "#8e726c8c6e3e03cd",
     ]
     assert index.summary.fingerprint == "5b8ab05e09e78b0df13153228d6546ba"
+
+
+def test_the_earlier_key_of_a_record_that_is_left_out_does_not_name_the_plain_one_after_it(path):
+    path.write_text(json.dumps([chat("q", "bad")]))
+    key = open_index(Llava(), Source(path)).key(0)
+    path.write_text(json.dumps([chat("q", "bad", label=False), chat("q", "good")]))
+    earlier = EarlierKeys(open_index(Llava(), Source(path)), lambda: Source(path), "llava")
+    assert earlier.today(key, "a", None) == key
 
 
 def test_finding_by_remembered_folders_agrees_with_the_full_search(path):

@@ -43,7 +43,8 @@ class Llava(Reader):
         if source.is_folder:
             _note_mixed_layouts(source, files)
         for file in files:
-            if source.columns or storage.suffix(file) in columnar.SUFFIXES or not is_json(file):
+            is_text = storage.suffix(file) not in columnar.SUFFIXES
+            if source.columns or not (source.allows_short_ways and is_text and is_json(file)):
                 yield from _samples(source, file)
                 continue
             for place, value in jsonfiles.read_values(file):

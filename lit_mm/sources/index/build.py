@@ -175,18 +175,11 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
         with pa.ipc.new_file(str(draft), SCHEMA) as writer:
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
                 fingerprint.update(batch["key_hash"].to_numpy().tobytes())
-                fingerprint.update(_end_to_end(batch["content"]))
+                fingerprint.update("".join(batch["content"].to_pylist()).encode())
                 writer.write_batch(batch)
             unused = unused_files(source, reader, {*files, *source.also_read, *rows.media})
             summary = json.dumps(asdict(rows.summary(fingerprint.hexdigest(), stored, unused)))
             writer.write_batch(pa.RecordBatch.from_pylist([], SCHEMA), custom_metadata={"summary": summary})
-
-
-def _end_to_end(texts: pa.LargeStringArray) -> pa.Buffer:
-    """The bytes of all the texts, which is how Arrow holds them."""
-    _, offsets, data = texts.buffers()
-    starts = np.frombuffer(offsets, np.int64)
-    return data[starts[texts.offset] : starts[texts.offset + len(texts)]]
 
 
 def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:

@@ -39,6 +39,10 @@ Stored = dict[str, Any]
 _ARGUMENTS = "datamodule_hyper_parameters"
 _FIRST_FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
 """Those of release 0.1.0, whose states name none. Their weights have learnt these box frames and token counts."""
+_FLAGS = (
+    *("packing", "exact_pixels", "resize_on_device", "group_by_length", "allow_changed_data"),
+    *("gradient_checkpointing", "validate_first"),
+)
 _FIRST_RELEASE = "first_release"
 """What a run that went on from such a state has stored as its family."""
 
@@ -49,6 +53,7 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
     if record := content.get("lit_mm"):
         record = _record_from_version_1(content) if record["version"] == 1 else record
         content["lit_mm"] = record | {"data": data_settings(record["data"])}
+        content["lit_mm"] |= {name: _without_null_flags(record[name]) for name in ("model", "run")}
         content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
     if _ARGUMENTS in content:
         content[_ARGUMENTS] = data_settings(content[_ARGUMENTS])
@@ -57,7 +62,13 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
 
 def data_settings(data: Stored) -> Stored:
     """The DataModule's arguments, from a checkpoint or from a run's config.yaml."""
+    data = _without_null_flags(data)
     return data | {"family": _FIRST_FAMILIES} if data.get("family") == _FIRST_RELEASE else data
+
+
+def _without_null_flags(section: Stored) -> Stored:
+    """Null was taken for false."""
+    return section | {name: False for name in _FLAGS if section.get(name, False) is None}
 
 
 def family_of_state(state: Mapping[str, Any]) -> str | list[str] | None:

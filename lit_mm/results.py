@@ -1,7 +1,6 @@
 """What metrics compare: a model's prediction and the truth that travelled beside the prompt."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from lit_mm.samples import Answer, Object, Size
 
@@ -70,20 +69,3 @@ class Skipped:
     """`entry/sample key`."""
     cause: str
     """What is wrong with it."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one sample in an evaluation."""
-
-    order: int
-    """Its place in its entry."""
-    target: Target
-    loss: float = 0.0
-    """Summed over its supervised tokens."""
-    tokens: int = 0
-    prediction: Prediction | None = None
-    truncated: bool = False
-    error: str | None = None
-    scores: Mapping[str, float] = field(default_factory=dict)
-    """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""

@@ -31,6 +31,7 @@ _PLAIN_TYPES = {
     r"(Mapping|dict)\[.*\]|Keywords|Entries": "dict",
     r"(Sequence|Collection|tuple)\[.*?\]": "list",
     r"(str \| )?(os\.PathLike(\[str\])?|Path)": "path",
+    r"Part": "str",
     r"BoxFormatSpec": "str | list",
     r"Exclude": "path | list",
     r"Spec": "name | dict",

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from lit_mm import migrations
 from lit_mm.errors import ConfigError
 from lit_mm.fewshot.manifest import find_shots
 from lit_mm.fewshot.pools import Pool
@@ -20,6 +21,14 @@ from tests.support import write_json
 
 STORED = json.loads((Path(__file__).parent / "sources/earlier_keys.json").read_text())
 """By dataset, the key of each row."""
+
+
+def test_a_flag_that_was_stored_as_null_is_off():
+    record = {"version": 2, "data": {"packing": None, "pin_memory": None}, "run": {"validate_first": None}}
+    content = migrations.checkpoint({"lit_mm": record | {"model": {"gradient_checkpointing": None, "compile": None}}})
+    assert content["lit_mm"]["data"] == content["datamodule_hyper_parameters"] == {"packing": False, "pin_memory": None}
+    assert content["lit_mm"]["model"] == {"gradient_checkpointing": False, "compile": None}
+    assert content["lit_mm"]["run"] == {"validate_first": False}
 
 
 def opened(name, folder):

@@ -21,11 +21,11 @@ from lit_mm.models.options import ADAMW, COSINE, Choice
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.models.tuning import Tuning, freeze_idle_weights
 from lit_mm.pipeline.worker_batches import Batching
-from lit_mm.results import Outcome
 from lit_mm.training.callbacks.predictions import KeepPredictions
 from lit_mm.training.callbacks.progress import logging_interval
 from lit_mm.training.evaluation.batch_size import halving, sized_to_the_device
 from lit_mm.training.evaluation.evaluator import Evaluation, in_order
+from lit_mm.training.evaluation.prediction_files import Outcome
 from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, has_pairs, log_probs, pair_entries
 from lit_mm.training.losses.dpo_reference import Reference
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable

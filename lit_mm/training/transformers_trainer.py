@@ -23,9 +23,9 @@ from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
-from lit_mm.results import Outcome
 from lit_mm.training.checkpoint.contents import lesson_of
 from lit_mm.training.evaluation.evaluator import Evaluation, in_order
+from lit_mm.training.evaluation.prediction_files import Outcome
 from lit_mm.training.export.processor import save_processor
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
 

@@ -16,12 +16,13 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.recipes import Tiny
-from lit_mm.results import Outcome, Prediction, Target
+from lit_mm.results import Prediction, Target
 from lit_mm.samples import Answer, Object
 from lit_mm.text.codecs import CODECS, Codec, Group
 from lit_mm.text.masking import Text
 from lit_mm.training.evaluation.confidences import box_tokens, generated_with_log_probs
 from lit_mm.training.evaluation.evaluator import Evaluation
+from lit_mm.training.evaluation.prediction_files import Outcome
 from tests.support import coco, jsonl, picture, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")

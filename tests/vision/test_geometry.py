@@ -75,7 +75,7 @@ def languages():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("orientation", range(1, 9))
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     size=st.sampled_from([(200, 150), (333, 501), (1080, 1920), (1603, 1201)]),
     place=st.tuples(st.floats(0, 0.5), st.floats(0, 0.5), st.floats(0.3, 0.5), st.floats(0.3, 0.5)),

@@ -14,13 +14,14 @@ from rich.progress import track
 from lit_mm.errors import BadSample
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.results import Outcome, Skipped
+from lit_mm.results import Skipped
 from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.ocr import Reading
 from lit_mm.tasks.referring import Reg
 from lit_mm.tools.review.judges import Judge, Place, judge_for
 from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
 from lit_mm.training.evaluation.evaluator import Evaluation
+from lit_mm.training.evaluation.prediction_files import Outcome
 
 T = TypeVar("T")
 _TOP = 100

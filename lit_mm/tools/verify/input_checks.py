@@ -111,7 +111,7 @@ def other_inputs(trial: Trial) -> str:
         if ours["input_ids"].shape != theirs["input_ids"].shape:
             raise Skipped("the ids differ")
         names = {*ours, *theirs} - {"input_ids", "labels", *_pixel_names(theirs)}
-        differing = sorted(key for key in names if not np.array_equal(ours.get(key), theirs.get(key)))
+        differing = sorted(key for key in names if not np.array_equal(ours.get(key, np.nan), theirs.get(key, np.nan)))
         differing += [key for key in _pixel_names(theirs) if ours[key].shape != theirs[key].shape]
         if not differing:
             continue

@@ -19,10 +19,10 @@ from torch.distributed.fsdp import FSDPModule
 from lit_mm.errors import BadSample
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.worker_batches import evaluation_batch
-from lit_mm.results import Outcome, Prediction
+from lit_mm.results import Prediction
 from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.training.evaluation.prediction_files import only_warning
+from lit_mm.training.evaluation.prediction_files import Outcome, only_warning
 from lit_mm.vision.drawing import font_of, marked, upright, wrapped
 
 _ANSWERED = 8

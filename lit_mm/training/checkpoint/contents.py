@@ -111,7 +111,7 @@ class RecordRun(Callback):
         own = {id(tensors[name]) for name in self._own & tensors.keys()}  # A tied weight has several names.
         return {name for name, tensor in tensors.items() if id(tensor) not in own}
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         from_base, tensors = self._from_base(pl_module.model), checkpoint["state_dict"]
         for key in [key for key in tensors if plain_name(key.removeprefix("model.")) in from_base]:
             del tensors[key]

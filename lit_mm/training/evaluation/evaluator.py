@@ -19,10 +19,10 @@ from lit_mm.metrics import scores_of_each
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
-from lit_mm.results import Outcome, Prediction, Target
+from lit_mm.results import Prediction, Target
 from lit_mm.runtime.ranks import from_each_rank, own_rank
 from lit_mm.training.evaluation.confidences import confidences, generated_with_log_probs
-from lit_mm.training.evaluation.prediction_files import write_coco_results, write_predictions
+from lit_mm.training.evaluation.prediction_files import Outcome, write_coco_results, write_predictions
 from lit_mm.training.losses.dpo import PairLosses, pair_entries
 from lit_mm.training.losses.sample_losses import SampleLosses
 
@@ -106,7 +106,8 @@ class Evaluation:
 
         `outcomes` are those of all ranks. Every rank must call this, and gets what the first one computes.
         """
-        scores, losses = {}, []
+        scores: dict[str, float] = {}
+        losses = []
         for name, found in outcomes.items() if own_rank() == 0 else ():
             own = _entry_scores(found, partial(self._metrics, name))
             scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}

@@ -5,17 +5,35 @@ import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from lit_mm.errors import BadSample, StorageError, warn
 from lit_mm.metrics.boxes import coco_shape, detections
 from lit_mm.pipeline.datasets import Dataset, source_of
-from lit_mm.results import Outcome, Prediction, Target
+from lit_mm.results import Prediction, Target
 from lit_mm.runtime.cache import replacing, write_text
 from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one sample in an evaluation."""
+
+    order: int
+    """Its place in its entry."""
+    target: Target
+    loss: float = 0.0
+    """Summed over its supervised tokens."""
+    tokens: int = 0
+    prediction: Prediction | None = None
+    truncated: bool = False
+    error: str | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""
 
 
 def _path(run_folder: Path, stage: str, name: str) -> Path:

@@ -117,9 +117,9 @@ def _check_validation_interval(trainer: Trainer, data: MultimodalDataModule, ran
     interval, accumulation = trainer.val_check_interval, trainer.accumulate_grad_batches
     if not isinstance(interval, int) or trainer.check_val_every_n_epoch is None or not trainer.limit_val_batches:
         return
-    batches = (
-        data.pipeline.stream.steps_per_epoch(Topology(data.options.batch_size, 0, ranks, accumulation)) * accumulation
-    )
+    assert data.pipeline.stream, "training has a train entry"
+    topology = Topology(data.options.batch_size, 0, ranks, accumulation)
+    batches = data.pipeline.stream.steps_per_epoch(topology) * accumulation
     limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     if 0 < batches < interval:

@@ -23,7 +23,6 @@ from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
-from lit_mm.training.checkpoint.contents import lesson_of
 from lit_mm.training.evaluation.evaluator import Evaluation, in_order
 from lit_mm.training.evaluation.prediction_files import Outcome
 from lit_mm.training.export.processor import save_processor
@@ -188,13 +187,12 @@ class PipelineTrainer(Trainer):
             self._save_processor(folder)
 
     def _save_processor(self, folder: Path) -> None:
-        pipeline, family = self.pipeline, self.pipeline.chat_format.family
+        family = self.pipeline.chat_format.family
         is_llava = getattr(getattr(self.model, "config", None), "model_type", None) == "llava"
         if family.processor is None and not (isinstance(family, ModelSpec) and is_llava):
             return
-        lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
         try:
-            save_processor(pipeline.chat_format, lessons, pipeline.options.max_tiles, folder)
+            save_processor(self.pipeline, folder)
         except ConfigError as error:
             warn(f"the model was saved without a processor: {error}")
 

@@ -26,15 +26,15 @@ QUIET = "trainer.enable_progress_bar=false", "data.num_workers=0"
 
 
 class NotesThePath(Callback):
-    """On the CPU it leaves out the C++ compiler, which is most of the time and none of our code."""
+    """On the CPU it sets the compiler's backend. `aot_eager` leaves out C++, and `eager` also the backward graphs."""
 
-    def __init__(self, path, inductor=False):
-        self.path, self.inductor = path, inductor
+    def __init__(self, path, backend="eager"):
+        self.path, self.backend = path, backend
 
     def setup(self, trainer, pl_module, stage):
         torch.compiler.reset()
-        if trainer.strategy.root_device.type == "cpu" and not self.inductor:
-            fast_path.Compiler.backend = "aot_eager"
+        if trainer.strategy.root_device.type == "cpu" and self.backend:
+            fast_path.Compiler.backend = self.backend
 
     def on_train_end(self, trainer, pl_module):
         fast_path.Compiler.backend = "inductor"
@@ -58,10 +58,10 @@ def data(tmp_path_factory):
 def run(data, tmp_path_factory):
     """Gives the weights that a run ends with, and the path that it took."""
 
-    def finished(device, kind, *overrides, inductor=False):
+    def finished(device, kind, *overrides, backend="eager"):
         folder = tmp_path_factory.mktemp("run")
         notes = folder / "path"
-        noting = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{notes}',inductor:{inductor}}}"
+        noting = f"+callbacks.n={{_target_:{__name__}.NotesThePath,path:'{notes}',backend:{backend}}}"
         own = f"trainer.accelerator={device}", f"run_dir={folder}/run", noting
         on_ranks(data[kind], "data.batch_size=4", *SGD, *QUIET, *own, *overrides)
         return torch.load(folder / "run/checkpoints/last.ckpt", "cpu")["state_dict"], json.loads(notes.read_text())
@@ -95,7 +95,7 @@ def all_of_it(device, graphs=True):
 
 def test_lora_with_checkpointing_and_accumulation_learns_the_same_when_compiled(run, assert_as_plain, device):
     settings = *LORA, "model.gradient_checkpointing=true", "trainer.accumulate_grad_batches=3"
-    weights, path = run(device, "captions", *settings, *FAST, inductor=True)
+    weights, path = run(device, "captions", *settings, *FAST, backend="inductor")
     assert path == all_of_it(device)
     assert_as_plain(weights, device, "captions", *settings)
 
@@ -112,7 +112,8 @@ def test_ranks_learn_on_packed_rows_what_one_plain_process_does(run, assert_as_p
     """On two ranks, or on one where there is only one GPU."""
     ranks, packed = 2 if device == "cpu" else min(2, torch.cuda.device_count()), "data.packing=true"
     shared = f"trainer={strategy}", f"trainer.devices={ranks}", f"data.batch_size={4 // ranks}"
-    weights, path = run(device, "captions", packed, "data.max_length=128", *shared, *FAST)
+    backend = "aot_eager" if strategy == "fsdp" else "eager"  # FSDP frees weights that a backward graph has saved.
+    weights, path = run(device, "captions", packed, "data.max_length=128", *shared, *FAST, backend=backend)
     assert path == all_of_it(device, graphs=strategy == "ddp")
     assert_as_plain(weights, device, "captions", packed, "data.max_length=128")
 
@@ -244,7 +245,7 @@ def test_blocks_that_do_not_compile_are_named_and_run_as_they_are(run, assert_as
     monkeypatch.setattr(fast_path.Compiler, "backend", staticmethod(lambda graph, inputs: 1 / 0))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LitMMWarning)
-        weights, _ = run("cpu", "captions", *FAST, inductor=True)
+        weights, _ = run("cpu", "captions", *FAST, backend="null")
     named = [str(item.message).split(" runs uncompiled")[0] for item in caught if "uncompiled" in str(item.message)]
     assert named == ["CLIPEncoderLayer", "LlamaDecoderLayer", "the loss"]
     assert_as_plain(weights, "cpu", "captions")

@@ -96,6 +96,8 @@ def test_random_augmentation_is_named_and_stores_nothing_while_flips_are_cached(
 def test_a_tower_that_trains_a_bad_limit_and_fsdp_are_refused(common, tmp_path, capsys):
     run = "train", *common, f"run_dir={tmp_path / 'run'}"
     assert "Set model.freeze=[vision], or model.feature_cache_gb=0" in refusal(capsys, *run, CACHED)
-    assert "feature_cache_gb must be a number above 0" in refusal(capsys, *run, "model.feature_cache_gb=true")
+    assert "feature_cache_gb must be a number of at least 0, not True" in refusal(
+        capsys, *run, "model.feature_cache_gb=true"
+    )
     with pytest.raises(ConfigError, match="under FSDP"):
         CachedFeatures(Tiny().build(), Family.weight_parts, 1).start("fit", SimpleNamespace(strategy=ShardedStrategy()))

@@ -12,10 +12,10 @@ from lit_mm.errors import LitMMWarning
 from lit_mm.families.registry import kind_for
 from lit_mm.families.spec import tiny_spec
 from lit_mm.models.recipes import Pretrained, Tiny
-from lit_mm.training.checkpoint.contents import lesson_of
 from lit_mm.training.checkpoint.record import Lesson
 from lit_mm.training.checkpoint.restoring import Restored
 from lit_mm.training.export.exporting import save_export
+from lit_mm.training.export.processor import lesson_of
 from tests.families.zoo import all_models, built, saved
 from tests.support import SMOLVLM, coco, command, from_hub, jsonl, module, picture, train, write_json
 

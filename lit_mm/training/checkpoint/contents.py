@@ -1,6 +1,6 @@
 """What a run puts into its checkpoints: its settings, its base, and the tensors that the base does not supply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -10,10 +10,8 @@ from lit_mm.errors import located
 from lit_mm.models.adapters import adapted_layers
 from lit_mm.pipeline.hyperparameters import storable
 from lit_mm.pipeline.producers import OpenEntry
-from lit_mm.tasks.pretrain import Pretrain
-from lit_mm.text.templates import template_source
 from lit_mm.training.checkpoint.bases import find_base, with_absolute_names
-from lit_mm.training.checkpoint.record import VERSION, BaseModel, Lesson
+from lit_mm.training.checkpoint.record import VERSION, BaseModel
 from lit_mm.training.checkpoint.stored_weights import (
     StoredWeights,
     is_same,
@@ -22,6 +20,7 @@ from lit_mm.training.checkpoint.stored_weights import (
     vocabulary_weights,
 )
 from lit_mm.training.config.settings import Keywords, Settings, rule_of
+from lit_mm.training.export.processor import lesson_of
 
 
 def stored_sections(settings: Settings) -> Keywords:
@@ -33,26 +32,6 @@ def stored_sections(settings: Settings) -> Keywords:
         "optimizer": optimizer.config(),
         "schedule": schedule.config(),
     }
-
-
-def lesson_of(entry: OpenEntry) -> Lesson:
-    """How a train entry is shown to the model."""
-    setup = entry.producer.setup
-    prompts = getattr(setup.task, "prompts", None)
-    if not isinstance(prompts, Sequence):  # A task of the user's own may keep anything under that name.
-        prompts = entry.dataset.config.prompt or ()
-    if isinstance(setup.task, Pretrain) and not setup.task.chat_format:
-        prompts = [""]
-    return Lesson(
-        task=setup.task_name,
-        prompts=[prompts] if isinstance(prompts, str) else list(map(str, prompts)),
-        instruction=str(getattr(setup.task, "instruction", "")),
-        max_tiles=setup.max_tiles,
-        template=setup.template and template_source(setup.template),
-        framing=setup.traits.framing if isinstance(setup.traits.framing, str | None) else "custom",
-        has_boxes="objects" in setup.traits.needs,
-        has_videos="videos" in setup.provides,
-    )
 
 
 class RecordRun(Callback):

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
@@ -13,7 +13,10 @@ from jinja2 import Template
 from lit_mm.errors import warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.spec import ModelSpec
-from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said
+from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.tasks.pretrain import Pretrain
+from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said, template_source
 from lit_mm.training.checkpoint.record import Lesson
 
 Value = TypeVar("Value")
@@ -30,6 +33,26 @@ _AS_TEXT = (
     "{% endfor %}{% set all.turns = all.turns + [dict(m, content=own.text)] %}{% endfor %}"
     "{% set messages = all.turns %}"
 )
+
+
+def lesson_of(entry: OpenEntry) -> Lesson:
+    """How a train entry is shown to the model."""
+    setup = entry.producer.setup
+    prompts = getattr(setup.task, "prompts", None)
+    if not isinstance(prompts, Sequence):  # A task of the user's own may keep anything under that name.
+        prompts = entry.dataset.config.prompt or ()
+    if isinstance(setup.task, Pretrain) and not setup.task.chat_format:
+        prompts = [""]
+    return Lesson(
+        task=setup.task_name,
+        prompts=[prompts] if isinstance(prompts, str) else list(map(str, prompts)),
+        instruction=str(getattr(setup.task, "instruction", "")),
+        max_tiles=setup.max_tiles,
+        template=setup.template and template_source(setup.template),
+        framing=setup.traits.framing if isinstance(setup.traits.framing, str | None) else "custom",
+        has_boxes="objects" in setup.traits.needs,
+        has_videos="videos" in setup.provides,
+    )
 
 
 def _llava_processor(spec: ModelSpec) -> Any:
@@ -198,9 +221,10 @@ def _plain(setting: Any) -> object:
     return {key: value for key, value in vars(setting).items() if value} if is_dataclass(setting) else setting
 
 
-def save_processor(chat_format: ChatFormat, lessons: Mapping[str, Lesson], max_tiles: int | None, folder: Path) -> None:
+def save_processor(pipeline: Pipeline, folder: Path) -> None:
     """An export's processor, without the README that makes up for what it cannot express."""
-    inputs = ServedInputs(chat_format, lessons, max_tiles)
+    lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
+    inputs = ServedInputs(pipeline.chat_format, lessons, pipeline.options.max_tiles)
     inputs.save_processor(folder)
     if missing := inputs.left_to_the_card:
         warn(f"the saved processor cannot express {missing}. `PipelineTrainer.predict` uses training's own code.")

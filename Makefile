@@ -6,6 +6,8 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 INSTALL := $(PIP) install --quiet $(addprefix --constraint ,$(CONSTRAINTS))
+# Each file runs in one worker, which builds its fixtures once. tests/conftest.py puts the files in order.
+WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: train quick test test-gpu lint docs reference constraints
 
@@ -13,10 +15,10 @@ train: $(VENV)/.core
 	$(BIN)/python train.py $(ARGS)
 
 quick: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	@$(BIN)/python -m pytest tests/gpu --gpu $(ARGS)

@@ -63,8 +63,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
-    # Started late, the longest test would end the run alone while the other core idles.
-    items.sort(key=lambda item: item.path.name != LONGEST_FILE)
+    # The workers take whole files, in this order. A long one that starts late ends the run while the other core idles.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path.name != LONGEST_FILE, item.path not in slow_files))
 
 
 def pytest_unconfigure(config):

@@ -37,3 +37,4 @@ def test_the_bar_ends_full_also_after_a_resume(accumulation, tmp_path):
         trainer.save_checkpoint(last)
         (task,) = bar.progress.tasks
         assert task.completed == task.total == steps * accumulation
+        assert task.description.strip() == "Epoch 1"

@@ -22,7 +22,7 @@ class Line(LightningModule):
 @pytest.mark.parametrize("accumulation", [1, 2])
 def test_the_bar_ends_full_also_after_a_resume(accumulation, tmp_path):
     last = tmp_path / "last.ckpt"
-    for steps in (2, 5):
+    for steps, title in ((2, "Epoch 1"), (5, "Epoch 2")):  # Lightning counts an epoch that max_steps ended.
         bar = PlainProgressBar()
         trainer = Trainer(
             accelerator="cpu",
@@ -37,4 +37,4 @@ def test_the_bar_ends_full_also_after_a_resume(accumulation, tmp_path):
         trainer.save_checkpoint(last)
         (task,) = bar.progress.tasks
         assert task.completed == task.total == steps * accumulation
-        assert task.description.strip() == "Epoch 1"
+        assert task.description.strip() == title

@@ -25,6 +25,7 @@ from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists
 from lit_mm.sources.formats.imagefolder import ImageFolder
 from lit_mm.sources.formats.paddleocr import LINE, PaddleOcr
 from lit_mm.sources.formats.question_images import images_of
+from lit_mm.sources.formats.shikra import Shikra, with_box_markers
 from lit_mm.sources.formats.vqa import as_written
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.sources.index.build import open_index
@@ -39,10 +40,6 @@ Stored = dict[str, Any]
 _ARGUMENTS = "datamodule_hyper_parameters"
 _FIRST_FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
 """Those of release 0.1.0, whose states name none. Their weights have learnt these box frames and token counts."""
-_FLAGS = (
-    *("packing", "exact_pixels", "resize_on_device", "group_by_length", "allow_changed_data"),
-    *("gradient_checkpointing", "validate_first"),
-)
 _FIRST_RELEASE = "first_release"
 """What a run that went on from such a state has stored as its family."""
 
@@ -52,8 +49,7 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
     content = dict(stored)
     if record := content.get("lit_mm"):
         record = _record_from_version_1(content) if record["version"] == 1 else record
-        content["lit_mm"] = record | {"data": data_settings(record["data"])}
-        content["lit_mm"] |= {name: _without_null_flags(record[name]) for name in ("model", "run")}
+        content["lit_mm"] = settings(record) | {"run": settings(record["run"])}
         content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
     if _ARGUMENTS in content:
         content[_ARGUMENTS] = data_settings(content[_ARGUMENTS])
@@ -61,14 +57,20 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
 
 
 def data_settings(data: Stored) -> Stored:
-    """The DataModule's arguments, from a checkpoint or from a run's config.yaml."""
-    data = _without_null_flags(data)
+    """The DataModule's arguments."""
     return data | {"family": _FIRST_FAMILIES} if data.get("family") == _FIRST_RELEASE else data
 
 
-def _without_null_flags(section: Stored) -> Stored:
-    """Null was taken for false."""
-    return section | {name: False for name in _FLAGS if section.get(name, False) is None}
+def settings(values: Stored) -> Stored:
+    """A run's settings, from a checkpoint or its config.yaml. Counts were unchecked, and so may be `1e3` or false."""
+    values = values | {name: _as_count(values[name]) for name in ("early_stopping", "threads") if name in values}
+    if isinstance(saving := values.get("checkpoint"), dict) and "every_n_steps" in saving:
+        values["checkpoint"] = saving | {"every_n_steps": _as_count(saving["every_n_steps"])}
+    return values | {"data": data_settings(values["data"])} if "data" in values else values
+
+
+def _as_count(value: object) -> object:
+    return int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
 
 
 def family_of_state(state: Mapping[str, Any]) -> str | list[str] | None:
@@ -162,6 +164,10 @@ REREAD = (
     "an earlier version of lit_mm took the stored fingerprint, so a change of the files cannot be ruled out. The run "
     "goes on from its step. Fields that are now read, such as options, loss flags or tools, may change text or labels. "
     "With `limit` or `holdout`, other samples may be selected, and some that were validated on may now be trained on."
+)
+OTHER_HOLDOUT = (
+    "an earlier version of lit_mm may have held out other samples, so the checkpoint may have trained on some of "
+    "these. Score it on data of which it has seen nothing."
 )
 _CORRECTED = "the corrected reading of "
 
@@ -288,14 +294,14 @@ class _FirstReading(Reader):
                 sample = Sample(images=sample.images, captions=(found[2],) if found else ())
             elif record is not previous or sample.objects:  # Of a page's several questions, only the first differs.
                 with suppress(DataError, KeyError):  # What could not be read then had no earlier key.
-                    sample = _first_read(source, files[0], record, sample)
+                    sample = _first_read(reader, source, files[0], record, sample)
             previous = record
             yield sample
 
 
-def _first_read(source: _FirstSource, file: str, record: Record, sample: Sample) -> Sample:
+def _first_read(reader: Reader, source: _FirstSource, file: str, record: Record, sample: Sample) -> Sample:
     if sample.turns:
-        return _first_chat(Media(source, file), record, sample)
+        return _first_chat(Media(source, file), record, sample, isinstance(reader, Shikra))
     if record.has("question") and record.look("image", "image_id") is not None:
         return as_written(source, record, images_of(source, file, record)) or sample
     if sample.options:
@@ -321,7 +327,7 @@ def _first_page(record: Record, sample: Sample) -> Sample:
     return replace(page, document=json.dumps(wrapper, ensure_ascii=False))
 
 
-def _first_chat(media: Media, record: Record, sample: Sample) -> Sample:
+def _first_chat(media: Media, record: Record, sample: Sample, is_shikra: bool) -> Sample:
     """Only a system prompt and a list of turns were read, and of their parts only text, images and videos."""
     system = record.look("system")
     turns = [Message("system", as_text(system, "system prompt"))] if system else []
@@ -340,7 +346,10 @@ def _first_chat(media: Media, record: Record, sample: Sample) -> Sample:
         text = joined([text for text, _ in parts])
         turns.append(Message(role, text, index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq")))
     images += [image for image in listed if image not in named_by_parts]
-    return Sample(sample.key, tuple(images), sample.videos, turns=tuple(turns))
+    chat = Sample(sample.key, tuple(images), sample.videos, turns=tuple(turns))
+    if is_shikra:
+        return replace(chat, turns=with_box_markers(turns), objects=sample.objects, points=sample.points)
+    return chat
 
 
 def _first_part(part: object) -> tuple[str, object]:

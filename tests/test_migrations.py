@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lit_mm import migrations
+from lit_mm import Pipeline, migrations
 from lit_mm.errors import ConfigError
 from lit_mm.fewshot.manifest import find_shots
 from lit_mm.fewshot.pools import Pool
@@ -16,19 +16,12 @@ from lit_mm.pipeline.progress import Progress
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
 from lit_mm.stream.lanes import Topology
+from lit_mm.training.config.settings import Settings
 from tests.sources.earlier_keys import DATASETS
-from tests.support import write_json
+from tests.support import chat, coco, write_json
 
 STORED = json.loads((Path(__file__).parent / "sources/earlier_keys.json").read_text())
 """By dataset, the key of each row."""
-
-
-def test_a_flag_that_was_stored_as_null_is_off():
-    record = {"version": 2, "data": {"packing": None, "pin_memory": None}, "run": {"validate_first": None}}
-    content = migrations.checkpoint({"lit_mm": record | {"model": {"gradient_checkpointing": None, "compile": None}}})
-    assert content["lit_mm"]["data"] == content["datamodule_hyper_parameters"] == {"packing": False, "pin_memory": None}
-    assert content["lit_mm"]["model"] == {"gradient_checkpointing": False, "compile": None}
-    assert content["lit_mm"]["run"] == {"validate_first": False}
 
 
 def opened(name, folder):
@@ -98,23 +91,59 @@ def identity(fingerprint, count=9, share="0.5"):
     }
 
 
-def resume(stored, now, **more):
+def resume(stored, now, reselected=(), **more):
     place = {"global_batch": 2, "accumulation": 1, "steps_per_epoch": 5, "batches": 3, "cursors": {}}
-    Progress.from_state({"version": 1, **place, "identity": stored, **more}).check_resumable(Topology(2), now, False)
+    progress = Progress.from_state({"version": 1, **place, "identity": stored, **more})
+    progress.check_resumable(Topology(2), now, False, reselected)
 
 
 @pytest.mark.parametrize("now", [identity("new"), identity("new", 8, "0.4")])
 @pytest.mark.parametrize(("named", "more"), [({}, {}), ({"the corrected reading of train.a": "x"}, {"reading": 2})])
 def test_a_fingerprint_of_an_earlier_reading_resumes_with_one_warning(now, named, more):
     with pytest.warns(UserWarning, match="train.a: an earlier version.*may now be trained on") as caught:
-        resume(identity("old") | named, now, **more)
+        resume(identity("old") | named, now, ["train.a"], **more)
     assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
     ("now", "more"),
-    [(identity("new"), {"reading": 2}), (identity("new") | {"seed": "1"}, {}), (identity("new", share="0.4"), {})],
+    [
+        (identity("new"), {"reading": 2}),
+        (identity("new") | {"seed": "1"}, {}),
+        (identity("new", share="0.4"), {}),
+        (identity("new", 8), {}),
+    ],
 )
 def test_a_change_that_no_earlier_reading_accounts_for_is_refused(now, more):
     with pytest.raises(ConfigError, match="the data has changed"):
         resume(identity("old"), now, **more)
+
+
+def test_stored_shots_are_found_whatever_the_limit_now_selects(tmp_path):
+    entry = coco(tmp_path, {key: [("cat", [0, 0, 20, 20]), ("dog", [30, 0, 50, 20])] for key in range(8)})
+    study = {"fewshot": {"phase": "novel", "novel": ["dog"], "k_shot": 3}, "processor": "tiny", "num_workers": 0}
+    first = Pipeline(train={"e": entry}, **study)
+    later = Pipeline(train={"e": entry | {"limit": 2}}, **study | {"fewshot": study["fewshot"] | {"k_shot": 1}})
+    later.load_state_dict(first.state_dict())
+    assert later.fewshot.manifest == first.fewshot.manifest
+    assert later.train_loader().next_batch().keys == first.train_loader().next_batch().keys
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_scoring_warns_where_a_holdout_may_have_moved(tmp_path, has_ids, recwarn):
+    records = [chat(f"Question {n}?", "Yes.") | ({"id": n} if has_ids else {}) for n in range(9)]
+    entry = {"path": str(write_json(tmp_path / "chats.json", records)), "holdout": 3}
+    pipeline = Pipeline(train={"e": entry}, processor="tiny", num_workers=0)
+    pipeline.train_loader()
+    state = pipeline.state_dict()
+    pipeline.follow(state)
+    pipeline.follow(state | {"stream": state["stream"] | {"version": 1}})
+    said = [str(item.message) for item in recwarn if "val.e: an earlier version" in str(item.message)]
+    assert len(said) == (not has_ids)
+
+
+def test_counts_that_were_stored_unchecked_are_whole_numbers():
+    run = {"early_stopping": False, "checkpoint": {"every_n_steps": 1e3, "all_weights": None}, "seed": -1}
+    stored = migrations.checkpoint({"lit_mm": {"version": 2, "data": {}, "run": run}})["lit_mm"]["run"]
+    settings = Settings.of(stored)
+    assert (settings.early_stopping, repr(settings.checkpoint.every_n_steps), settings.seed) == (0, "1000", -1)

@@ -227,7 +227,7 @@ def request_of(config: DictConfig, state: HydraConf) -> Request:
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}. Set it on the command line.") from None
     _check_placement(values)
-    values["data"] = migrations.data_settings(values["data"])  # A config.yaml may be of an earlier release.
+    values = migrations.settings(values)  # They may be those of a stored config.yaml.
     chosen = state.runtime.choices.items()
     choices = {group: name for group, name in chosen if isinstance(name, str) and not group.startswith("hydra/")}
     # A run's config.yaml has no groups, and keeps the choices of its run.
@@ -243,6 +243,9 @@ def _check_placement(values: dict[str, Any]) -> None:
     for group in ("data", "model", "trainer", "optimizer", "schedule"):
         if isinstance(values.get(group), dict) and isinstance(values[group].get(group), dict):
             raise ConfigError(f"the {group} file has its keys under `{group}:`, so make {header} its first line.")
+    for section in ("data", "model", "trainer", "checkpoint"):
+        if not isinstance(values.get(section, {}), dict):
+            raise ConfigError(f"`{section}` is a section, and not a value. Set its keys, as in {section}.KEY=VALUE.")
     for stage in ("train", "val", "test", "predict"):
         if isinstance(values.get(stage), dict) and not values["data"].get(stage):
             raise ConfigError(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def _find_row(pools: Sequence[Pool], key: str, version: int | None) -> tuple[int
         if len(rows):
             return number, int(rows[0])
     raise DataError(
-        f"the sample {key!r} is not in the training data. Check the entry's `split`, `holdout`, `limit` and `exclude`."
+        f"the sample {key!r} is not in the training data. Check the entry's `split`, `holdout` and `exclude`."
     )
 
 
@@ -69,6 +70,7 @@ def find_shots(
     pools: Sequence[Pool], category: str, named: Mapping[str, list[list[float]] | None], version: int | None = None
 ) -> list[Shot]:
     """A category's shots from their keys. `version` is that of the details which list them, if there are any."""
+    pools = [pool if pool.before_limit is None else replace(pool, rows=pool.before_limit) for pool in pools]
     shots = {}
     for key, boxes in named.items():
         number, row = _find_row(pools, key, version)

@@ -21,6 +21,8 @@ class Pool:
     rows: NDArray[np.int64]
     todays_key: Callable[[str, str, int | None], str] | None = None
     """`migrations.EarlierKeys.today`, for finding stored shots. Workers do not get it."""
+    before_limit: NDArray[np.int64] | None = None
+    """The rows among which a stored shot is found, where the entry's `limit` has left only some of them."""
 
     def __getstate__(self) -> dict[str, object]:
         return {"name": self.name, "index": self.index, "rows": self.rows}

@@ -32,7 +32,7 @@ class TuningOptions:
     """How long the rates rise at the start: a share of the run if below 1, else a number of steps."""
     final_lr_ratio: Share = setting(0.0, TRAINING)
     """Where the schedule ends, as a share of each rate."""
-    gradient_checkpointing: Flag = setting(False, TRAINING)
+    gradient_checkpointing: Flag | None = setting(False, TRAINING)
     """Save memory by computing each layer again in the backward pass, which takes time."""
     compile: Flag | None = setting(None, TRAINING)
     """Compile the model's repeated blocks and its loss for training. Default: on a GPU, in a run of at least 300

@@ -23,6 +23,7 @@ from lit_mm.samples import Sample
 from lit_mm.sources import hub
 from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.headers import measure
+from lit_mm.sources.index.serialise import has_tag
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
@@ -55,6 +56,8 @@ class Dataset:
     """The run's, in training. Evaluation is the same whatever the run's seed."""
     excluded: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
     """The rows of the index that the entry's `exclude` names."""
+    before_limit: Rows | None = None
+    """The rows that it would have without its `limit`, if it has one."""
 
     @property
     def label(self) -> str:
@@ -64,8 +67,17 @@ class Dataset:
     def earlier_keys(self) -> EarlierKeys:
         return EarlierKeys(self.index, lambda: source_of(self.config), self.config.format or self.format)
 
+    @property
+    def is_chosen_by_content(self) -> bool:
+        """Whether `limit`, or the `holdout` of samples without an image, goes by keys that hash their records."""
+        deciding = self.rows
+        if not self.config.limit:
+            has_no_image = self.index.numbers("file_hash")[self.rows] == 0
+            deciding = self.rows[has_no_image] if self.config.holdout and not self.config.group_by else self.rows[:0]
+        return any(has_tag(self.index.key(int(row))) for row in deciding[:_PROBED_SAMPLES])
+
     def as_pool(self) -> Pool:
-        return Pool(self.name, self.index, self.rows, self.earlier_keys.today)
+        return Pool(self.name, self.index, self.rows, self.earlier_keys.today, self.before_limit)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -187,7 +199,9 @@ def open_datasets(configs: Mapping[str, Mapping[str, Entry]], *, strict: bool = 
                     pairs = "rejected" in needs_of(dataset.task)
                     rows, out = hold_out(group_hashes(dataset.index, config.group_by, pairs), config.holdout)
                     held[name] = _without_excluded(replace(dataset, stage="val", rows=out))
-                rows = limited(dataset.index, rows, config.limit) if config.limit else rows
+                if config.limit:
+                    dataset = replace(dataset, before_limit=np.setdiff1d(rows, excluded, assume_unique=True))
+                    rows = limited(dataset.index, rows, config.limit)
                 opened[stage][name] = _without_excluded(replace(dataset, rows=rows))
     opened["val"] |= held
     return opened

@@ -109,7 +109,7 @@ def _entry_keys(arguments: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         for entry in (arguments.get(stage) or {}).values():
             if isinstance(entry, dict):
                 yield entry
-                yield from (entry.get("phases") or {}).values()
+                yield from phases.values() if isinstance(phases := entry.get("phases"), dict) else ()
 
 
 def read_lightning_checkpoint(path: str | os.PathLike[str] | IO[bytes], weights_only: bool) -> dict[str, Any]:

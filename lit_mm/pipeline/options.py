@@ -26,7 +26,7 @@ class Options:
     max_length: Count = 2048
     """The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its question is
     never cut."""
-    packing: Flag = setting(False, TRAINING)
+    packing: Flag | None = setting(False, TRAINING)
     """Put several training samples in each row."""
     seed: Whole = 0
     """Decides order, prompts and augmentation in training. Evaluation does not use it."""
@@ -46,13 +46,13 @@ class Options:
     """With packing, the most tiles in a row."""
     video: Literal["frames", "native"] = setting("frames", FORM)
     """A video goes in as `frames`, which are images, or in the model's `native` form."""
-    exact_pixels: Flag = False
+    exact_pixels: Flag | None = False
     """Resize with the model's own image processor, at its speed."""
-    resize_on_device: Flag = setting(False, SPEED)
+    resize_on_device: Flag | None = setting(False, SPEED)
     """Make tiles that are larger than their image where the batch lands, and not in a worker."""
     pad_to: Count | Literal["max_length"] = 8
     """Rows are padded to a multiple of this, or to `max_length`."""
-    group_by_length: Flag = setting(True, TRAINING)
+    group_by_length: Flag | None = setting(True, TRAINING)
     """Without packing, give each step rows of like length. `lit-mm train` also groups its evaluation batches."""
     temperature: Positive = setting(1.0, TRAINING)
     """The entries' shares are raised to the power 1/temperature, so a higher one evens them out."""
@@ -62,7 +62,7 @@ class Options:
     """`skip` bad samples, or `raise` at the first."""
     error_budget: Share = 0.01
     """Training stops when more than this share of an entry, rounded up, is bad."""
-    allow_changed_data: Flag = setting(False, INCIDENTAL)
+    allow_changed_data: Flag | None = setting(False, INCIDENTAL)
     """Resume though the datasets or the mix differ from the checkpoint's."""
     run_dir: str | os.PathLike | None = setting(None, INCIDENTAL)
     """Where skipped.jsonl and the few-shot manifest go. Default: the trainer's folder."""

@@ -13,7 +13,7 @@ from torchmetrics import MetricCollection
 
 from lit_mm import migrations
 from lit_mm.batches.batch import Batch
-from lit_mm.errors import ConfigError, check_choice, located, unknown
+from lit_mm.errors import ConfigError, check_choice, located, unknown, warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.family import Family
 from lit_mm.families.registry import FamilyChoice, is_registered, kind_for
@@ -117,6 +117,7 @@ class Pipeline:
         """The place at which the next train loader starts."""
         self._family = self._family_to_use(state) if state else self.options.family
         self._open(self._shots_to_use(state) if state else None)
+        self._warn_of_other_holdouts(state)
 
     @classmethod
     def from_arguments(cls, arguments: Arguments, state: State | None = None, *, strict: bool = True) -> "Pipeline":
@@ -358,6 +359,14 @@ class Pipeline:
             self._family = choice
         if new_shots or new_family:
             self._open(shots if new_shots else self._phase.stored)
+        self._warn_of_other_holdouts(state)
+
+    def _warn_of_other_holdouts(self, state: State | None) -> None:
+        """Say so if the weights that go with a state may have trained on samples that are held out now."""
+        reread = migrations.stream_state(state["stream"]).get("reread", ()) if state and state["stream"] else ()
+        for dataset in self._opened["train"].values():
+            if dataset.label in reread and dataset.config.holdout and dataset.is_chosen_by_content:
+                warn(f"val.{dataset.name}: {migrations.OTHER_HOLDOUT}")
 
     def _family_to_use(self, state: State) -> FamilyChoice | None:
         """Unless the user chooses, the weights keep the box frames and token counts that they have learnt."""

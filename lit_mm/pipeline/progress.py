@@ -1,6 +1,6 @@
 """How far training has come in the stream, as it is stored in a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,12 +47,17 @@ class Progress:
         plain = {name: value for name, value in state.items() if name not in ("version", "cursors")}
         return cls(**plain, cursors=cursors)
 
-    def changes(self, identity: Mapping[str, str]) -> list[str]:
-        """How `identity` differs from the stored one, in words, but for what a `reread` entry accounts for."""
+    def changes(self, identity: Mapping[str, str], reselected: Collection[str] = ()) -> list[str]:
+        """How `identity` differs from the stored one, in words, but for what a `reread` entry accounts for.
+
+        Such an entry must have as many samples as it had, unless it is among those that may have been `reselected`.
+        """
         then = self.identity
         differing = [name for name in {**then, **identity} if then.get(name) != identity.get(name)]
-        excused = [name for name in self.reread if name in identity]
-        if any(then[name].split()[0] != identity[name].split()[0] for name in excused):  # The count of its samples.
+        reread = [name for name in self.reread if name in identity]
+        recounted = [name for name in reread if then[name].split()[0] != identity[name].split()[0]]
+        excused = [name for name in reread if name not in recounted or name in reselected]
+        if any(name in reselected for name in recounted):
             excused += [name for name in differing if name.startswith(("the share of", "an epoch of"))]
         return [
             f"{name} was {then.get(name, 'absent')} and is now {identity.get(name, 'absent')}"
@@ -60,7 +65,9 @@ class Progress:
             if name not in excused
         ]
 
-    def check_resumable(self, topology: Topology, identity: Mapping[str, str], allow_changes: bool) -> None:
+    def check_resumable(
+        self, topology: Topology, identity: Mapping[str, str], allow_changes: bool, reselected: Collection[str] = ()
+    ) -> None:
         if (topology.global_batch, topology.accumulation) != (self.global_batch, self.accumulation):
             rows, spare = divmod(self.global_batch, self.accumulation * topology.ranks)
             fix = (
@@ -76,7 +83,7 @@ class Progress:
                 f"devices, use {fix} and accumulate_grad_batches={self.accumulation}. "
                 "Other trainers call that `accumulation` or `gradient_accumulation_steps`."
             )
-        changes = self.changes(identity)
+        changes = self.changes(identity, reselected)
         if changes and not allow_changes:
             raise ConfigError(
                 f"the data has changed since the checkpoint: {'; '.join(changes)}. Undo that, or set "
@@ -104,3 +111,8 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
         if entry.producer.bundles:
             identity[f"an epoch of {dataset.label}"] = entry.producer.bundles.description
     return identity
+
+
+def chosen_by_content(stream: TrainingStream) -> list[str]:
+    """The labels of the entries whose `holdout` or `limit` may select other samples when a record is read otherwise."""
+    return [entry.dataset.label for entry in stream.entries if entry.dataset.is_chosen_by_content]

@@ -27,7 +27,7 @@ from platformdirs import user_cache_dir
 
 from lit_mm.errors import LitMMError, StorageError
 
-STORED_NAME = re.compile(r"\.?[0-9a-f]+\.v\d+(\.\d+\.partial)?")
+STORED_NAME = re.compile(r"\.?[0-9a-f]{16,}\.v\d+(\.\d+\.partial)?")
 """The name of a file in a `Store`, or of its draft."""
 _ITEM_FILE = re.compile(
     r"\.?(?P<key>[0-9a-f-]{8,})(\.(about|arrow|images|json|parquet|[0-9a-f]{32}\.npy))?(\.lock|(\.\d+)?\.partial)?"
@@ -214,7 +214,14 @@ def items_in(folder: Path, prefix: str = "") -> dict[Path, list[Path]]:
     for entry in os.scandir(folder):
         if (name := _ITEM_FILE.fullmatch(entry.name)) and name["key"].startswith(prefix) and not entry.is_symlink():
             found[folder / name["key"]].append(folder / entry.name)
-    return {item: files for item, files in found.items() if item.with_suffix(".about") in files}
+    return {item: files for item, files in found.items() if _is_label(item.with_suffix(".about"))}
+
+
+def _is_label(file: Path) -> bool:
+    """Whether the file is a label of ours, of any version, and not a stranger's of that name."""
+    with suppress(OSError), open(file, "rb") as content:
+        return not file.is_symlink() and content.read(2) == b'{"'
+    return False
 
 
 def remove_unless_held(item: Path, files: Sequence[Path]) -> bool:

@@ -22,9 +22,11 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 from annotated_types import Ge, Gt, Le
 
 from lit_mm.errors import ConfigError, unknown
+from lit_mm.runtime import components
 
 Count = Annotated[int, Ge(1)]
 Whole = Annotated[int, Ge(0)]
+Integer = Annotated[int, "strict"]
 Number = Annotated[float, "finite"]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
@@ -84,7 +86,7 @@ def check(name: str, value: object, annotation: Any) -> None:
     if get_origin(members[0]) is Literal and all(get_origin(member) in (Literal, Sequence) for member in members):
         raise unknown(name, value, map(str, get_args(members[0])))
     message = f"{name} must be {' or '.join(map(_in_words, members))}, not {value!r}."
-    if Text in members:
+    if Text in members and value is not None:
         message += " Give a single one." if isinstance(value, Collection) else " Put it in quotes."
     raise ConfigError(message)
 
@@ -107,10 +109,15 @@ def _is_checked(annotation: Any) -> bool:
 
 def _fits(value: object, annotation: Any) -> bool:
     try:
-        _adapter(annotation).validate_python(value, strict=True)
+        _adapter(annotation).validate_python(_as_plain(value), strict=True)
     except ValueError:
         return False
     return True
+
+
+def _as_plain(value: Any) -> object:
+    """An array or a list of OmegaConf's as a list, and a number of numpy's as one of Python's."""
+    return value.tolist() if hasattr(value, "tolist") else components.plain(value)
 
 
 @functools.cache

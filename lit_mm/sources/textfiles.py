@@ -1,10 +1,11 @@
 """Open a text file: gzipped or not, with any byte order mark and any line ending."""
 
+import codecs
 import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import islice
@@ -40,10 +41,29 @@ def decoding_as(encoding: str | None) -> Iterator[None]:
         _entry_encoding.reset(token)
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding of a text that starts so: its byte order mark's, else the entry's, else UTF-8 or unmarked UTF-16."""
-    unicode = json.detect_encoding(start)
-    return unicode if unicode in _MARKED else _entry_encoding.get() or unicode
+def encoding_of(start: bytes, whole: Iterable[bytes]) -> str:
+    """The encoding of a text that starts so: that of its byte order mark, else the entry's, else Unicode's.
+
+    An entry's files may differ, and an encoding of one byte per character would garble UTF-8 without an error. So
+    under such an encoding, the `whole` text is first tried as UTF-8.
+    """
+    if (marked := json.detect_encoding(start)) in _MARKED:
+        return marked
+    if start.count(0) > len(start) // 4:
+        return "utf-16-le" if start[1::2].count(0) > start[0::2].count(0) else "utf-16-be"
+    encoding = _entry_encoding.get() or "utf-8"
+    is_single_byte = len("é猫".encode(encoding, "replace")) == 2
+    return "utf-8" if is_single_byte and _is_utf8(whole) else encoding
+
+
+def _is_utf8(pieces: Iterable[bytes]) -> bool:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for piece in pieces:
+            decoder.decode(piece, final=len(piece) < _PROBED_BYTES)
+    except UnicodeError:
+        return False
+    return True
 
 
 class _Gzip(gzip.GzipFile):
@@ -74,7 +94,9 @@ def open_text(path: str, *, sniffing: bool = False) -> Iterator[IO[str]]:
                 file = cast(IO[bytes], stack.enter_context(_Gzip(packed, path)))
                 while not sniffing and packed.tell() < _PROBED_BYTES and file.read(1 << 20):
                     pass
-            encoding = encoding_of(start := _start_of(file))
+            start, pieces = _start_of(file), iter(lambda: file.read(_PROBED_BYTES), b"")
+            encoding = encoding_of(start, islice(pieces, 1) if sniffing else pieces)
+            file.seek(0)
             if encoding == "utf-8" and start.count(0) > 1 and not sniffing:  # Unmarked UTF-16 can be valid UTF-8.
                 raise UnicodeError
             yield stack.enter_context(io.TextIOWrapper(file, encoding, errors="replace" if sniffing else "strict"))

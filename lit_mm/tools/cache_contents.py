@@ -84,6 +84,8 @@ def _files(folder: Path) -> Iterator[_Thing]:
         if names.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
             with suppress(FileNotFoundError):  # A job has just removed it.
                 file, status = Path(entry), entry.stat()
+                if folder.name == "locks" and status.st_size:
+                    continue
                 outdated = _UNFINISHED if file.suffix == ".partial" and time.time() - status.st_mtime > _DAY else ""
                 yield _Thing(file, [file], FILE_FOLDERS[folder.name], outdated, status.st_size, status.st_mtime)
 

@@ -143,7 +143,7 @@ def test_indexes_of_other_versions_are_outdated_and_no_new_index_supersedes_them
             patch.setattr(f"lit_mm.sources.{module}.readers_hash", lambda: "0" * 8)
         theirs = indexed(path)
     ours, unknown = indexed(path), indexed(chats(tmp_path / "b.json", 2))
-    unknown.with_suffix(".about").write_text("{}\n{}\n")
+    unknown.with_suffix(".about").write_text('{"version": 1}\n{}\n')
     assert theirs.exists() and re.search(r"a.json +outdated: of another version", command("cache"))
     for days, left in ((0, {ours, unknown}), (2, {ours})):  # A job that writes such a label may still be running.
         age(cache, days)
@@ -226,6 +226,8 @@ def test_every_kind_is_shown_and_can_be_pruned_and_nothing_else_is_touched(tmp_p
     names += ["datasets/train.parquet", f"datasets/{'4' * 16}.parquet", "demo/20240101/a.txt", "crops/a/b.jpg"]
     names += [f"hub/{'5' * 16}-{'5' * 12}/mine", f"packing/{'6' * 16}.json", "locks/01", f"hashes/{'7' * 64}"]
     names += [f"index/{next(cache.glob('index/*.arrow')).name}.bak", "holds/mine.items"]
+    names += ["features/face.v2", "crops/2024.v1", "locks/db.lock"]
+    names += [f"datasets/2024-01-01{ending}" for ending in (".about", ".parquet", "/a.txt")]
     for name in names:
         (cache / name).parent.mkdir(parents=True, exist_ok=True)
         (cache / name).write_text("[1]")

@@ -209,6 +209,8 @@ def test_settings_that_need_a_val_entry_are_named_without_one(tmp_path):
     [
         ("sed=1", "Did you mean seed? To add a key of your own, write +sed="),
         ("+seed=1", "already at 'seed'"),
+        ("checkpoint=null", "`checkpoint` is a section"),
+        ("checkpoint.every_n_steps=2.5", "checkpoint: every_n_steps must be a whole number"),
         ("seed=(", "cannot read `seed=(`"),
         ("seed=1,2", "--multirun"),
         ("run_dir=${nothing}", "nothing"),

@@ -34,7 +34,7 @@ def get(store, number, meanwhile=lambda: None):
         meanwhile()
         return {"states": torch.full((500,), number, dtype=torch.bfloat16)}
 
-    before, states = store.made, store.get(f"{number:02x}", make)["states"]
+    before, states = store.made, store.get(f"{number:02x}" + "0" * 30, make)["states"]
     assert states.dtype == torch.bfloat16 and states.tolist() == [number] * 500
     return store.made > before
 

@@ -77,6 +77,17 @@ RECORDS = {
         }
         for name in ("cup", "pot")
     ],
+    "Shikra with numbered images": [
+        {
+            "image": "a.png",
+            "target": {"boxes": [[1, 2, 20, 20]]},
+            "conversations": [
+                said("human", f"<image1> {text}?"),
+                said("gpt", "<ph_st>a<ph_ed>") | {"boxes_seq": [[0]]},
+            ],
+        }
+        for text in "xy"
+    ],
     "Donut as text": donut([{"gt_parses": PARSES}, {"gt_parses": PARSES[1:]}]),
     "Donut as an object": donut([{"gt_parses": PARSES}, {"gt_parses": [{"total": 3}]}], dict),
     "one Donut question": donut([{"gt_parse": parse} for parse in PARSES]),

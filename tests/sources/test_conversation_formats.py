@@ -73,6 +73,21 @@ def test_a_marked_file_follows_its_mark_and_another_encoding_gives_another_index
         assert [sample.captions for sample in open_dataset("a", "train", entry).index] == [("Café",), (unmarked,)]
 
 
+@pytest.mark.parametrize("start", ["", "plain " * 200_000], ids=["short", "long"])
+def test_utf8_files_beside_those_of_the_entrys_encoding_stay_whole(folder, start):
+    (folder / "images/a b.txt").write_bytes(f"{start}café crème".encode())
+    (folder / "images/ü.txt").write_bytes("„Gruß“ café".encode("cp1252"))
+    samples = dump(folder / "images", "--encoding", "cp1252")
+    assert [sample["captions"] for sample in samples] == [[f"{start}café crème"], ["„Gruß“ café"]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["一只猫 a cat on a mat", "“Open” says the sign"])
+def test_unmarked_utf16_is_read_whatever_its_first_character(folder, encoding, text):
+    (folder / "images/a b.txt").write_bytes(text.encode(encoding))
+    assert dump(folder / "images")[0]["captions"] == [text]
+
+
 def test_unmarked_utf16_that_would_pass_for_utf8_is_refused(folder, capsys):
     (folder / "images/ü.txt").write_bytes("Кошка на столе".encode("utf-16-le"))
     assert "set `encoding`" in refusal(capsys, "dump", folder / "images")

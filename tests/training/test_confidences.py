@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -255,6 +256,13 @@ def test_images_without_labels_have_results(tmp_path, categories):
         "task": {"name": "detection", "categories": categories},
     }
     assert results_of(tmp_path, "predict", "cat", predict={"e": entry}) == [(1, 1)]
+
+
+def test_the_ids_of_a_file_in_another_encoding_are_kept(tmp_path):
+    entry = coco(tmp_path, {70: [("cat", [0, 0, 20, 20]), ("crêpe", [0, 0, 20, 20])]})
+    file = Path(entry["path"])
+    file.write_text(json.dumps(json.loads(file.read_text()), ensure_ascii=False), encoding="cp1252")
+    assert results_of(tmp_path, "test", "crêpe", test={"e": entry | {"encoding": "cp1252"}}) == [(70, 1)]
 
 
 def test_ids_stay_when_training_has_a_category_that_the_test_file_lacks(tmp_path):

@@ -54,11 +54,14 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
     points = [as_numbers(point, "each point", 2) for point in as_cell_list(target.get("points"))]
     if size and sample.images:
         sample = replace(sample, images=(replace(sample.image, width=size[0], height=size[1]), *sample.images[1:]))
-    turns = tuple(
-        replace(turn, text=turn.text.replace("<ph_st>", "").replace("<ph_ed>", "<boxes>")) for turn in sample.turns
-    )
     objects = tuple(Object("", box) for box in boxes)
+    turns = with_box_markers(sample.turns)
     return replace(sample, turns=turns, objects=objects, points=tuple((x, y) for x, y in points))
+
+
+def with_box_markers(turns: Sequence[Message]) -> tuple[Message, ...]:
+    """A phrase between `<ph_st>` and `<ph_ed>` becomes a phrase with `<boxes>` after it."""
+    return tuple(replace(turn, text=turn.text.replace("<ph_st>", "").replace("<ph_ed>", "<boxes>")) for turn in turns)
 
 
 def _turns(record: Record) -> tuple[Message, ...]:

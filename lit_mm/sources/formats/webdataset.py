@@ -90,7 +90,7 @@ def _groups(source: Source, file: str, raw: IO[bytes]) -> dict[str, Members]:
 def _group_rows(source: Source, file: str, key: str, members: Members) -> Sequence[Sample | BoxRow]:
     try:
         texts = {
-            ending: data.decode(encoding_of(data)).strip()
+            ending: data.decode(encoding_of(data, [data])).strip()
             for ending, data in members.items()
             if isinstance(data, bytes)
         }

@@ -145,9 +145,9 @@ def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Colle
     Raises:
         DataError: The stream no longer gives the samples that were logged.
     """
-    if not pipeline.entries["train"]:
+    if pipeline.stream is None:
         raise DataError("there is no train entry.")
-    stream, progress = TrainingStream.of(pipeline.entries["train"], pipeline.options), Progress.from_state(place.state)
+    stream, progress = pipeline.stream, Progress.from_state(place.state)
     if changes := progress.changes(identity_of(stream)):
         raise DataError(f"the data has changed since: {changes[0]}.")
     stored_keys = {name: entry.dataset.earlier_keys for name, entry in pipeline.entries["train"].items()}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import yaml
 
+from lit_mm.errors import located
 from lit_mm.models.options import Choice, TuningOptions
 from lit_mm.pipeline.options import Options
 from lit_mm.runtime.setting_rules import (
@@ -19,7 +20,7 @@ from lit_mm.runtime.setting_rules import (
     rules_of,
     setting,
 )
-from lit_mm.runtime.validation import Flag, Text, Whole, checked
+from lit_mm.runtime.validation import Flag, Integer, Whole, checked
 from lit_mm.training.checkpoint.record import Checkpoint
 
 Keywords = dict[str, Any]
@@ -39,11 +40,11 @@ SHAPE = Rule(Start.ALWAYS, fixed=Start.ALWAYS)
 @dataclass(frozen=True)
 @checked
 class CheckpointSettings:
-    monitor: Text = setting("val/loss", _COURSE)
+    monitor: str = setting("val/loss", _COURSE)
     """The score that chooses `best.ckpt`, as `val/NAME/METRIC`. `val/loss` is the mean over the val entries."""
     every_n_steps: Whole | None = setting(1000, replace(_COURSE, decides_result=False))
     """How often `last.ckpt` is saved. It is also saved after each epoch, and on a signal."""
-    all_weights: Flag = setting(False, _COURSE)
+    all_weights: Flag | None = setting(False, _COURSE)
     """Also keep the weights that the base model supplies."""
 
 
@@ -58,7 +59,7 @@ class Settings:
     model as it is built."""
     init_from: str | None = setting(None, NOT_STORED)
     """A checkpoint whose weights start a new run, with any adapters merged in."""
-    seed: Whole = 0
+    seed: Integer = 0
     """Seeds the model and, unless `data.seed` is set, the data."""
     run_dir: str = setting("runs/${now:%Y-%m-%d_%H-%M-%S}", INCIDENTAL)
     """The run's folder, for its checkpoints, scores and logs."""
@@ -66,7 +67,7 @@ class Settings:
     """torch's CPU threads in each process. Default: they are left as they are."""
     default_epochs: int = setting(1, _COURSE)
     """The run's length when neither `trainer.max_steps` nor `trainer.max_epochs` is set."""
-    validate_first: Flag = setting(False, _FIXED_COURSE)
+    validate_first: Flag | None = setting(False, _FIXED_COURSE)
     """Also validate before the first step, and report those scores as `before/NAME/METRIC`."""
     early_stopping: Whole | None = setting(None, _COURSE)
     """Stop after this many validations without a better value of `checkpoint.monitor`."""
@@ -94,7 +95,9 @@ class Settings:
         known = {name: value for name, value in values.items() if name in CONFIG_KEYS}
         saving = {key: value for key, value in known.pop("checkpoint", {}).items() if ("checkpoint", key) in RULES}
         own_keys = {name: value for name, value in values.items() if name not in CONFIG_KEYS}
-        return Settings(**known, checkpoint=CheckpointSettings(**saving), own_keys=own_keys)
+        with located("checkpoint"):
+            checkpoint = CheckpointSettings(**saving)
+        return Settings(**known, checkpoint=checkpoint, own_keys=own_keys)
 
     def values(self) -> Keywords:
         """As a config has them."""

@@ -17,6 +17,7 @@ from lit_mm.runtime.cache import replacing, write_text
 from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
+from lit_mm.sources.textfiles import decoding_as
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,10 @@ def _own_ids(dataset: Dataset) -> tuple[Ids, Ids]:
     """Of images by key, and of categories by folded name, as a COCO file writes them. The index keeps neither type."""
     images: Ids = {}
     categories: Ids = {}
-    for file in Coco().files(source_of(dataset.config)) if dataset.format == "coco" else ():
-        document = Record(read_document(file))
+    with decoding_as(dataset.config.encoding):
+        files = Coco().files(source_of(dataset.config)) if dataset.format == "coco" else ()
+        documents = [Record(read_document(file)) for file in files]
+    for document in documents:
         for image in map(Record, as_list(document.whole("images"))):
             images[f"{dataset.name}/{as_id(image.need('id'))}"] = image.need("id")
         for category in map(Record, as_list(document.whole("categories"))):

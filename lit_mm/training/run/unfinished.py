@@ -78,8 +78,9 @@ def _in_one_spelling(completed: Settings) -> Flat:
 
 
 def _differences(earlier: Flat, now: Flat) -> list[str]:
-    """The keys whose values differ and make it another run."""
-    return [key for key in earlier | now if earlier.get(key) != now.get(key) and rule_of(_key(key)).decides_result]
+    """The keys whose values differ and make it another run. A key that one side lacks counts as null there."""
+    differing = (key for key in earlier | now if earlier.get(key, "null") != now.get(key, "null"))
+    return [key for key in differing if rule_of(_key(key)).decides_result]
 
 
 def _key(dotted: str) -> Key:

@@ -24,6 +24,7 @@ from lit_mm.sources.index.build import _Rows
 from lit_mm.sources.index.table import unpack
 from lit_mm.sources.opening import detect
 from lit_mm.sources.source import Source
+from lit_mm.sources.storage.local import Recording
 from tests.sources.examples import IMAGE, all_examples, encoded
 
 VALUES = [
@@ -96,7 +97,8 @@ def read(path, format, options):
     source = Source(path, **options)
     source.store = lambda data, name: ImageRef("stored", name)
     reader = FORMATS[format or detect(source)]()
-    for batch in _Rows(source, {}).batches(reader.read(source, files) if (files := reader.files(source)) else []):
+    rows = _Rows(source, {}, Recording({}))
+    for batch in rows.batches(reader.read(source, files) if (files := reader.files(source)) else []):
         for row in batch.select(["key", "content", "locations"]).to_pylist():
             json.dumps(describe(measure(unpack(*row.values()))))
     return "refused" if source.problems else "read"

@@ -81,10 +81,10 @@ def _is_another(family: Family, choice: FamilyChoice | None) -> bool:
 
 
 def check_state(state: State) -> None:
-    if state.get("version") != STATE_VERSION:
-        raise ConfigError(f"the data's state has version {state.get('version')}, not {STATE_VERSION}. Upgrade lit_mm.")
     if not {"stream", "fewshot"} <= set(state):
         raise ConfigError("this is not the state of a Pipeline or a DataModule. Save what their `state_dict` gives.")
+    if state.get("version") != STATE_VERSION:
+        raise ConfigError(f"the data's state has version {state.get('version')}, not {STATE_VERSION}. Upgrade lit_mm.")
 
 
 class Pipeline:

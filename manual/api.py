@@ -71,7 +71,7 @@ SECTIONS = {
 }
 """Each name under `lit_mm`, with the members that are promised."""
 _OPTIONS = {"MultimodalDataModule": "datamodule", "Pipeline": "datamodule", "Entry": "entry", "FewShot": "few-shot"}
-_INTERNAL_FIELDS = ("as_released", "jpeg_orientation")
+_INTERNAL_FIELDS = ("jpeg_orientation",)
 
 
 def _signature(name: str, node: ast.FunctionDef) -> str:

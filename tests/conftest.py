@@ -75,6 +75,14 @@ def pytest_unconfigure(config):
         shutil.rmtree(os.environ["LIT_MM_TEST_CACHE"], ignore_errors=True)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _give_back_freed_memory():
+    """After each file. Else a worker stays as large as its largest test made it, and every later fork is slow."""
+    yield
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @pytest.fixture
 def own_cache(tmp_path_factory, monkeypatch):
     """For a test that indexes many datasets. Each new index lists all the others in its cache."""

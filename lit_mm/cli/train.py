@@ -93,6 +93,7 @@ def _note_the_default_model(request: Request) -> None:
 def _run_job(config: DictConfig, line: _Line) -> None:
     state = HydraConfig.get()
     folder, is_sweep = _folder(config, state, line.words), state.mode == RunMode.MULTIRUN
+    failure: Exception | None = None
     with plain_messages():
         with heavy_imports():
             from lit_mm.training.run.launch import launch
@@ -109,11 +110,13 @@ def _run_job(config: DictConfig, line: _Line) -> None:
         except Exception as error:
             if not is_sweep:
                 raise
-            # Hydra runs the other jobs and raises this at the end.
             write_text(folder / "error.txt", f"{error}\n")
             print(f"error: {error}", file=sys.stderr)
-            kind = LitMMError if isinstance(error, LitMMError) else RuntimeError
-            raise kind(f"the job in {folder} failed: {error}") from error
+            failure = error
+    if failure:
+        # Hydra runs the other jobs and raises this at the end. Within `plain_messages` it would end them all.
+        kind = LitMMError if isinstance(failure, LitMMError) else RuntimeError
+        raise kind(f"the job in {folder} failed: {failure}") from failure
 
 
 def _flag_parser() -> argparse.ArgumentParser:

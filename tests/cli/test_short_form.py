@@ -273,3 +273,11 @@ def test_a_sweep_over_paths_and_a_key_makes_one_job_for_each_pair(tmp_path):
         path = yaml.safe_load(job.read_text())["data"]["test"]["data"]["path"]
         jobs.append((path, scores["test/data/samples"], scores["test/captions/samples"]))
     assert jobs == [(first, 1, 1), (first, 2, 2), (second, 1, 1), (second, 2, 2)]
+
+
+def test_a_sweep_goes_on_after_a_job_has_failed_and_ends_with_one_line(tmp_path, capsys):
+    words = "-m", captions(tmp_path, 2)["path"], "mode=test", "data.metrics=[]", "data.num_workers=0", "run_dir=sweep"
+    with pytest.raises(SystemExit, match="1"):
+        command("train", *words, "data.batch_size=0,2")
+    assert capsys.readouterr().err.splitlines()[-1].startswith(f"error: the job in {tmp_path / 'sweep/0'} failed")
+    assert (tmp_path / "sweep/0/error.txt").is_file() and (tmp_path / "sweep/1/metrics.json").is_file()

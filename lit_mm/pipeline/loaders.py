@@ -122,12 +122,12 @@ class TrainLoader:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return self.progress.state(self.topology, self._options.packing)
+        return self.progress.state(self.topology, bool(self._options.packing))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loaded, identity = Progress.from_state(state), self.progress.identity
         loaded.check_resumable(
-            self.topology, identity, self._options.allow_changed_data, chosen_by_content(self._stream)
+            self.topology, identity, bool(self._options.allow_changed_data), chosen_by_content(self._stream)
         )
         if self._options.steps_per_epoch not in (None, loaded.steps_per_epoch):
             warn(f"steps_per_epoch stays {loaded.steps_per_epoch}, as in the run that is resumed.")

@@ -257,7 +257,7 @@ class Pipeline:
         workers = allowance.workers(options)
         if row_bytes:
             workers = workers.holding(allowance.batches_ahead(rows * row_bytes))
-        by_length = asked is not None and options.group_by_length
+        by_length = asked is not None and bool(options.group_by_length)
         batches = EvaluationBatches(entry, Topology(rows, process.rank, process.ranks), by_length)
         return EvalLoader(batches, workers, partial(self._counts[stage].add, folder=self._folder(process)))
 

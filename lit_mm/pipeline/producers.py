@@ -137,10 +137,10 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
         max_length=options.max_length,
         max_tiles=config.max_tiles or options.max_tiles,
         video=options.video,
-        exact_pixels=options.exact_pixels,
-        resize_on_device=options.resize_on_device,
+        exact_pixels=bool(options.exact_pixels),
+        resize_on_device=bool(options.resize_on_device),
         pad_to=options.pad_to,
-        packing=options.packing and dataset.stage == "train",
+        packing=bool(options.packing) and dataset.stage == "train",
     )
 
 

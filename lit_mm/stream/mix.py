@@ -1,12 +1,13 @@
 """One endless stream over several entries."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from lit_mm.runtime.seeding import shuffled, stable_hash
 
-_WHOLE_SHARE = 720_720_000
+_WHOLE_SHARE = 1000 * math.lcm(*range(1, 17))
 """The quota of the largest entry. Every number up to 16 divides it, so simple ratios of weights stay exact."""
 
 

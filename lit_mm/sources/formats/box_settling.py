@@ -188,7 +188,9 @@ def _fitting(formats: Sequence[BoxFormat], placed: Sequence[_Placed]) -> list[Bo
     fewest = min(misfits.values())
     if fewest > _FAULTY_SHARE * len(placed):
         return []
-    return [format for format, count in misfits.items() if count <= 3 * fewest + min(2, len(placed) // 50)]
+    by_chance = min(2, len(placed) // 50)  # Even where the best format has no misfit, a larger set may have some.
+    tolerated = 3 * fewest + by_chance
+    return [format for format, count in misfits.items() if count <= tolerated]
 
 
 def _rival_units(orders: Sequence[str], placed: Sequence[_Placed]) -> list[BoxFormat]:

@@ -255,7 +255,7 @@ def test_trimming_a_bounded_folder_spares_what_is_not_ours():
     (folder / "photos").mkdir()
     for name in ("a" * 16 + ".v1", "mine.jpg"):
         (folder / name).write_text(json.dumps("x" * 100))
-    Store("crops", 10).write("b", bytes(100))
+    Store("crops", 10).write("b" * 32, bytes(100))
     assert sorted(file.name for file in folder.iterdir()) == ["mine.jpg", "photos"]
 
 

@@ -22,6 +22,10 @@ FORK = multiprocessing.get_context("fork")
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
+def key(number):
+    return f"{number:02x}" + "0" * 30
+
+
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path))
@@ -34,7 +38,7 @@ def get(store, number, meanwhile=lambda: None):
         meanwhile()
         return {"states": torch.full((500,), number, dtype=torch.bfloat16)}
 
-    before, states = store.made, store.get(f"{number:02x}" + "0" * 30, make)["states"]
+    before, states = store.made, store.get(key(number), make)["states"]
     assert states.dtype == torch.bfloat16 and states.tolist() == [number] * 500
     return store.made > before
 
@@ -51,25 +55,32 @@ def exit_codes(work, count=1):
 def test_a_file_is_as_the_manual_says():
     store = FeatureStore(10**6)
     get(store, 7)
-    stored = (store.folder / "07.v1").read_bytes()
+    stored = (store.folder / f"{key(7)}.v1").read_bytes()
     assert load(stored[:-4])["states"].tolist() == [7] * 500
-    assert int.from_bytes(stored[-4:], "little") == zlib.crc32(b"07.v1" + stored[:-4])
+    assert int.from_bytes(stored[-4:], "little") == zlib.crc32(f"{key(7)}.v1".encode() + stored[:-4])
 
 
 def test_a_damaged_or_misplaced_file_is_made_again():
     store = FeatureStore(10**6)
     assert get(store, 1) and get(store, 2)
-    file = store.folder / "01.v1"
+    file = store.folder / f"{key(1)}.v1"
     whole = file.read_bytes()
     flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (0, 20, 600, len(whole) - 1)]
-    for damaged in (b"", whole[:3], whole[:-100], bytes(len(whole)), (store.folder / "02.v1").read_bytes(), *flipped):
+    for damaged in (
+        b"",
+        whole[:3],
+        whole[:-100],
+        bytes(len(whole)),
+        (store.folder / f"{key(2)}.v1").read_bytes(),
+        *flipped,
+    ):
         file.write_bytes(damaged)
         assert get(store, 1) and not get(store, 1)
 
 
 def test_the_limit_holds_and_what_is_in_use_stays():
     store = FeatureStore(10_000)
-    (store.folder / ".00.v1.123.partial").write_bytes(bytes(5000))
+    (store.folder / f".{key(0)}.v1.123.partial").write_bytes(bytes(5000))
     get(store, 0)
     with pytest.warns(LitMMWarning, match="outgrow model.feature_cache_gb=1e-05") as caught:
         for number in range(1, 20):
@@ -117,7 +128,7 @@ def test_a_write_that_fails_is_named_once_and_the_run_goes_on():
         resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
         with pytest.warns(LitMMWarning, match="are not kept in .*: File too large") as caught:
             assert get(store, 1) and get(store, 2) and not get(store, 0)
-        assert len(caught) == 1 and [file.name for file in store.folder.iterdir()] == ["00.v1"]
+        assert len(caught) == 1 and [file.name for file in store.folder.iterdir()] == [f"{key(0)}.v1"]
 
     assert exit_codes(work) == [0]
 

@@ -202,7 +202,9 @@ class TrainingBatches(IterableDataset[TrainingBatch | LitMMError]):
 
     def __iter__(self) -> Iterator[TrainingBatch | LitMMError]:
         stream, topology = self.stream, self.topology
-        plan = lru_cache(maxsize=32 * topology.batch_size * topology.accumulation)(stream.plan)
+        # A packed sample is planned for its cost, and rendered several steps later. Its plan should last until then.
+        plans_per_row = 128 if stream.options.packing else 32
+        plan = lru_cache(maxsize=plans_per_row * topology.batch_size * topology.accumulation)(stream.plan)
         try:
             for planned in self.rows(plan):
                 made = [stream.render_row(positions, list(map(plan, positions))) for positions in planned.rows]

@@ -12,7 +12,7 @@ import yaml
 from lit_mm.cli.compose import conf_folder
 from lit_mm.fewshot.config import FewShot
 from lit_mm.metrics import METRICS
-from lit_mm.models.options import TuningOptions
+from lit_mm.models.options import DTYPES, TuningOptions
 from lit_mm.models.recipes import RECIPES
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.entry import Entry
@@ -32,6 +32,7 @@ _PLAIN_TYPES = {
     r"(Sequence|Collection|tuple)\[.*?\]": "list",
     r"(str \| )?(os\.PathLike(\[str\])?|Path)": "path",
     r"Part": "str",
+    r"Dtype": ", ".join(map(repr, DTYPES)),
     r"BoxFormatSpec": "str | list",
     r"Exclude": "path | list",
     r"Spec": "name | dict",

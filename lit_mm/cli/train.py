@@ -124,14 +124,11 @@ def _flag_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-mm train", train_parser().usage, add_help=False)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--multirun", "-m", action="store_true")
-    for flag, short in {
-        "config-dir": "cd",
-        "config-path": "cp",
-        "config-name": "cn",
-        "cfg": "c",
-        "package": "p",
-    }.items():
-        parser.add_argument(f"--{flag}", f"-{short}")
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
+    parser.add_argument("--cfg", "-c")
+    parser.add_argument("--package", "-p")
     parser.add_argument("--info", "-i", nargs="?", const="all")
     parser.add_argument("--experimental-rerun")
     return parser

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +69,7 @@ def find_shots(
     pools: Sequence[Pool], category: str, named: Mapping[str, list[list[float]] | None], version: int | None = None
 ) -> list[Shot]:
     """A category's shots from their keys. `version` is that of the details which list them, if there are any."""
-    pools = [pool if pool.before_limit is None else replace(pool, rows=pool.before_limit) for pool in pools]
+    pools = [pool.without_limit or pool for pool in pools]
     shots = {}
     for key, boxes in named.items():
         number, row = _find_row(pools, key, version)

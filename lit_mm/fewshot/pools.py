@@ -1,7 +1,7 @@
 """The objects of a source as flat arrays, so that no step of a few-shot set-up loops over samples."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,11 @@ class Pool:
 
     def __getstate__(self) -> dict[str, object]:
         return {"name": self.name, "index": self.index, "rows": self.rows}
+
+    @cached_property
+    def without_limit(self) -> "Pool | None":
+        """The pool with the rows that the entry's `limit` has left out, if it has one."""
+        return None if self.before_limit is None else replace(self, rows=self.before_limit, before_limit=None)
 
     def _flat(self, column: str) -> NDArray[Any]:
         return np.asarray(pc.list_flatten(self.index.column(column)).to_numpy())

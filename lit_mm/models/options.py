@@ -11,7 +11,8 @@ from lit_mm.runtime.validation import Flag, NonNegative, Positive, Share, Whole,
 
 Part = Literal["vision", "projector", "language"]
 PARTS = get_args(Part)
-DTYPES = ("float32", "bfloat16", "float16")
+Dtype = Literal["float32", "bfloat16", "float16"]
+DTYPES = get_args(Dtype)
 _OF_THE_ADAPTERS = Rule(fixed=Start.WITH_CKPT)
 
 
@@ -44,7 +45,7 @@ class TuningOptions:
     """An adapter's output is scaled by this over the rank. Default: twice the rank."""
     lora_dropout: Share = setting(0.0, TRAINING)
     """The dropout on the adapters' input."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    dtype: Dtype | None = None
     """The type that frozen weights are held in: `float32`, `bfloat16` or `float16`. A run's default: bfloat16 on
     GPUs that have it, else float32."""
     quantize: Literal["nf4"] | None = None

@@ -70,10 +70,12 @@ class Dataset:
     @property
     def is_chosen_by_content(self) -> bool:
         """Whether `limit`, or the `holdout` of samples without an image, goes by keys that hash their records."""
-        deciding = self.rows
-        if not self.config.limit:
-            has_no_image = self.index.numbers("file_hash")[self.rows] == 0
-            deciding = self.rows[has_no_image] if self.config.holdout and not self.config.group_by else self.rows[:0]
+        if self.config.limit:
+            deciding = self.rows
+        elif self.config.holdout and not self.config.group_by:
+            deciding = self.rows[self.index.numbers("file_hash")[self.rows] == 0]
+        else:
+            return False
         return any(has_tag(self.index.key(int(row))) for row in deciding[:_PROBED_SAMPLES])
 
     def as_pool(self) -> Pool:

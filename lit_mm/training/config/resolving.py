@@ -119,9 +119,9 @@ def _only_what_is_read(data: Keywords, stage: str, request: Request, origin: Che
     if not data["fewshot"] and not any(_shows_references(f"{stage}.{name}", entry) for name, entry in scored.items()):
         return data | {other: {} for other in STAGES if other != stage} | {"train": held_out}
     # The images of val and test entries are kept out of the shots, so a validation keeps both.
-    unread = {"val": ["predict"], "test": ["predict"], "predict": ["test"]}[stage]
+    unread = "test" if stage == "predict" else "predict"
     train = _sources_of_references(data, held_out, request, origin) if origin else data["train"]
-    return data | {other: {} for other in unread} | {"train": train}
+    return data | {unread: {}, "train": train}
 
 
 def _shows_references(label: str, entry: Keywords) -> bool:
@@ -157,6 +157,8 @@ def _samples_of(entry: Keywords, phase: str) -> Keywords:
 
 def _check_classes(data: Keywords, request: Request) -> None:
     """Refuse a class from outside the package that only the checkpoint names. To name it again is to trust it."""
+    if not (request.settings.ckpt or request.settings.init_from):
+        return
     named = {name for key, value in request.settings.data.items() for name in foreign_classes(key, value)}
     for argument, value in data.items():
         for name in foreign_classes(argument, value):

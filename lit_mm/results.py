@@ -32,12 +32,17 @@ class Target:
     """Whether the answer gives oriented boxes."""
     template: str | None = None
     """The entry's own template, which says how an answer ends."""
-    group: str | None = None
-    """The value of the entry's `report_by` field."""
+    groups: tuple[str, ...] = ()
+    """The value of the entry's `report_by` field, or `FIELD=VALUE` for each of several."""
     options: tuple[str, ...] = ()
     """Of a multiple-choice question, in the order of their letters. `answers` then holds the right letters."""
     rejected: str | None = None
     """Of a preference pair, whose chosen answer is in `answers`."""
+
+    @property
+    def group(self) -> str | None:
+        """The `groups` as one text."""
+        return ", ".join(self.groups) if self.groups else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -159,7 +159,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             conversation.categories,
             oriented=any(isinstance(part, Boxes | Listing) and part.oriented for part in plan.turns[-1].parts),
             template=self.encoder.template,
-            group=self._group(planned),
+            groups=self._groups(planned),
             options=conversation.options,
         )
         return plan.with_frame(target)
@@ -176,13 +176,15 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         tokens = self.encoder.draft(planned.conversation, planned.plan.turns, 1, planned.visit.seed).tokens
         return list(map(int, tokens.ids[tokens.answer_start :]))
 
-    def _group(self, planned: PlannedConversation) -> str | None:
-        if self.setup.report_by:
-            return str(Record(planned.visit.sample.fields).get(self.setup.report_by)).strip()
+    def _groups(self, planned: PlannedConversation) -> tuple[str, ...]:
+        if names := self.setup.report_by:
+            record = Record(planned.visit.sample.fields)
+            labels = [f"{name}=" for name in names] if len(names) > 1 else [""]
+            return tuple(label + str(record.get(name)).strip() for label, name in zip(labels, names, strict=True))
         categories, novel = planned.conversation.categories, self.setup.novel
         if not novel or len(categories) != 1:
-            return None
-        return "novel" if categories[0] in novel else "base"
+            return ()
+        return ("novel" if categories[0] in novel else "base",)
 
     @property
     def _fixed_frames(self) -> int | None:

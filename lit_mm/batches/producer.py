@@ -68,7 +68,7 @@ class EntrySetup:
     """Those that the entry may show."""
     novel: Sequence[str]
     """The categories that are scored apart from the others."""
-    report_by: str | None
+    report_by: Sequence[str]
     template: str | None
     max_length: int
     max_tiles: int | None

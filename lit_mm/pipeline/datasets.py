@@ -176,8 +176,8 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
         )
     if "objects" in needs and "objects" in summary.provides and not any(summary.categories) and task == "detection":
         raise ConfigError(f"the objects of this {format} data have no categories. Set `task` to rec, reg or chat.")
-    if config.report_by and len(index):
-        field_of(index[0].fields, config.report_by, index.key(0))
+    for reported in config.reported_fields if len(index) else ():
+        field_of(index[0].fields, reported, index.key(0))
     return Dataset(
         name, stage, config, format, task, index, np.arange(len(index)), tuple(sorted(filter(None, summary.categories)))
     )

@@ -86,8 +86,8 @@ class Entry:
     `holdout` and `limit`, so no other sample moves. An unknown key is an error."""
     metrics: Sequence[Spec] | None = None
     """The scores of a val or test entry. Default: the task's own."""
-    report_by: str | None = None
-    """Also give the scores for each value of this field."""
+    report_by: str | Sequence[str] | None = None
+    """Also give the scores for each value of this field, or of each of these fields."""
     max_new_tokens: Count | None = None
     """The most tokens that a generated answer may have. Default: a quarter more than the entry's longest answer, and
     at least 256 for a predict entry."""
@@ -105,7 +105,7 @@ class Entry:
     """Only for `Entry` in Python: options of the task. In a config or a dict they stand beside the other keys."""
 
     def __post_init__(self) -> None:
-        for name, value in (("group_by", self.group_by), ("report_by", self.report_by or None)):
+        for name, value in (("group_by", self.group_by), *(("report_by", item) for item in self.reported_fields)):
             if isinstance(value, Collection):  # A number may name a field.
                 check(name, value, Text)
         for name, registry in (("format", FORMATS), ("task", TASKS)):
@@ -133,10 +133,15 @@ class Entry:
         return self.format is not None or self.task is not None
 
     @property
+    def reported_fields(self) -> tuple[str, ...]:
+        given = self.report_by or ()
+        return tuple(given) if isinstance(given, list | tuple) else (str(given),)
+
+    @property
     def fields_read(self) -> tuple[str | None, ...]:
         """The fields of the records that the entry reads, beside those that its format does."""
         within = {**self.task_options, **components.options_of(self.task)}.get("within")
-        return self.group_by, self.report_by, within if isinstance(within, str) else None
+        return self.group_by, *self.reported_fields, within if isinstance(within, str) else None
 
     def as_mapping(self) -> dict[str, object]:
         """The entry as it would be written in YAML, without the keys that are at their defaults."""

@@ -132,7 +132,7 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
         adjust=dataset.adjust,
         categories=dataset.categories,
         novel=dataset.novel,
-        report_by=config.report_by,
+        report_by=config.reported_fields,
         template=config.template or traits.template,
         max_length=options.max_length,
         max_tiles=config.max_tiles or options.max_tiles,

@@ -129,8 +129,8 @@ def _entry_scores(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricC
     """The entry's scores, and again for each `report_by` group as `METRIC/GROUP`."""
     good = [outcome for outcome in outcomes if outcome.error is None]
     scores = _scores(good, new_metrics())
-    for group in sorted({outcome.target.group for outcome in good if outcome.target.group is not None}):
-        part = [outcome for outcome in good if outcome.target.group == group]
+    for group in sorted({group for outcome in good for group in outcome.target.groups}):
+        part = [outcome for outcome in good if group in outcome.target.groups]
         scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items() if "/" not in name}
     scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
     if predictions := [outcome.prediction for outcome in good if outcome.prediction]:

@@ -78,6 +78,11 @@ class Options:
         """Of an evaluation batch that is not sized to the device."""
         return self.eval_batch_size or self.batch_size
 
+    @property
+    def row_length(self) -> int:
+        """The tokens up to which a packed row is filled."""
+        return self.max_length or 2048
+
     def __post_init__(self) -> None:
         if self.resize_on_device and self.exact_pixels:
             raise ConfigError("exact_pixels needs the model's processor to resize. Set resize_on_device=false.")

@@ -38,6 +38,9 @@ class Traits:
     """False refuses an entry's `prompt`, which the task would not read."""
     usable: Callable[[Sample], bool] | None = None
     """Is false for samples that the entry is to leave out."""
+    each_question: Callable[[Sample], Sequence[Sample]] | None = None
+    """For a task that draws one of a sample's questions: a copy of the sample for each, which leaves no other to
+    draw. Evaluation and prediction ask them all."""
     must_fit: bool = False
     """True makes a prompt that is too long an error at set-up, and not a reason for fewer tiles."""
     batch_kind: str = "conversation"

@@ -17,6 +17,7 @@ from lit_mm.metrics import build_metrics
 from lit_mm.pipeline.datasets import BundledDataset, Dataset, usable_part
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
+from lit_mm.pipeline.questions import with_every_question
 from lit_mm.runtime import components
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.episodes import Episodes
@@ -68,7 +69,8 @@ def open_entries(
         with located(dataset.label):
             setup = _setup(dataset, _build_task(dataset, prompts, references), options, references)
             dataset = replace(dataset, seed=options.seed if dataset.stage == "train" else 0)
-            setups.append((usable_part(dataset, setup.task, setup.traits.usable), setup))
+            dataset = usable_part(dataset, setup.task, setup.traits.usable)
+            setups.append((with_every_question(dataset, setup.task), setup))
     entries: dict[str, dict[str, OpenEntry]] = {stage: {} for stage in phase.datasets}
     for dataset, setup in setups:
         entries[dataset.stage][dataset.name] = _open_entry(dataset, setup, chat_format)

@@ -1,12 +1,15 @@
 """Scores for short answers."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
 from lit_mm.metrics.choices import chooses
 from lit_mm.metrics.mean import MeanScore
+from lit_mm.metrics.wording import is_right, is_same
 from lit_mm.results import Prediction, Target
+from lit_mm.samples import Answer
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
@@ -37,57 +40,64 @@ def _as_written(text: str) -> str:
     return text.replace("\n", " ").replace("\t", " ").strip()
 
 
-def _matches(prediction: Prediction, target: Target) -> float:
+def _best_match(prediction: Prediction, target: Target, rule: Callable[[str, str, str], bool]) -> float:
     if target.options:
         return float(any(chooses(prediction.text, answer.text, target.options) for answer in target.answers))
-    return float(normalise(prediction.text) in {normalise(answer.text) for answer in target.answers})
+    return float(any(rule(prediction.text, answer.text, target.prompt) for answer in target.answers))
+
+
+def _by_votes(answers: Sequence[Answer], agrees: Callable[[str], bool]) -> float:
+    """min(people who agree / 3, 1), averaged over leaving out each person."""
+    weights = [answer.weight for answer in answers]
+    if any(answer.votes for answer in answers):
+        votes = [float(answer.votes) for answer in answers]
+    elif abs(sum(weights) - 1) < 1e-3:  # Shares of the challenge's ten people.
+        votes = [10 * weight for weight in weights]
+    elif max(weights, default=0) > 1:
+        votes = weights
+    else:  # Soft scores, which are this rule's results already.
+        return max((answer.weight for answer in answers if agrees(answer.text)), default=0.0)
+    people = sum(votes)
+    agree = sum(count for count, answer in zip(votes, answers, strict=True) if agrees(answer.text))
+    return (agree * min(max(agree - 1, 0) / 3, 1) + (people - agree) * min(agree / 3, 1)) / people
 
 
 class ExactMatch(MeanScore):
-    """The normalised prediction is one of the normalised answers, or chooses just the right options."""
+    """The prediction has the words of an answer, whatever its case, punctuation and leading yes or no."""
 
     higher_is_better = True
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        return _matches(prediction, target)
+        return _best_match(prediction, target, is_same)
+
+
+class Accuracy(MeanScore):
+    """Whether the answer is right, also as a whole sentence. Where many people answered, three must agree with it."""
+
+    higher_is_better = True
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        people, distinct = sum(answer.votes for answer in target.answers), len(target.answers)
+        weighted = not people and len({answer.weight for answer in target.answers}) > 1
+        if not target.options and (weighted or people >= 10 or people > max(distinct, 3)):
+            return _by_votes(target.answers, lambda truth: is_right(prediction.text, truth, target.prompt))
+        return _best_match(prediction, target, is_right)
 
 
 class VqaAccuracy(MeanScore):
-    """The VQA challenge's rule: min(people who gave the prediction / 3, 1), averaged over leaving out each person.
+    """The VQA challenge's script to the letter, for comparing with published figures.
 
-    As in the challenge's script at commit a013f00 of GT-Vision-Lab/VQA, nothing is normalised where all people
-    agree.
+    As at commit a013f00 of GT-Vision-Lab/VQA, signs are dropped, and nothing is normalised where all people agree.
     """
 
     higher_is_better = True
 
     def score(self, prediction: Prediction, target: Target) -> float:
         if target.options:
-            return _matches(prediction, target)
+            return _best_match(prediction, target, is_same)
         clean = normalise if len({_as_written(answer.text) for answer in target.answers}) > 1 else _as_written
-        said, weights = clean(prediction.text), [answer.weight for answer in target.answers]
-        if any(answer.votes for answer in target.answers):
-            votes = [float(answer.votes) for answer in target.answers]
-        elif abs(sum(weights) - 1) < 1e-3:  # Shares of the challenge's ten people.
-            votes = [10 * weight for weight in weights]
-        elif max(weights, default=0) > 1:
-            votes = weights
-        else:  # Soft scores, which are this rule's results already.
-            return max((answer.weight for answer in target.answers if clean(answer.text) == said), default=0.0)
-        people = sum(votes)
-        agree = sum(count for count, answer in zip(votes, target.answers, strict=True) if clean(answer.text) == said)
-        return (agree * min(max(agree - 1, 0) / 3, 1) + (people - agree) * min(agree / 3, 1)) / people
-
-
-class Accuracy(VqaAccuracy):
-    """The challenge's rule where many people answered; exact match for one answer or a few accepted spellings."""
-
-    def score(self, prediction: Prediction, target: Target) -> float:
-        people, distinct = sum(answer.votes for answer in target.answers), len(target.answers)
-        weighted = not people and len({answer.weight for answer in target.answers}) > 1
-        if weighted or people >= 10 or people > max(distinct, 3):
-            return super().score(prediction, target)
-        return _matches(prediction, target)
+        said = clean(prediction.text)
+        return _by_votes(target.answers, lambda truth: clean(truth) == said)
 
 
 class Anls(MeanScore):

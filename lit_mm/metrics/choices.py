@@ -50,7 +50,8 @@ def _after(cue: re.Pattern[str], text: str) -> list[str]:
 
 def _words(text: str) -> str:
     """Signs and decimal points stay, so that -1.5 is not 15."""
-    return " ".join(re.findall(r"-?\d+(?:[.,/]\d+)*|\w+|[<>=+%-]", text.casefold()))
+    plain = text.casefold().replace("\N{MINUS SIGN}", "-").replace("≤", "<=").replace("≥", ">=").replace("≠", "!=")
+    return " ".join(re.findall(r"-?\.?\d+(?:[.,/]\d+)*|\w+|[<>!]=|[<>=+±%-]", plain))
 
 
 def _whole(text: str, options: Sequence[str]) -> list[str]:

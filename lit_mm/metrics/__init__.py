@@ -46,6 +46,8 @@ def higher_is_better(score: str, metrics: MetricCollection) -> bool | None:
     name = score.partition("/")[0]
     if name in _COSTS:
         return False
+    if name == "valid_json":
+        return True
     sources = [metric for own, metric in metrics.items() if name == own]
     sources = sources or [metric for own, metric in metrics.items() if name.startswith(f"{own}_")]
     # A metric that gives several scores may name them as it likes.

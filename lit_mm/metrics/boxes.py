@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.boxes import iou
-from lit_mm.errors import warn
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
@@ -59,18 +58,21 @@ def coco_shape(box: Box, crowd: bool = False, difficult: bool = False) -> dict[s
 
 
 class MeanAveragePrecision(Collected):
-    """COCO's mAP, by pycocotools. Boxes are ranked by their confidences; one that has none scores 1."""
+    """COCO's mAP by pycocotools, as `map` and `map_50`, and each category's AP as in `map_50/CATEGORY`.
+
+    Boxes are ranked by their confidences; one that has none scores 1.
+    """
 
     higher_is_better = True
 
     @checked
     def __init__(
-        self, novel: Collection[str] = (), max_boxes: Count | None = 100, confidences: Flag = True, **options: Any
+        self, novel: Collection[str] = (), max_boxes: Count | None = None, confidences: Flag = True, **options: Any
     ) -> None:
         """`novel` names the categories to score apart.
 
         Args:
-            max_boxes: COCO's cap on an answer's boxes of one category. None lifts it.
+            max_boxes: Score only so many of an answer's boxes of one category. COCO's own script takes 100.
             confidences: Rank the boxes by their confidences. False gives every box the score 1.
         """
         super().__init__(**options)
@@ -79,13 +81,12 @@ class MeanAveragePrecision(Collected):
 
     def record(self, prediction: Prediction, target: Target) -> Any:
         said = detections(prediction if self.confidences else replace(prediction, confidences=()), target)
-        return said, [[item.category.casefold(), item.box, item.crowd, item.difficult] for item in target.objects]
+        return said, [[item.category, item.box, item.crowd, item.difficult] for item in target.objects]
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
-        categories = _by_category(records)
-        self._warn_of_the_cap(categories)
-        counted = self._counted(categories)
-        parts = {"": list(counted.values())}
+        counted = self._counted(_by_category(records))
+        spelt = {name.casefold(): name for _, truth in records for name, *_ in truth}
+        parts = {"": list(counted.values()), **{f"/{spelt[name]}": [values] for name, values in counted.items()}}
         if self.novel:
             parts["/base"] = [values for name, values in counted.items() if name not in self.novel]
             parts["/novel"] = [values for name, values in counted.items() if name in self.novel]
@@ -107,14 +108,6 @@ class MeanAveragePrecision(Collected):
         found = {name: _precisions(images, self.max_boxes) for name, images in sorted(categories.items())}
         return {name: values for name, values in found.items() if values[0] >= 0}
 
-    def _warn_of_the_cap(self, categories: Mapping[str, Mapping[int, "_Boxes"]]) -> None:
-        most = max((len(boxes.said) for images in categories.values() for boxes in images.values()), default=0)
-        if self.max_boxes is not None and most > self.max_boxes:
-            warn(
-                f"map scores only the first {self.max_boxes} boxes of a category in an image, and an answer has "
-                f"{most}. To score them all, set the entry's metrics to [{{name: map, max_boxes: null}}]."
-            )
-
 
 class _Box(NamedTuple):
     corners: Box
@@ -133,7 +126,7 @@ class _Boxes:
 
 def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
     """For each category of a true box, only the images that hold a box of it. pycocotools would visit every pair."""
-    names = {name for _, truth in records for name, *_ in truth} - {""}
+    names = {name.casefold() for _, truth in records for name, *_ in truth} - {""}
     categories: dict[str, dict[int, _Boxes]] = {name: {} for name in names}
     for image, (said, truth) in enumerate(records):
         own: defaultdict[str, _Boxes] = defaultdict(_Boxes)
@@ -141,7 +134,7 @@ def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
             own[name].said.append(_Box(box, score=score))
         for name, box, crowd, difficult in truth:
             # A crowd without a category is a region that nobody annotated: no box in it counts, whatever its category.
-            for category in list(own) if crowd and not name else [name]:
+            for category in list(own) if crowd and not name else [name.casefold()]:
                 own[category].true.append(_Box(box, crowd, difficult))
         for name in names & own.keys():
             categories[name][image] = own[name]

@@ -36,31 +36,43 @@ class WordErrorRate(CharacterErrorRate):
 
 
 class FieldF1(Collected):
-    """F1 of (field, value) pairs over all documents, and for each field as `field_f1/FIELD`."""
+    """F1 of (field, value) pairs over all documents, for each field as `field_f1/FIELD`, and `valid_json`."""
 
     higher_is_better = True
 
     def record(self, prediction: Prediction, target: Target) -> Any:
-        return [list(_pairs(_loaded(text))) for text in (prediction.text, target.answers[0].text)]
+        said, truth = (list(_pairs(_loaded(text))) for text in (prediction.text, target.answers[0].text))
+        return said, truth, _whole_json(prediction.text) is not None
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         hits, totals, fields = Counter[str](), Counter[str](), set[str]()
-        for record in records:
+        for *record, _ in records:
             said, truth = (Counter(map(tuple, pairs)) for pairs in record)
             hits.update(field for field, _ in (said & truth).elements())
             totals.update(field for field, _ in (said + truth).elements())
             fields.update(field for field, _ in truth)
         each = {f"field_f1/{field}": 2 * hits[field] / totals[field] for field in sorted(fields)}
-        return {"field_f1": 2 * hits.total() / (totals.total() or 1), **each}
+        valid = sum(is_valid for *_, is_valid in records) / (len(records) or 1)
+        return {"field_f1": 2 * hits.total() / (totals.total() or 1), "valid_json": valid, **each}
 
     def of_each(self, records: list[Any]) -> list[dict[str, float]]:
-        return [{"field_f1": self.summarise([record])["field_f1"]} for record in records]
+        found = (self.summarise([record]) for record in records)
+        return [{name: own[name] for name in ("field_f1", "valid_json")} for own in found]
+
+
+def _whole_json(text: str) -> Any:
+    """The object or list that the whole text is, bare or in Markdown's code fence. Else None."""
+    try:
+        value = json.loads(re.sub(r"(?is)^```(?:json)?(.*)```$", r"\1", text.strip()))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
 
 
 def _loaded(text: str) -> Any:
     """The JSON in the text; from broken JSON, the pairs of strings that are whole."""
     try:
-        return json.JSONDecoder(strict=False).raw_decode(text[text.index("{") :])[0]
+        return _whole_json(text) or json.JSONDecoder(strict=False).raw_decode(text[text.index("{") :])[0]
     except (ValueError, RecursionError):
         return dict(re.findall(r'"([^"\\]+)"\s*:\s*"([^"\\]*)"', text))
 

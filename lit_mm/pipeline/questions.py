@@ -31,8 +31,10 @@ class QuestionDataset(Dataset):
 
 def with_every_question(dataset: Dataset, task: object) -> Dataset:
     """The dataset as evaluation visits it. A chat without metrics stays whole, as its loss covers all its answers."""
-    questions = traits_of(task).each_question
-    if dataset.stage == "train" or questions is None or (type(task) is Chat and not dataset.config.metrics):
+    traits = traits_of(task)
+    questions = traits.each_question
+    is_plain_chat = isinstance(task, Chat) and traits.batch_kind == "conversation"
+    if dataset.stage == "train" or questions is None or (is_plain_chat and not dataset.config.metrics):
         return dataset
     rows, places = list[int](), list[int]()
     for row in dataset.rows.tolist():

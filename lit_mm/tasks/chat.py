@@ -38,6 +38,15 @@ class Chat:
     needs: ClassVar[tuple[str, ...]] = ("turns",)
     takes_prompt: ClassVar = False
 
+    def each_question(self, sample: Sample) -> list[Sample]:
+        """For each answer that carries a loss, the chat in which no other does. Outside training it ends there."""
+        silent = [replace(turn, loss=False) if turn.role == "assistant" else turn for turn in sample.turns]
+        return [
+            replace(sample, turns=(*silent[:at], turn, *silent[at + 1 :]))
+            for at, turn in enumerate(sample.turns)
+            if turn.role == "assistant" and turn.loss and self.supervise == "all" and self.stage != "predict"
+        ]
+
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         stills = [[Picture(image, () if number else sample.hidden)] for number, image in enumerate(sample.images)]
         clips = [[Picture(video.file, clip=Clip(video, self.frames, self.fps))] for video in sample.videos]

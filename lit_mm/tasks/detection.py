@@ -8,9 +8,12 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Listing, assistant, picture_of, user
 from lit_mm.runtime.seeding import pick
-from lit_mm.runtime.validation import Count, Share, checked
+from lit_mm.runtime.validation import Count, Share, Text, checked
 from lit_mm.samples import Sample
 from lit_mm.tasks.prompts import Prompted, default_prompts
+
+_MOST_NAMED = 200
+"""A longer list of categories would crowd the image out of the prompt."""
 
 
 def draw_categories(sample: Sample, known: Sequence[str], rng: Generator, absent: float, most: int = 1) -> list[str]:
@@ -33,7 +36,7 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 @dataclass
 @checked
 class Detection(Prompted):
-    """List objects with their boxes. Training asks for all objects or for named categories; evaluation for all.
+    """List objects with their boxes. Evaluation names all categories; training also a few of them, or none.
 
     Crowd and difficult objects are left out of the answer, and ignored in scoring.
     """
@@ -43,14 +46,16 @@ class Detection(Prompted):
     categories: Sequence[str] = ()
     """The categories to find. Default: all of the dataset's."""
     named: Share = 0.5
-    """The share of training questions that name categories."""
+    """The share of training questions that name only a few categories."""
     absent: Share = 0.2
     """The share of those questions that name a category that is not in the image."""
     max_named: Count = 3
-    """The most categories that one question names."""
+    """The most categories that such a question names."""
     oriented: bool = False
     """Answer with the four corners of an oriented box."""
     stage: str = "train"
+    separator: Text = ", "
+    """What stands between the names in a prompt."""
 
     needs: ClassVar = ("objects",)
     metrics: ClassVar = ("map",)
@@ -60,15 +65,20 @@ class Detection(Prompted):
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         naming = [prompt for prompt in self.prompts if "{categories}" in prompt]
         general = [prompt for prompt in self.prompts if prompt not in naming]
-        asked = []
-        if self.stage == "train" and naming and (not general or rng.random() < self.named):
-            asked = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
-        prompt = pick(rng, naming if asked or not general else general)
+        few = []
+        if self.stage == "train" and naming and rng.random() < self.named:
+            few = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
+        asked = few or list(self.categories)
+        if few:
+            prompt = pick(rng, naming)
+        elif 0 < len(asked) <= _MOST_NAMED:
+            prompt = pick(rng, naming if naming and self.stage != "train" else self.prompts)
+        else:
+            prompt = pick(rng, general or naming)
         # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
-        covered = asked or [*self.categories, *(item.category for item in sample.unlisted)]
-        asked = asked or list(self.categories)
+        covered = asked if prompt in naming else [*asked, *(item.category for item in sample.unlisted)]
         return Conversation(
-            user(picture_of(sample), prompt.replace("{categories}", ", ".join(asked))),
+            user(picture_of(sample), prompt.replace("{categories}", self.separator.join(asked))),
             assistant(listing_of(sample, covered, oriented=self.oriented)),
             objects=[item for item in sample.objects if item.category in asked or item.is_blind_spot],
             categories=asked,

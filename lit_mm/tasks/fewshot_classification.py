@@ -1,7 +1,7 @@
 """N-way, K-shot episodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar
 
 from annotated_types import Ge
@@ -34,6 +34,9 @@ class FewshotClassification(Episodes):
 
     def usable(self, sample: Sample) -> bool:
         return self.stage == "predict" or bool(self._queries(sample))
+
+    def each_question(self, sample: Sample) -> list[Sample]:
+        return [replace(sample, objects=(item,)) for item in self._queries(sample)]
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         queries = self._queries(sample)

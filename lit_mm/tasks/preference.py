@@ -32,6 +32,10 @@ class Preference(Prompted, Chat):
     prompt_list: ClassVar = "caption"
     batch_kind: ClassVar = "preference"
 
+    def each_question(self, sample: Sample) -> list[Sample]:
+        pairs = () if sample.turns else zip(sample.captions, sample.rejected, strict=False)
+        return [replace(sample, captions=(caption,), rejected=(worse,)) for caption, worse in pairs if worse.text]
+
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         if not sample.rejected:
             raise EmptyAnswer("the rejected answer is empty or missing.")

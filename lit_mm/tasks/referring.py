@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from numpy.random import Generator
@@ -22,6 +22,12 @@ def referents(sample: Sample) -> list[tuple[Object, tuple[str, ...]]]:
     return named or [
         (item, (f"the {item.category}",)) for item in objects if item.category and counts[item.category] == 1
     ]
+
+
+def each_expression(sample: Sample) -> list[Sample]:
+    """A copy of the sample for each phrase of each referent, with that alone."""
+    pairs = ((item, phrase) for item, phrases in referents(sample) for phrase in phrases)
+    return [replace(sample, objects=(replace(item, phrases=(phrase,)),)) for item, phrase in pairs]
 
 
 def _draw(sample: Sample, rng: Generator) -> tuple[Object, tuple[str, ...]]:
@@ -56,6 +62,9 @@ class Rec(_Referring):
     prompt_list: ClassVar = "rec"
     slot: ClassVar = "phrase"
 
+    def each_question(self, sample: Sample) -> list[Sample]:
+        return each_expression(sample)
+
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         item, phrases = _draw(sample, rng)
         return Conversation(
@@ -75,6 +84,9 @@ class Reg(_Referring):
     metrics: ClassVar = ("exact_match",)
     prompt_list: ClassVar = "reg"
     slot: ClassVar = "box"
+
+    def each_question(self, sample: Sample) -> list[Sample]:
+        return [replace(sample, objects=(replace(item, phrases=phrases),)) for item, phrases in referents(sample)]
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         item, phrases = _draw(sample, rng)

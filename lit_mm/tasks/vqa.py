@@ -41,6 +41,8 @@ class Vqa:
     shuffle_options: Flag = False
     """Give the options a new order at each visit in training, unless they refer to each other or to their place."""
     stage: str = "train"
+    question_prefix: Text = ""
+    """Stands before each question that does not start with it, as PaliGemma's `answer en ` does."""
 
     needs: ClassVar = ("answers",)
     metrics: ClassVar = ("accuracy",)
@@ -49,6 +51,7 @@ class Vqa:
         question = sample.question or ""
         if not sample.options and not question.replace(_MARKER, "").strip():
             raise BadSample("the question is empty.")
+        question = self.question_prefix + question.removeprefix(self.question_prefix)
         hint = sample.hint and f"Hint: {sample.hint}"
         asked, hinted, *options = _with_pictures(sample, [question, hint, *sample.options])
         if not options:

@@ -27,6 +27,9 @@ _UNFINISHED = ".unfinished.json"
 _NO_SETTING = re.compile(r"(^|\.)seed$|^run_dir$|^mode$|^data\.(train|val|test|predict)(\.|$)")
 _ENTRY = re.compile(r"data\.(train|val|test)\.")
 _NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed")
+_MAIN_PARTS = ("all", "base", "novel")
+_MOST_PARTS = 8
+"""Of more categories or groups than this, a panel draws only the main parts."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +194,8 @@ def write_plot(path: Path, summaries: Sequence[Summary]) -> None:
     figure = Figure(figsize=(4 * columns, 3.2 * rows), layout="constrained")
     for number, items in enumerate(panels, 1):
         axes, lines = figure.add_subplot(rows, columns, number), dict[str, list[Summary]]()
-        for item in sorted(items, key=_shots):
+        is_crowded = len({item.part for item in items}) > _MOST_PARTS
+        for item in sorted((item for item in items if item.part in _MAIN_PARTS or not is_crowded), key=_shots):
             others = [value for key, value in item.settings.items() if key != K_SHOT]
             lines.setdefault(", ".join([item.part, *others]), []).append(item)
         for label, line in lines.items():

@@ -1,5 +1,4 @@
 import json
-import warnings
 
 import numpy as np
 import pytest
@@ -7,7 +6,7 @@ from PIL import Image
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 
 from lit_mm import ModelSpec
-from lit_mm.errors import ConfigError, LitMMWarning
+from lit_mm.errors import ConfigError
 from lit_mm.metrics import build_metrics
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
@@ -45,7 +44,7 @@ def test_true_boxes_written_as_text_score_at_least_095(data, codec):
         (COCO, "rec", {"iou_accuracy": 1}),
         (COCO, "reg", {"exact_match": 1}),
         ("sroie", "ocr", {"cer": 0, "wer": 0}),
-        ("sroie", "extract", {"field_f1": 1, "field_f1/total": 1}),
+        ("sroie", "extract", {"field_f1": 1, "field_f1/total": 1, "valid_json": 1}),
     ],
 )
 def test_true_answers_score_perfectly(data, path, task, expected):
@@ -78,7 +77,12 @@ def test_map_of_noisy_predictions_equals_pycocotools(data):
     oracle = COCOeval(truth, truth.loadRes(results), "bbox")
     oracle.evaluate(), oracle.accumulate(), oracle.summarize()
     assert 0.05 < oracle.stats[0] < 0.6
-    assert [float(value) for value in metric.compute().values()] == pytest.approx(oracle.stats[:2], abs=1e-6)
+    expected = {"map": oracle.stats[0], "map_50": oracle.stats[1]}
+    for at, category in enumerate(truth.loadCats(oracle.params.catIds)):
+        if (precision := oracle.eval["precision"][:, :, at, 0, -1]).min() >= 0:
+            expected |= {f"map/{category['name']}": precision.mean(), f"map_50/{category['name']}": precision[0].mean()}
+    assert len(expected) > 40
+    assert {name: float(value) for name, value in metric.compute().items()} == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_difficult_object_is_neither_missed_nor_punished_and_sides_are_scored_apart():
@@ -104,9 +108,22 @@ def test_field_f1_counts_pairs_also_in_broken_json():
     scores = FieldF1()(['Sure: {"date": "1", "total": "8", "x": "y"}', '{"date": "1", "tot'], targets)
     assert {name: float(value) for name, value in scores.items()} == {
         "field_f1": 0.5,
+        "valid_json": 0,
         "field_f1/date": 1,
         "field_f1/total": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("said", "valid"),
+    [
+        *((said, 1) for said in ('{"a": "1"}', ' {"a": 1}\n', '```json\n{"a": "1"}\n```', '[{"a": "1"}]')),
+        *((said, 0) for said in ('{"a": "1"', '{"a": "1",}', '{"a": "1"}}', 'Here: {"a": "1"}')),
+    ],
+)
+def test_only_an_answer_that_is_json_as_a_whole_is_valid(said, valid):
+    scores = FieldF1()([said], [Target("k", answers=(Answer('{"a": "1"}'),))])
+    assert (scores["field_f1"], scores["valid_json"]) == (1, valid)
 
 
 def test_a_box_in_a_region_that_nobody_annotated_is_not_punished(tmp_path):
@@ -124,18 +141,14 @@ def test_a_box_in_a_region_that_nobody_annotated_is_not_punished(tmp_path):
     assert scores == pytest.approx({"inside": 1, "outside": 0.5})
 
 
-def test_the_cap_on_boxes_is_an_option_and_a_warning_says_when_it_bites():
+def test_all_boxes_of_a_dense_image_count_unless_cocos_cap_is_asked_for():
     cells = tuple(Object("cell", (10 * n, 0, 10 * n + 8, 8)) for n in range(200))
 
     def score(spec, count=200):
         return float(build_metrics([spec])([Prediction("", cells[:count])], [Target("k", objects=cells)])["map"])
 
-    with pytest.warns(LitMMWarning, match="first 100 boxes.*has 200.*max_boxes"):
-        assert score("map") == pytest.approx(51 / 101)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", LitMMWarning)
-        assert score("map", count=100) == pytest.approx(51 / 101)
-        assert score({"name": "map", "max_boxes": None}) == score({"name": "map", "max_boxes": 200}) == pytest.approx(1)
+    assert score("map") == pytest.approx(1)
+    assert score({"name": "map", "max_boxes": 100}) == score("map", count=100) == pytest.approx(51 / 101)
     with pytest.raises(ConfigError, match="max_boxes"):
         score({"name": "map", "max_boxes": 0})
 

@@ -21,7 +21,8 @@ def test_each_sample_has_its_own_accuracy_and_error_rate():
 
 def test_each_document_has_its_own_field_f1():
     truth = '{"a": "1", "b": "2"}'
-    assert each(["field_f1"], ('{"a": "1", "b": "3"}', truth), (truth, truth)) == [{"field_f1": 0.5}, {"field_f1": 1}]
+    found = each(["field_f1"], ('{"a": "1", "b": "3"', truth), (truth, truth))
+    assert found == [{"field_f1": 0.5, "valid_json": 0}, {"field_f1": 1, "valid_json": 1}]
 
 
 def test_each_captions_cider_is_that_of_cocos_own_code():

@@ -27,6 +27,7 @@ def test_detection_lists_in_reading_order_without_crowds_and_knows_what_is_absen
     expected = {
         (): f"{cats}\n{dog}",
         ("cat", "dog"): f"{cats}\n{dog}",
+        ("bird", "cat", "dog", "fish"): f"{cats}\n{dog}",
         ("cat",): cats,
         ("dog",): dog,
         ("fish",): "There is none.",
@@ -98,3 +99,21 @@ def test_a_location_token_in_a_category_name_stays_text(tmp_path):
     data = module(train={"e": {**coco(tmp_path, {1: [("<loc0001>", LEFT)]}), "named": 0}}, codec="bins", batch_size=1)
     tokens = data.tokenizer.convert_ids_to_tokens(batches(data, 1)[0].input_ids[0])
     assert sum(token.startswith("<loc") for token in tokens) == 4
+
+
+def named_in(prompt):
+    return re.findall(r"\bkind\d+", prompt)
+
+
+@pytest.mark.parametrize(("count", "named"), [(5, 5), (201, 0)])
+def test_evaluation_names_all_categories_unless_there_are_very_many(tmp_path, count, named):
+    kinds = sorted(f"kind{number}" for number in range(count))
+    entry = coco(tmp_path, {number: [("kind1", LEFT)] for number in range(12)}, categories=kinds)
+    targets = [target for batch in module(test={"e": entry}).test_dataloader()[0] for target in batch.targets]
+    assert [named_in(target.prompt) for target in targets] == [kinds[:named]] * 12
+
+
+@pytest.mark.parametrize(("prompts", "counts"), [({}, {0, 1, 5}), ({"prompt": "detect {categories}"}, {1, 5})])
+def test_training_also_asks_what_evaluation_asks(tmp_path, prompts, counts):
+    entry = coco(tmp_path, {1: [("kind1", LEFT)]}, categories=[f"kind{number}" for number in range(5)])
+    assert {len(named_in(prompt)) for prompt, _ in rows(entry | prompts)} == counts

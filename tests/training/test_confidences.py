@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -173,11 +173,11 @@ def noisy_outcomes(pipeline):
     """The true boxes, moved by chance and with some scores alike, and a box of no category."""
     rng = np.random.default_rng(0)
     for batch in pipeline.eval_loaders("test")["e"]:
-        for target in batch.targets:
+        for number, target in zip(batch.numbers, batch.targets, strict=True):
             said = [Object(o.category.upper(), tuple(o.box + rng.normal(0, 2, 4))) for o in target.objects * 2]
             said += [Object("unicorn", (0, 0, 9, 9))]
             scores = tuple(rng.integers(1, 6, len(said)) / 5)
-            yield Outcome(0, target, prediction=Prediction("", tuple(said), confidences=scores))
+            yield Outcome(number, target, prediction=Prediction("", tuple(said), confidences=scores))
 
 
 def by_pycocotools(truth, results):
@@ -190,9 +190,9 @@ def by_pycocotools(truth, results):
     return list(evaluation.stats[:2])
 
 
-def written(folder, entry):
+def written(folder, entry, **others):
     """Our mAP and mAP at 0.5, after the entry's files are written."""
-    pipeline = Pipeline(test={"e": entry}, processor="tiny", num_workers=0)
+    pipeline = Pipeline(test={"e": entry}, **others, processor="tiny", num_workers=0)
     evaluation, outcomes = Evaluation(pipeline, "test"), {"e": list(noisy_outcomes(pipeline))}
     evaluation.write(folder, outcomes)
     scores = evaluation.scores(outcomes, "test", "/")
@@ -243,7 +243,8 @@ def results_of(folder, stage, label, **arguments):
     pipeline = Pipeline(**arguments, processor="tiny", num_workers=0)
     said = Prediction("", (Object(label, (0, 0, 9, 9)),))
     targets = [target for batch in pipeline.eval_loaders(stage)["e"] for target in batch.targets]
-    Evaluation(pipeline, stage).write(folder, {"e": [Outcome(0, target, prediction=said) for target in targets]})
+    outcomes = [Outcome(number, target, prediction=said) for number, target in enumerate(targets)]
+    Evaluation(pipeline, stage).write(folder, {"e": outcomes})
     return [
         (item["image_id"], item["category_id"]) for item in json.loads((folder / "predictions/e.coco.json").read_text())
     ]
@@ -276,14 +277,33 @@ def test_ids_stay_when_training_has_a_category_that_the_test_file_lacks(tmp_path
         assert results_of(tmp_path, "test", "unicorn", **study) == []
 
 
-def test_boxes_that_were_turned_upright_are_named(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.new("RGB", (64, 48)).save(tmp_path / "a.jpg", exif=exif)
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("stated", ["stored", "upright"])
+def test_results_are_in_the_frame_of_the_datasets_own_boxes(data, tmp_path, orientation, stated):
+    file = data / f"exif-orientation/Landscape_{orientation}.jpg"
+    with Image.open(file) as image:
+        width, height = (image if stated == "stored" else ImageOps.exif_transpose(image)).size
+    box = [20, 40, 100, 210]
     content = {
-        "images": [{"id": 5, "file_name": "a.jpg", "width": 64, "height": 48}],
-        "annotations": [{"image_id": 5, "category_id": 1, "bbox": [2, 4, 10, 20]}],
+        "images": [{"id": 5, "file_name": str(file), "width": width, "height": height}],
+        "annotations": [{"image_id": 5, "category_id": 1, "bbox": box}],
         "categories": [{"id": 1, "name": "cat"}],
     }
-    with pytest.warns(LitMMWarning, match="1 images are annotated before their EXIF rotation"):
-        results_of(tmp_path, "test", "cat", test={"e": str(write_json(tmp_path / "instances.json", content))})
+    pipeline = Pipeline(test={"e": str(write_json(tmp_path / "i.json", content))}, processor="tiny", num_workers=0)
+    ((target,),) = (batch.targets for batch in pipeline.eval_loaders("test")["e"])
+    assert (target.objects[0].box != (20, 40, 120, 250)) == (orientation > 4 and stated == "stored")
+    Evaluation(pipeline, "test").write(tmp_path, {"e": [Outcome(0, target, prediction=Prediction("", target.objects))]})
+    results, truth = (
+        json.loads((tmp_path / f"predictions/e.{kind}.json").read_text()) for kind in ("coco", "coco_truth")
+    )
+    assert results[0]["bbox"] == truth["annotations"][0]["bbox"] == box
+
+
+@pytest.mark.parametrize(("task", "ids"), [("fewshot_detection", [11, 12, 13]), ("rec", list(range(14, 26)))])
+def test_several_questions_about_an_image_give_files_that_give_our_map(tmp_path, task, ids):
+    objects = [("cat", [2, 2, 30, 40], {"sentences": ["a", "b"]}), ("dog", [30, 5, 60, 45], {"sentences": ["c", "d"]})]
+    train, test = (coco(tmp_path, dict.fromkeys((11, 12, 13), objects), name) for name in ("train", "test"))
+    ours = written(tmp_path, test | {"task": task, "metrics": ["map"]}, train={"t": train})
+    truth = tmp_path / "predictions/e.coco_truth.json"
+    assert by_pycocotools(truth, tmp_path / "predictions/e.coco.json") == ours
+    assert [image["id"] for image in json.loads(truth.read_text())["images"]] == ids

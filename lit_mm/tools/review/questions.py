@@ -10,10 +10,10 @@ from lit_mm.conversation import Conversation
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Sample
 from lit_mm.tasks.caption import Caption, captions_of
-from lit_mm.tasks.fewshot_classification import FewshotClassification
+from lit_mm.tasks.chat import Chat
 from lit_mm.tasks.fewshot_detection import FewshotDetection
-from lit_mm.tasks.preference import Preference
-from lit_mm.tasks.referring import Rec, Reg, referents
+from lit_mm.tasks.referring import Reg, each_expression
+from lit_mm.tasks.traits import traits_of
 from lit_mm.tasks.vqa import Vqa
 
 _MOST_DRAWS = 64
@@ -46,22 +46,10 @@ def one_label_each(task: object, sample: Sample) -> Iterator[Sample]:
     elif isinstance(task, Vqa) and not sample.options:
         for answer in {answer.text: answer for answer in sample.answers if answer.text and answer.weight > 0}.values():
             yield replace(sample, answers=(answer,))
-    elif isinstance(task, Preference) and not sample.turns:
-        for caption, negative in zip(sample.captions, sample.rejected, strict=False):
-            if negative.text:
-                yield replace(sample, captions=(caption,), rejected=(negative,))
-    elif isinstance(task, Rec | Reg):
-        for item, phrases in referents(sample):
-            yield from (replace(sample, objects=(replace(item, phrases=(phrase,)),)) for phrase in phrases)
-    elif isinstance(task, FewshotClassification | FewshotDetection):
-        asked = [item for item in sample.objects if not item.ignored and item.category in task.categories]
-        if isinstance(task, FewshotClassification):
-            yield from (replace(sample, objects=(item,)) for item in asked)
-            return
-        for category in dict.fromkeys(item.category for item in asked):
-            own = tuple(item for item in sample.objects if item.category == category)
-            others = (item for item in sample.objects if item.category != category)
-            yield replace(sample, objects=own, unlisted=(*sample.unlisted, *others))
+    elif isinstance(task, Reg):
+        yield from each_expression(sample)
+    elif type(task) is not Chat and (each_question := traits_of(task).each_question):  # A chat's rounds share a row.
+        yield from (one for one in each_question(sample) if one.objects or not isinstance(task, FewshotDetection))
 
 
 def _plan(producer: ConversationProducer, visit: Visit) -> PlannedConversation:

@@ -109,7 +109,8 @@ class Evaluation:
         scores: dict[str, float] = {}
         losses = []
         for name, found in outcomes.items() if own_rank() == 0 else ():
-            own = _entry_scores(found, partial(self._metrics, name))
+            fields = self.pipeline.entry(name, self.stage).dataset.config.reported_fields
+            own = _entry_scores(found, partial(self._metrics, name), fields)
             scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}
             losses += [own["loss"]] if "loss" in own else []
         if losses:
@@ -125,13 +126,21 @@ def in_order(own: list[Outcome]) -> list[Outcome]:
     return sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
 
 
-def _entry_scores(outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollection]) -> dict[str, float]:
-    """The entry's scores, and again for each `report_by` group as `METRIC/GROUP`."""
+def _entry_scores(
+    outcomes: Sequence[Outcome], new_metrics: Callable[[], MetricCollection], report_by: Sequence[str]
+) -> dict[str, float]:
+    """The entry's scores, and again for each `report_by` group as `METRIC/GROUP`.
+
+    Where a group has the name of a category or field that a metric scores apart, all are named `FIELD=VALUE`.
+    """
     good = [outcome for outcome in outcomes if outcome.error is None]
     scores = _scores(good, new_metrics())
-    for group in sorted({group for outcome in good for group in outcome.target.groups}):
-        part = [outcome for outcome in good if group in outcome.target.groups]
-        scores |= {f"{name}/{group}": value for name, value in _scores(part, new_metrics()).items() if "/" not in name}
+    groups = sorted({group for outcome in good for group in outcome.target.groups})
+    clashes = report_by and any(name.partition("/")[2] in groups for name in scores if "/" in name)
+    for group in groups:
+        own = _scores([outcome for outcome in good if group in outcome.target.groups], new_metrics())
+        label = f"{report_by[0]}={group}" if clashes else group
+        scores |= {f"{name}/{label}": value for name, value in own.items() if "/" not in name}
     scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
     if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
         scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)

@@ -4,20 +4,25 @@ import json
 import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from lit_mm.errors import BadSample, StorageError, warn
+import numpy as np
+
+from lit_mm.errors import StorageError, warn
 from lit_mm.metrics.boxes import coco_shape, detections
 from lit_mm.pipeline.datasets import Dataset, source_of
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.cache import replacing, write_text
+from lit_mm.samples import Object, corners, hull
 from lit_mm.sources.formats.coco import Coco
+from lit_mm.sources.headers import read_header
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
 from lit_mm.sources.textfiles import decoding_as
+from lit_mm.vision.geometry import Matrix, transform
 
 
 @dataclass(frozen=True)
@@ -146,16 +151,30 @@ def _category_names(dataset: Dataset, answered: Sequence[tuple[Prediction, Targe
     return {name.casefold(): name for name in sorted(named)}
 
 
-def _warn_of_turned_images(dataset: Dataset) -> None:
-    turned = 0
-    for number, row in enumerate(dataset.rows if dataset.format == "coco" else ()):
-        with suppress(BadSample):
-            turned += dataset.index[int(row)].image.size != dataset[number].image.size
-    if turned:
-        warn(
-            f"{dataset.label}: {turned} images are annotated before their EXIF rotation, and COCO's results are in the "
-            f"upright image. Score them against {dataset.name}.coco_truth.json, not against the dataset's own file."
-        )
+def _annotated_frame(dataset: Dataset, number: int) -> Matrix:
+    """From the upright image to the one that the dataset describes, which may be that before its EXIF rotation."""
+    for stated in dataset.index[int(dataset.rows[number])].images[:1]:
+        if stated.width and (header := read_header(stated)).upright != header.stored == stated.size:
+            return np.asarray(np.linalg.inv(np.reshape([*header.to_upright(), 0, 0, 1], (3, 3))).round())
+    return np.eye(3)
+
+
+def _in_annotated_frame(dataset: Dataset, outcome: Outcome, prediction: Prediction) -> tuple[Prediction, Target]:
+    frame, target = _annotated_frame(dataset, outcome.order), outcome.target
+
+    def moved(objects: Sequence[Object]) -> tuple[Object, ...]:
+        return tuple(replace(item, box=item.box and hull(transform(frame, corners(item.box)))) for item in objects)
+
+    return replace(prediction, objects=moved(prediction.objects)), replace(target, objects=moved(target.objects))
+
+
+def _image_names(dataset: Dataset, outcomes: Sequence[Outcome]) -> dict[str, str]:
+    """By question. Those of one sample share an image, unless two ask about the same categories."""
+    samples = {
+        item.target.key: f"{dataset.name}/{dataset.index.key(int(dataset.rows[item.order]))}" for item in outcomes
+    }
+    distinct = {(samples[item.target.key], item.target.categories) for item in outcomes}
+    return samples if len(distinct) == len(outcomes) else {key: key for key in samples}
 
 
 def _annotations(target: Target, categories: Ids) -> list[dict[str, object]]:
@@ -178,22 +197,23 @@ def _results(prediction: Prediction, target: Target, categories: Ids) -> list[di
 
 
 def write_coco_results(folder: Path, dataset: Dataset, outcomes: Sequence[Outcome]) -> None:
-    answered = [(outcome.prediction, outcome.target) for outcome in outcomes if outcome.prediction]
+    answered = [_in_annotated_frame(dataset, item, item.prediction) for item in outcomes if item.prediction]
     answered.sort(key=lambda pair: (len(pair[1].key), pair[1].key))  # As `map` does, since the order settles ties.
     names, (own_images, own_categories) = _category_names(dataset, answered), _own_ids(dataset)
-    images = _ids(dataset, "images", [target.key for _, target in answered], own_images)
+    image_of = _image_names(dataset, outcomes)
+    files = {image_of[target.key]: target.image for _, target in answered}
+    images = _ids(dataset, "images", files, own_images)
     categories = _ids(dataset, "categories", names, own_categories)
     results, annotations = [], []
     for prediction, target in answered:
-        image = {"image_id": images[target.key]}
+        image = {"image_id": images[image_of[target.key]]}
         results += [image | item for item in _results(prediction, target, categories)]
         annotations += [image | item for item in _annotations(target, categories)]
     if dropped := sum(len(prediction.objects) for prediction, _ in answered) - len(results):
         warn(f"{dataset.label}: {dropped} boxes have a label that is no category, and are not in COCO's results.")
-    _warn_of_turned_images(dataset)
     truth = {
         "info": {},
-        "images": [{"id": images[target.key], "file_name": target.image, "key": target.key} for _, target in answered],
+        "images": [{"id": images[key], "file_name": file, "key": key} for key, file in files.items()],
         "categories": [{"id": categories[folded], "name": name} for folded, name in names.items()],
         "annotations": [{"id": number, **item} for number, item in enumerate(annotations, 1)],
     }

@@ -27,6 +27,7 @@ _TROUBLES = {
     "unparsed": "{:.1%} of the answers could not be read as boxes",
 }
 _NO_HEADLINE = ("loss", "samples", *_TROUBLES)
+_MOST_PARTS = 100
 
 
 def show_summary(
@@ -36,7 +37,7 @@ def show_summary(
     entries = [entry for named in pipeline.entries.values() for entry in named.values()]
     scored = [entry for entry in entries if entry.dataset.stage != "train" and _scores(results, entry)]
     if scored:
-        rows = [_row(results, entry, settings) for entry in scored]
+        rows = [row for entry in scored for row in _rows(results, entry, settings)]
         title = _title(results, scored, settings, checkpoint)
         show_table(title, ["entry", "metric", "score", "loss", "samples"], rows, text_columns=2)
     if "train/loss" in results:
@@ -79,15 +80,30 @@ def _title(results: Scores, scored: list[OpenEntry], settings: Settings, checkpo
     return "Results" + (f" ({'; '.join(notes)})" if notes else "")
 
 
-def _row(results: Scores, entry: OpenEntry, settings: Settings) -> list[str]:
+def _rows(results: Scores, entry: OpenEntry, settings: Settings) -> Iterator[list[str]]:
+    """The entry's headline, and under it the scores of its categories and groups."""
     scores = _scores(results, entry)
     before = _scores(results, entry, "before") if entry.dataset.stage == "val" else {}
 
     def cell(name: str) -> str:
         return " -> ".join(f"{known[name]:.3f}" for known in (before, scores) if name in known)
 
-    metric = _headline(scores, entry, settings)
-    return [entry.dataset.label, metric, cell(metric), cell("loss"), f"{scores.get('samples', 0):,}"]
+    headline = _headline(scores, entry, settings)
+    yield [entry.dataset.label, headline, cell(headline), cell("loss"), f"{scores.get('samples', 0):,}"]
+    details = [name for name in _details(scores, headline.partition("/")[0] or "loss") if name != headline]
+    for name in details[:_MOST_PARTS]:
+        part = name.partition("/")[2]
+        samples = scores.get(f"samples/{part}")
+        yield ["", name, cell(name), cell(f"loss/{part}"), "" if samples is None else f"{samples:,}"]
+    if more := len(details[_MOST_PARTS:]):
+        yield ["", f"and {more:,} more", "", "", ""]
+
+
+def _details(scores: Scores, metric: str) -> list[str]:
+    """The names of the metric's score in each group, of the rate of valid JSON, and of each category's AP."""
+    groups = [name.removeprefix("samples/") for name in scores if name.startswith("samples/")]
+    aps = [name for name in scores if name.partition("/")[0] == "map_50" and name.partition("/")[2] not in groups]
+    return [name for name in (*(f"{metric}/{group}" for group in groups), "valid_json", *aps) if name in scores]
 
 
 def _headline(scores: Scores, entry: OpenEntry, settings: Settings) -> str:

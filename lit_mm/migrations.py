@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, DataError, warn
@@ -29,7 +31,7 @@ from lit_mm.sources.formats.shikra import Shikra, with_box_markers
 from lit_mm.sources.formats.vqa import as_written
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.sources.index.build import open_index
-from lit_mm.sources.index.serialise import has_tag
+from lit_mm.sources.index.serialise import content_tag, has_tag, pack
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.parsing.records import Record, as_list, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
@@ -194,9 +196,10 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 @dataclass
 class EarlierKeys:
-    """Translates keys that hash a record as release 0.1.0 read it, where it is read otherwise today.
+    """Translates stored keys that their samples no longer have.
 
-    For that a second index is built and cached, whose rows are those of `index` in the earlier reading.
+    Some hash a record as release 0.1.0 read it. For those a second index is built and cached, whose rows are those
+    of `index` in the earlier reading.
     """
 
     index: Index
@@ -208,8 +211,28 @@ class EarlierKeys:
 
         `version` is that of the file. Version 1 holds earlier keys, and a plain list, which has none, may hold either.
         """
-        if version not in (1, None) or not has_tag(key):
+        if not has_tag(key):
             return key
+        key = self._as_read_today(key, entry, version) if version in (1, None) else key
+        forms = key, key.removeprefix(f"{entry}/")
+        if any(map(self._is_present, forms)):
+            return key
+        meanings = (self._numbered.get(form) or self._without_spare_tag(form) for form in forms)
+        return next(filter(None, meanings), key)
+
+    @cached_property
+    def _numbered(self) -> dict[str, str]:
+        return _by_numbered_key(self.index)
+
+    def _without_spare_tag(self, key: str) -> str | None:
+        """The key of a sample that needed a tag while it shared its id, as with a sample of another split."""
+        bare, _, tag = key.rpartition("#")
+        if not self._is_present(bare):
+            return None
+        content = pack(self.index[int(np.argmax(self.index.numbers("key_hash") == stable_hash(bare)))])[0]
+        return bare if f"#{tag}" in (content_tag(content), content_tag(content, whole=True)) else None
+
+    def _as_read_today(self, key: str, entry: str, version: int | None) -> str:
         forms = key, key.removeprefix(f"{entry}/")
         present = next((form for form in forms if self._is_present(form)), None) if version is None else None
         # Records that are alike are numbered, and those that have become alike may have passed their keys on.
@@ -241,8 +264,20 @@ class EarlierKeys:
         with suppress(DataError):
             earlier = open_index(_FirstReading(self.format), _FirstSource(**given))
             if len(earlier) == len(self.index):
-                return {key_hash: row for row, key_hash in enumerate(earlier.numbers("key_hash").tolist())}
+                rows = {key_hash: row for row, key_hash in enumerate(earlier.numbers("key_hash").tolist())}
+                numbered = _by_numbered_key(earlier).items()
+                return rows | {stable_hash(first): rows[stable_hash(key)] for first, key in numbered}
         return {}
+
+
+def _by_numbered_key(index: Index) -> dict[str, str]:
+    """The keys with two tags, by what they were up to release 0.2.0: the first tag, numbered in the file's order."""
+    keys, seen, found = index.column("key"), Counter[str](), {}
+    for key in keys.filter(pc.match_substring_regex(keys, r"(#[0-9a-f]{16}){2}(-\d+)?$")).to_pylist():
+        shared = key.rpartition("#")[0]
+        seen[shared] += 1
+        found[shared if seen[shared] == 1 else f"{shared}-{seen[shared]}"] = key
+    return found
 
 
 class _FirstSource(Source):

@@ -11,7 +11,12 @@ from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import BadSample, DataError, warn
 from lit_mm.results import Skipped
 from lit_mm.runtime.cache import cache_folder, is_writable, lock_for
+from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.runtime.seeding import stable_hash
+
+
+class OverBudget(DataError):
+    """Too many of a val or test entry's samples are bad for its scores to count. All ranks raise it together."""
 
 
 @dataclass
@@ -59,11 +64,19 @@ class SampleCounts:
             math.ceil(self.budget * self.sizes[name]), 10 + 2 * self.budget * (self.drawn[name] + len(self.bad[name]))
         )
         if self.stage == "train" and len(self.bad[name]) > allowed:
-            raise DataError(
-                f"train.{name}: {len(self.bad[name])} bad samples so far, which is beyond the budget of "
-                f"{self.budget:.1%} "
-                f"of {self.sizes[name]:,}. The last was {item.key}: {item.cause} Mend the data, or raise error_budget."
-            )
+            raise DataError(self._beyond_budget(name, len(self.bad[name]), f"The last was {item.key}: {item.cause}"))
+
+    def check_budget(self, name: str) -> None:
+        """Stop if the ranks together have found too many bad samples in a val or test entry. All must call this."""
+        bad = set().union(*from_each_rank(self.bad[name], by_host=False))
+        if len(bad) > math.ceil(self.budget * self.sizes[name]):
+            raise OverBudget(self._beyond_budget(name, len(bad), f"One is {min(bad)}, and skipped.jsonl has all."))
+
+    def _beyond_budget(self, name: str, count: int, example: str) -> str:
+        return (
+            f"{self.stage}.{name}: {count} bad samples so far, which is beyond the budget of {self.budget:.1%} "
+            f"of {self.sizes[name]:,}. {example} Mend the data, or raise error_budget."
+        )
 
     def _record(self, item: Skipped, folder: Path | None) -> bool:
         """Add the sample to skipped.jsonl. False if another rank, or this run before a resume, already has."""

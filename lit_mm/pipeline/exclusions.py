@@ -1,6 +1,7 @@
 """An entry's `exclude`: sample keys, in a list or in a file such as the review page saves."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,12 +64,12 @@ def _saved_keys(saved: dict[str, object]) -> list[tuple[str, int | None]]:
 
 
 def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:
-    """A key that the dataset has as it stands is not taken for one with the entry's name in front."""
+    """A key that the dataset has as it stands is not taken for one with `name/` in front or `#qN` behind."""
     known = index.numbers("key_hash")
-    whole, bare = (
-        np.array([stable_hash(key.removeprefix(prefix)) for key in keys], np.uint64) for prefix in ("", f"{name}/")
-    )
-    hashes = np.where(np.isin(whole, known), whole, bare)
+    bare = [key.removeprefix(f"{name}/") for key in keys]
+    hashes = np.zeros(len(keys), np.uint64)
+    for spelling in (keys, bare, [re.sub(r"#q\d+$", "", key) for key in bare]):
+        hashes = np.where(np.isin(hashes, known), hashes, np.array(list(map(stable_hash, spelling)), np.uint64))
     if unknown := [repr(keys[at]) for at in np.flatnonzero(~np.isin(hashes, known)).tolist()]:
         listed = ", ".join(unknown[:_NAMED_KEYS])
         more = f" and {len(unknown) - _NAMED_KEYS:,} more" if unknown[_NAMED_KEYS:] else ""

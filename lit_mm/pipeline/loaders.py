@@ -141,8 +141,14 @@ class TrainLoader:
 class EvalLoader:
     """The batches of one val, test or predict entry. Each sample comes once, whatever the number of ranks."""
 
-    def __init__(self, batches: EvaluationBatches, workers: Workers, observe: Callable[[AnyBatch], None]) -> None:
-        self._batches, self._observe = batches, observe
+    def __init__(
+        self,
+        batches: EvaluationBatches,
+        workers: Workers,
+        observe: Callable[[AnyBatch], None],
+        check_budget: Callable[[], None] | None = None,
+    ) -> None:
+        self._batches, self._observe, self._check_budget = batches, observe, check_budget
         self._workers = replace(workers, count=min(workers.count, len(self) if len(self) > 1 else 0))
 
     def __len__(self) -> int:
@@ -150,8 +156,12 @@ class EvalLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         _check_ranks(self._batches.topology.ranks)
-        for batch in self._workers.run(self._batches):
+        for number, batch in enumerate(self._workers.run(self._batches), 1):
             self._observe(batch)
+            # The check makes ranks wait for each other, so they take it only at batches 1, 2, 4, ... and the last.
+            is_due = self._batches.topology.ranks == 1 or number.bit_count() == 1 or number == len(self)
+            if self._check_budget and is_due:
+                self._check_budget()
             yield cast(Batch, batch)
 
 

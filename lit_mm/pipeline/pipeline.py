@@ -259,7 +259,9 @@ class Pipeline:
             workers = workers.holding(allowance.batches_ahead(rows * row_bytes))
         by_length = asked is not None and bool(options.group_by_length)
         batches = EvaluationBatches(entry, Topology(rows, process.rank, process.ranks), by_length)
-        return EvalLoader(batches, workers, partial(self._counts[stage].add, folder=self._folder(process)))
+        counts = self._counts[stage]
+        check_budget = None if stage == "predict" else partial(counts.check_budget, name)
+        return EvalLoader(batches, workers, partial(counts.add, folder=self._folder(process)), check_budget)
 
     def close(self) -> None:
         """Stop the training workers. The next batch starts them again."""

@@ -98,8 +98,10 @@ class Progress:
 def identity_of(stream: TrainingStream) -> dict[str, str]:
     """All that decides the stream beside the global batch. Checkpoints hold these very words."""
     options, mix = stream.options, stream.mix
-    row_options = ["max_length", "max_row_tiles"] if options.packing else ["group_by_length"]
-    identity = {name: str(getattr(options, name)) for name in ("seed", "packing", *row_options, "max_tiles")}
+    packed = {"max_length": options.row_length, "max_row_tiles": options.max_row_tiles}
+    of_rows = packed if options.packing else {"group_by_length": options.group_by_length}
+    settings = {"seed": options.seed, "packing": options.packing, **of_rows, "max_tiles": options.max_tiles}
+    identity = {name: str(value) for name, value in settings.items()}
     identity["the order of the entries"] = ", ".join(mix.names)
     for entry in stream.entries:
         dataset = entry.dataset

@@ -73,7 +73,7 @@ class TrainingStream:
     @property
     def room(self) -> Cost:
         """Of a row."""
-        return Cost(self.options.max_length, self.options.max_row_tiles or _ANY_NUMBER_OF_TILES)
+        return Cost(self.options.row_length, self.options.max_row_tiles or _ANY_NUMBER_OF_TILES)
 
     def row_maker(self, lanes: Lanes, costs: Costs, steps_per_epoch: int) -> RowMaker:
         if self.options.packing:

@@ -170,7 +170,8 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
         if not stored:
             blob.unlink()
         spool.seek(0)
-        keys = _UniqueKeys(rows.key_hashes, source.wants_pairs)
+        keys = _UniqueKeys(rows.key_hashes, pa.ipc.open_stream(spool), source.wants_pairs)
+        spool.seek(0)
         fingerprint = blake2b(digest_size=16)
         with pa.ipc.new_file(str(draft), SCHEMA) as writer:
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
@@ -281,24 +282,37 @@ class _Rows:
 
 
 class _UniqueKeys:
-    """Real datasets reuse ids. Samples that share one each get a hash of their content after it."""
+    """Real datasets reuse ids. Samples that share one each get a hash of their content after it.
 
-    def __init__(self, hashes: Sequence[np.ndarray], of_pairs: bool) -> None:
+    If they differ only in what that hash leaves out, such as their options, a hash of all that they say follows it.
+    Samples that are alike in all are numbered.
+    """
+
+    def __init__(self, hashes: Sequence[np.ndarray], batches: Iterable[pa.RecordBatch], of_pairs: bool) -> None:
         self.of_pairs = of_pairs
         ordered = np.concatenate([np.zeros(0, np.uint64), *hashes])
         ordered.sort()  # In place: counting with `np.unique` would take five copies.
         self.shared = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+        variants = {(key, whole) for batch in batches for _, key, whole in self._tagged(batch)}
+        self.variants = Counter(key for key, _ in variants)
         self.seen: Counter[str] = Counter()
 
-    def mend(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def _tagged(self, batch: pa.RecordBatch) -> Iterator[tuple[int, str, str]]:
+        """For each sample that shares its key: its row, its key with a tag, and the tag of all that it says."""
         rows = np.flatnonzero(np.isin(batch["key_hash"].to_numpy(), self.shared))
-        if not len(rows):
-            return batch
-        keys = batch["key"].to_pylist()
-        for row, content in zip(rows.tolist(), batch["content"].take(rows).to_pylist(), strict=True):
+        keys, contents = (batch[name].take(rows).to_pylist() for name in ("key", "content"))
+        for row, key, content in zip(rows.tolist(), keys, contents, strict=True):
             if ":[]" in content:  # A reader's empty list, which unpacks to a default and is then left out.
                 content = pack(unpack("", content))[0]
-            key = keys[row] if has_tag(keys[row]) else keys[row] + content_tag(content, self.of_pairs)
+            tagged = key if has_tag(key) else key + content_tag(content, self.of_pairs)
+            yield row, tagged, content_tag(content, whole=True)
+
+    def mend(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if not (tagged := list(self._tagged(batch))):
+            return batch
+        keys = batch["key"].to_pylist()
+        for row, key, whole in tagged:
+            key += whole if self.variants[key] > 1 else ""
             self.seen[key] += 1
             keys[row] = key if self.seen[key] == 1 else f"{key}-{self.seen[key]}"
         return pa.record_batch([keys, list(map(stable_hash, keys)), *batch.columns[2:]], schema=SCHEMA)

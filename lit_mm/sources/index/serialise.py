@@ -66,16 +66,16 @@ def content_key(sample: Sample) -> str:
     return name_of(sample) + content_tag(pack(sample)[0])
 
 
-def content_tag(content: str, is_pair: bool = False) -> str:
+def content_tag(content: str, whole: bool = False) -> str:
     """A hash of what a packed sample says, which an added column or a re-saved file leaves as it is.
 
-    Preference pairs may differ in nothing but their rejected answers, so all that a pair says is hashed.
+    The `whole` hash also covers options, flags and rejected answers. Preference pairs may differ in nothing else.
     """
     said = json.loads(content)
     said.pop("fields", None)
     if "images" in said:
         said["images"] = [_only(("name",), image) for image in said["images"]]
-    if not is_pair:
+    if not whole:
         said = _only(_KEYED, said)
         if "turns" in said:
             said["turns"] = [_only(_KEYED_OF_TURN, turn) for turn in said["turns"]]

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, unknown, warn
 from lit_mm.metrics import higher_is_better
+from lit_mm.pipeline.counts import OverBudget
 from lit_mm.runtime import signals
 from lit_mm.runtime.cache import remove_drafts, replacing
 from lit_mm.runtime.console import show
@@ -106,6 +107,11 @@ class SaveLast(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation_due = False
         trainer.save_checkpoint(self.path, weights_only=False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Bad val samples must not cost the training that came before their validation."""
+        if isinstance(exception, OverBudget) and self._before_validation is not None:
+            trainer.save_checkpoint(self.path, weights_only=False)
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
         if not (number := largest(next(iter(signals.received()), 0))):

@@ -1,16 +1,20 @@
 """How one model's conversations are written and read back: its tokenizer, its templates and its box codec."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
 from lit_mm.families.spec import ModelSpec
+from lit_mm.families.wording import in_own_words
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime import components
 from lit_mm.runtime.components import Spec
 from lit_mm.samples import Object, hull
+from lit_mm.tasks.traits import traits_of
 from lit_mm.text.codecs import CODECS, Codec
 from lit_mm.text.masking import TextEncoder
 from lit_mm.text.templates import BUILT_IN, ChatTemplate, template_source
@@ -22,9 +26,23 @@ def without_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2].strip()
 
 
+def _bare(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(" ,;:.[]")
+
+
+def _category_of(label: str, asked: Sequence[str]) -> str:
+    """The category that a label names, whatever case, spacing and punctuation a model or its tokenizer gave it."""
+    if label in asked:
+        return label
+    same_letters = (name for name in asked if name.casefold() == label.casefold())
+    return next(same_letters, None) or next((name for name in asked if _bare(name) == _bare(label) != ""), label)
+
+
 class ChatFormat:
-    def __init__(self, family: Family, template: str | None = None, codec: Spec | None = "plain") -> None:
-        self.family, self.tokenizer = family, family.tokenizer
+    def __init__(
+        self, family: Family, template: str | None = None, codec: Spec | None = None, own_prompts: bool = True
+    ) -> None:
+        self.family, self.tokenizer, self._own_prompts = family, family.tokenizer, own_prompts
         self.template = template or family.template
         known = self.tokenizer.get_added_vocab()
         self.codec: Codec = components.build(codec or family.codec, CODECS, "codec", known_tokens=known)
@@ -51,6 +69,11 @@ class ChatFormat:
         own = components.factory_of(self.family.codec, CODECS, "codec")
         return own is CODECS["plain"] or isinstance(self.codec, own)
 
+    def worded(self, task: object) -> object:
+        """The task as this model is to be asked it. A model's prompts for boxes ask for its own form of them."""
+        suits = self.has_own_codec or "objects" not in traits_of(task).needs
+        return in_own_words(task, self.family.name) if self._own_prompts and suits else task
+
     def encoder(self, template: str | None = None) -> TextEncoder:
         template = template or self.template
         if not isinstance(template, str):
@@ -65,7 +88,9 @@ class ChatFormat:
             video = self.family.video
             video_marker, wrapped = (video.marker, video.wrapped_marker) if video else (None, None)
             chat = ChatTemplate(source, self.tokenizer, marker, name, video_marker)
-            self._encoders[template] = TextEncoder(chat, self.vocabulary, self.image_id, self.video_id, wrapped)
+            self._encoders[template] = TextEncoder(
+                chat, self.vocabulary, self.image_id, self.video_id, wrapped, self._own_prompts
+            )
         return self._encoders[template]
 
     def stop_ids(self, template: str | None = None) -> list[int]:
@@ -76,12 +101,14 @@ class ChatFormat:
         """What a model's new tokens say, with boxes and points in pixels of the original image."""
         stops = np.flatnonzero(np.isin(ids, self.stop_ids(target.template)))
         text = self.family.text_of(ids[: stops[0]] if len(stops) else ids)
-        ending = self.encoder(target.template).end_text
+        encoder = self.encoder(target.template)
+        ending = encoder.end_text
         # An ending for which the tokenizer has no token of its own is spelt out.
         text, ended, _ = (text, "", "") if ending in self.vocabulary.controls else text.partition(ending)
         text, finished = text.strip(), bool(len(stops) or ended)
-        if target.answers and not any("</think>" in answer.text for answer in target.answers):
-            text = without_reasoning(text)
+        for end in filter(None, ("</think>", encoder.template.reasoning_end)):
+            if target.answers and not any(end in answer.text for answer in target.answers):
+                text = text.rpartition(end)[2].strip()
         if target.to_original is None or target.input_size is None:
             return Prediction(text, finished=finished)
         shapes, parsed = self.codec.parse(text, target.input_size, 8 if target.oriented else 4)
@@ -91,5 +118,8 @@ class ChatFormat:
             if len(moved) == 2:
                 points.append((moved[0], moved[1]))
             else:
-                objects.append(Object(label, hull(moved), quad=moved if len(moved) == 8 else None))
+                category = _category_of(label, target.categories)
+                objects.append(Object(category, hull(moved), quad=moved if len(moved) == 8 else None))
+        if not (parsed or shapes or target.objects):  # Words are a fit answer where the true one is in words too.
+            parsed = not any(self.codec.parse(answer.text, target.input_size)[1] for answer in target.answers)
         return Prediction(text, tuple(objects), tuple(points), finished, parsed)

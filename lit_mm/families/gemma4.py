@@ -90,6 +90,7 @@ class Gemma4(Family):
     packs_with: ClassVar[tuple[str, ...]] = ("gemma4_text",)
     processors: ClassVar[tuple[str, ...]] = ("Gemma4Processor",)
     weight_parts = WeightParts(projector="embed_vision", vision="vision_tower", unused=_AUDIO)
+    codec = "box_2d"
     layout: _Patches
 
     def __init__(self, processor: Any, config: Any = None) -> None:

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from annotated_types import Ge
 
@@ -13,7 +14,10 @@ from lit_mm.samples import Polygon, Size
 from lit_mm.text.masking import Text
 
 NOTHING = "There is none."
-_THOUSAND = (1000, 1000)
+_SAYS_NOTHING = re.compile(r"there (is|are) none\.?|(```(json)?)?\s*\[\s*]\s*(```)?", re.IGNORECASE)
+_OVERSHOOT = 0.25
+"""How far a number may lie outside the input, as a share of its side. One further out is in another unit."""
+_TAG = r"<[^\s<>]+>"
 _NUMBER = r"-?(?:\d{1,9}(?:\.\d{0,20})?|\.\d{1,20})"
 _NUMBERS = re.compile(rf"(?<![\d.]){_NUMBER}")
 
@@ -40,10 +44,39 @@ class Codec:
         raise NotImplementedError
 
     def parse(self, text: str, size: Size, numbers: int = 4) -> tuple[list[tuple[str, Polygon]], bool]:
-        """The shapes that can be read, and whether that was all of them. `numbers` is how many a box should have."""
+        """The shapes that can be read, and whether that was all of them. `numbers` is how many a box should have.
+
+        A text without any shape counts as read only if it says that there is none.
+        """
         found = list(self.scan(text, size, numbers))
-        shapes = [(label.strip(" \t\n,;:."), shape) for label, shape in found if len(shape) in (2, 4, 8)]
+        if not found:
+            return [], _SAYS_NOTHING.fullmatch(text.strip()) is not None
+        shapes = [(label, shape) for label, shape in found if len(shape) in (2, 4, 8) and _is_in_frame(shape, size)]
         return shapes, len(shapes) == len(found)
+
+
+def _is_in_frame(shape: Polygon, size: Size) -> bool:
+    return all(-_OVERSHOOT <= value / size[axis % 2] <= 1 + _OVERSHOOT for axis, value in enumerate(shape))
+
+
+def _escaped(text: str, marks: str) -> str:
+    """JSON text in which each character that the pattern `marks` matches is an escape."""
+    return re.sub(marks, lambda mark: f"\\u{ord(mark[0]):04x}", text)
+
+
+def _written(label: str, *misread: str) -> str:
+    """The label as it is or, where it would not be read back so, as a JSON string. `misread` adds a codec's cases."""
+    if not re.search("|".join([r'^\s|\s$|\n|^".*"$', _TAG, *misread]), label):
+        return label
+    return _escaped(json.dumps(label, ensure_ascii=False), r"[<\[;]")
+
+
+def _label(text: str) -> str:
+    """The label that `_written` has made this text of."""
+    text = text.strip()
+    with suppress(ValueError):
+        return str(json.loads(text, strict=False)) if text.startswith('"') else text
+    return text
 
 
 def _fractions(shape: Polygon, size: Size) -> list[float]:
@@ -54,8 +87,19 @@ def _pixels(fractions: Sequence[float], size: Size) -> Polygon:
     return tuple(value * size[axis % 2] for axis, value in enumerate(fractions))
 
 
-def _numbers(text: str, unit: float = 1.0) -> list[float]:
-    return [float(number) / unit for number in _NUMBERS.findall(text)]
+def _y_first(values: Sequence[float]) -> list[float]:
+    """With each pair swapped, which also undoes it. An odd count of numbers is no shape, and gives none."""
+    return [] if len(values) % 2 else [values[index ^ 1] for index in range(len(values))]
+
+
+def _numbers(text: str) -> list[float]:
+    return list(map(float, _NUMBERS.findall(text)))
+
+
+def _counts(text: str, unit: float = 1.0) -> list[float]:
+    """The numbers of a form that counts in whole units. Fractions of 1 are another form's, and give none."""
+    values = _numbers(text)
+    return [] if "." in text and max(values, default=0) <= 1 else [value / unit for value in values]
 
 
 def _whole(values: list[float], closed: bool, numbers: int) -> list[float]:
@@ -71,6 +115,11 @@ class Plain(Codec):
     decimals: Count = 3
     """The digits of each number after the decimal point."""
 
+    _opening: ClassVar = r"\[\s*(?=-?[\d.])"
+    _around_label: ClassVar = r"^[\s,;\]]+|[\s\[]+$"
+    _other_form: ClassVar = r"""(_2d["']?\s*:|"(point|quad)":|<(box|quad)>)$"""
+    """What stands before the brackets of the codecs that have some too."""
+
     def spelt(self, fraction: float) -> str:
         return f"{fraction:.{self.decimals}f}"
 
@@ -82,18 +131,19 @@ class Plain(Codec):
         for number, (label, shapes, complete) in enumerate(groups):
             body = ";".join(",".join(map(self.spelt, _fractions(shape, size))) for shape in shapes)
             pieces += [Text("\n" * bool(number), loss=groups[number - 1].complete)]
+            label = _written(label, self._opening, self._around_label, self._other_form)
             pieces += [Text(f"{label} [{body}" if label else f"[{body}"), Text("]", loss=complete)]
         return [piece for piece in pieces if piece.text]
 
     def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
         label, at = "", 0
-        for found in re.finditer(r"\[\s*(-?[\d.][^\[\]\n]*)(\]?)", text):
+        for found in re.finditer(rf"{self._opening}([^\[\]\n]*)(\]?)", text):
             if "," not in found[1] and " " not in found[1] and found[2]:
                 continue  # A number in brackets, as a category's name may have.
-            label = text[at : found.start()].strip(" \n,;[]").rpartition("\n")[2] or label
+            label = re.sub(self._around_label, "", text[at : found.start()]).rpartition("\n")[2] or label
             *closed, last = found[1].split(";")
             for values in (*map(self.fractions_in, closed), _whole(self.fractions_in(last), bool(found[2]), numbers)):
-                yield label, _pixels(values, size)
+                yield _label(label), () if re.search(self._other_form, label) else _pixels(values, size)
             at = found.end()
 
 
@@ -106,7 +156,7 @@ class Digits(Plain):
         return f"{min(round(fraction * unit), unit - 1):0{self.decimals}d}"
 
     def fractions_in(self, text: str) -> list[float]:
-        return _numbers(text, 10**self.decimals)
+        return _counts(text, 10**self.decimals)
 
 
 _WRAPPINGS = {
@@ -146,7 +196,7 @@ class Thousandths(Codec):
             if label:
                 pieces += [
                     Text(marks[0], True, number == 0 or groups[number - 1].complete),
-                    Text(label),
+                    Text(_written(label)),
                     Text(marks[1], True),
                 ]
             start, end = marks[4:] if len(shapes[0]) == 8 else marks[2:4]
@@ -165,55 +215,61 @@ class Thousandths(Codec):
             rf"{ref}((?:(?!{ref}).)*?){ref_end}|(?:{box}|{quad})([^<]*)({box_end}|{quad_end})?", text
         ):
             if found[1] is not None:
-                label = found[1]
+                label = _label(found[1])
                 continue
             for body in [body for body in found[2].split("]") if _NUMBERS.search(body)] or [""]:
-                yield label, _pixels(_whole(_numbers(body, 1000), bool(found[3]), numbers), size)
+                yield label, _pixels(_whole(_counts(body, 1000), bool(found[3]), numbers), size)
 
 
 @dataclass(frozen=True)
 class Pixels(Codec):
     """Qwen2.5-VL's form: `[{"bbox_2d": [12, 30, 56, 91], "label": "cat"}]`, in pixels of the resized input."""
 
+    _keys: ClassVar = {2: "point_2d", 4: "bbox_2d", 8: "quad_2d"}
+    """By how many numbers a shape has."""
+    _grid: ClassVar[Size | None] = None
+    """What the numbers count in, where that is not the input's pixels."""
+
+    def _ordered(self, values: Sequence[float]) -> list[float]:
+        return list(values)
+
     def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
         pieces, settled = [Text("[")], True
         for label, shapes, complete in groups:
             for shape in shapes:
-                whole = [round(value) for value in _pixels(_fractions(shape, size), size)]
-                item = {
-                    {2: "point_2d", 4: "bbox_2d", 8: "quad_2d"}[len(shape)]: whole,
-                    **({"label": label} if label else {}),
-                }
-                pieces += [Text(", ", loss=settled)] * (len(pieces) > 1) + [Text(json.dumps(item, ensure_ascii=False))]
+                whole = [round(value) for value in self._ordered(_pixels(_fractions(shape, size), self._grid or size))]
+                item = {self._keys[len(shape)]: whole, **({"label": label} if label else {})}
+                text = _escaped(json.dumps(item, ensure_ascii=False), f"(?={_TAG})<")
+                pieces += [Text(", ", loss=settled)] * (len(pieces) > 1) + [Text(text)]
                 settled = True
             settled = complete
         return [*pieces, Text("]", loss=all(group.complete for group in groups))]
 
     def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
+        keys, grid = "|".join(self._keys.values()), self._grid or size
         for item in re.findall(r'\{(?:"(?:[^"\\\n]|\\.)*"|[^{}])*', text):
-            shape = re.search(r"""_2d["']?\s*:\s*\[([^\[\]]*)(\]?)""", item)
+            shape = re.search(rf"""\b(?:{keys})["']?\s*:\s*\[([^\[\]]*)(\]?)""", item)
             named = re.search(r"""label["']?\s*:\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)')""", item)
-            try:
-                label = (json.loads(named[1], strict=False) if named[1] else named[2]) if named else ""
-            except ValueError:
-                label = ""
-            yield label, tuple(_whole(_numbers(shape[1]), bool(shape[2]), numbers)) if shape else ()
+            values = self._ordered(_whole(_counts(shape[1]), bool(shape[2]), numbers)) if shape else []
+            label = _label(named[1] or named[2]) if named else ""
+            yield label, tuple(value * size[axis % 2] / grid[axis % 2] for axis, value in enumerate(values))
 
 
 @dataclass(frozen=True)
 class JsonThousandths(Pixels):
     """Qwen3-VL's and Qwen3.5's form: the JSON of `pixels`, with whole numbers from 0 to 1000."""
 
-    def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
-        scaled = [
-            group._replace(shapes=[_pixels(_fractions(shape, size), _THOUSAND) for shape in group.shapes])
-            for group in groups
-        ]
-        return super().write(scaled, _THOUSAND)
+    _grid = (1000, 1000)
 
-    def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
-        for label, shape in super().scan(text, _THOUSAND, numbers):
-            yield label, _pixels([value / 1000 for value in shape], size)
+
+@dataclass(frozen=True)
+class Box2d(JsonThousandths):
+    """Gemma 4's form: `[{"box_2d": [300, 120, 910, 560], "label": "cat"}]`, from 0 to 1000, with y before x."""
+
+    _keys: ClassVar = {2: "point", 4: "box_2d", 8: "quad"}
+
+    def _ordered(self, values: Sequence[float]) -> list[float]:
+        return _y_first(values)
 
 
 @dataclass(frozen=True)
@@ -226,6 +282,8 @@ class Bins(Codec):
     bins: Annotated[int, Ge(2)] | None = None
     """How many values a number can take. Default: the style's own, 1024 or 1000."""
     known_tokens: Collection[str] = ()
+
+    _separator: ClassVar = r"\s;|;\s*$"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "style", self.style or ("florence" if "<loc_0>" in self.known_tokens else "paligemma"))
@@ -242,13 +300,13 @@ class Bins(Codec):
         return tuple(map(self._token, range(self._count)))
 
     def _ordered(self, values: Sequence[float]) -> list[float]:
-        swap = self.style == "paligemma" and len(values) % 2 == 0
-        return [values[index ^ swap] for index in range(len(values))]
+        return _y_first(values) if self.style == "paligemma" else list(values)
 
     def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
         pieces: list[Text] = []
         settled = True
-        for label, shapes, complete in groups:
+        for name, shapes, complete in groups:
+            label = _written(name, "^;", self._separator)
             for number, shape in enumerate(shapes):
                 bins = (min(int(v * self._count), self._count - 1) for v in self._ordered(_fractions(shape, size)))
                 located = Text("".join(map(self._token, bins)), True)
@@ -261,10 +319,13 @@ class Bins(Codec):
         return [piece for piece in pieces if piece.text]
 
     def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
-        parts = re.split(r"((?:<loc_?\d{1,9}>)+)", text)
+        start_of_token = "<loc_" if self.style == "florence" else "<loc"
+        parts = re.split(rf"((?:{start_of_token}\d{{1,9}}>)+)", text)
         label = ""
         for before, run, after in zip(parts[0::2], parts[1::2], parts[2::2], strict=False):
-            label = after.partition(";")[0] if self.style == "paligemma" else before.strip() or label
+            label = (
+                _label(re.split(self._separator, after)[0]) if self.style == "paligemma" else _label(before) or label
+            )
             values = [(int(number) + 0.5) / self._count for number in re.findall(r"\d+", run)]
             for start in range(0, len(values), numbers):
                 shape = values[start : start + numbers]
@@ -278,4 +339,5 @@ CODECS: dict[str, type[Codec]] = {
     "pixels": Pixels,
     "bins": Bins,
     "json_thousandths": JsonThousandths,
+    "box_2d": Box2d,
 }

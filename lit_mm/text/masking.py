@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lit_mm.conversation import THINK_TAG
 from lit_mm.errors import BadSample, EmptyAnswer
 from lit_mm.samples import Message, ToolCall, chat_features
-from lit_mm.text.spans import REWRITTEN, Endings, SpanFinder, is_plain
+from lit_mm.text.spans import REWRITTEN, Endings, SpanFinder, is_plain, thinks
 from lit_mm.text.templates import ChatTemplate, Content, Said, Slot, texts_in
 from lit_mm.text.vocabulary import Vocabulary
 
@@ -66,8 +66,13 @@ class TextEncoder:
         image_id: int,
         video_id: int | None = None,
         wrapped_video: str | None = None,
+        as_prompted: bool = True,
     ) -> None:
-        """`wrapped_video` is the video token with the text around it that a clip's own text replaces too."""
+        """`wrapped_video` is the video token with the text around it that a clip's own text replaces too.
+
+        With `as_prompted`, the last answer follows the template's generation prompt, and not its form of a past turn.
+        """
+        self._openings = template.openings if as_prompted else ("", "")
         self.template, self.vocabulary, self.image_id = template, vocabulary.for_template(template.source), image_id
         self._video_id, self._wrapped_video = image_id if video_id is None else video_id, wrapped_video
         image_tokens = (token for token, number in vocabulary.controls.items() if number == image_id)
@@ -77,12 +82,22 @@ class TextEncoder:
         self._ending = re.compile(rf"{_CLOSE}(\s*(?:{re.escape(self.end_text)}|{re.escape(self.endings.earlier)}))?")
         self._find_spans = SpanFinder(template, self.endings)
 
-    def __call__(self, turns: Sequence[Said[Piece]], supervise: str = "all", tools: Sequence[str] = ()) -> Tokens:
+    def __call__(
+        self,
+        turns: Sequence[Said[Piece]],
+        supervise: str = "all",
+        tools: Sequence[str] = (),
+        all_reasoning: bool = False,
+    ) -> Tokens:
+        """`all_reasoning` keeps that of each answer with a loss, where the template drops it after a later question."""
         said = [self._said(turn, supervise == "all" or n == len(turns)) for n, turn in enumerate(turns, 1)]
         if tools or not all(map(is_plain, said)):
-            text, left_out = self._marked_after_rendering(said, [self._escaped_json(tool) for tool in tools])
+            text, left_out = self._marked_after_rendering(said, list(map(self._escaped_json, tools)), all_reasoning)
         else:
             text, left_out = self._marked_before_rendering(said), False
+        if not thinks(said[-1]):
+            prompt, mark, answer = text.rpartition(_OPEN)
+            text = self.opened(prompt) + mark + answer
         text, images = self._with_media(text, [p for turn in turns for p in turn.content if isinstance(p, ImageText)])
         # The space after "Assistant:" is the answer's, also where it is a token of its own, as before a digit.
         # Left in the prompt, it would tell the model how the answer starts.
@@ -90,6 +105,13 @@ class TextEncoder:
         text, spans, last_answer = _unmarked(text)
         tokens = self._tokens(text, aliased, spans, last_answer, [count for image in images for count in image.repeats])
         return replace(tokens, left_out=True) if left_out else tokens
+
+    def opened(self, before_answer: str) -> str:
+        """The text before an answer without reasoning, ending as the template's generation prompt does."""
+        (written, prompted), text = self._openings, before_answer.rstrip(" ")
+        if not text.endswith(written):
+            return before_answer
+        return text.removesuffix(written) + prompted + before_answer[len(text) :]
 
     def _with_media(self, text: str, media: Sequence[ImageText]) -> tuple[str, list[ImageText]]:
         """The text with its markers replaced, and the media in their new order: a template may put images first."""
@@ -114,13 +136,15 @@ class TextEncoder:
             raise BadSample(REWRITTEN)
         return self._ending.sub(lambda found: (found[1] or self.end_text) + _CLOSE, text)
 
-    def _marked_after_rendering(self, turns: Sequence[Said[Content]], tools: Sequence[str]) -> tuple[str, bool]:
+    def _marked_after_rendering(
+        self, turns: Sequence[Said[Content]], tools: Sequence[str], all_reasoning: bool
+    ) -> tuple[str, bool]:
         messages = [
             Message(turn.role, "".join(texts_in(turn.content)), reasoning=turn.reasoning, calls=tuple(turn.calls))
             for turn in turns
         ]
         self.template.require({*chat_features(messages), *(["tools"] if tools else [])})
-        located = self._find_spans(turns, tools)
+        located = self._find_spans(turns, tools, all_reasoning)
         text, pieces, at = located.text, [], 0
         for span in located.spans:
             own = text[span.start : span.end] + self.end_text * span.unended

@@ -7,10 +7,10 @@ its end token. Headers and end tokens are learnt from small example chats.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from lit_mm.conversation import THINK_TAG
@@ -101,12 +101,18 @@ class SpanFinder:
     def __init__(self, template: ChatTemplate, endings: Endings) -> None:
         self.template, self.endings = template, endings
 
-    def __call__(self, turns: Sequence[Said[Content]], tools: Sequence[str]) -> Located:
+    def __call__(self, turns: Sequence[Said[Content]], tools: Sequence[str], all_reasoning: bool = False) -> Located:
         marker = _Marker()
-        marked = self._render([marker.turn(number, turn) for number, turn in enumerate(turns)], tools)
-        text, found = marker.found_in(marked)
-        if text != self._render(turns, tools):
+        marked_turns = [marker.turn(number, turn) for number, turn in enumerate(turns)]
+        marked = self._render(marked_turns, tools)
+        if _NUMBERED.sub("", marked) != self._render(turns, tools):
             raise BadSample(REWRITTEN)
+        questions = [number for number, turn in enumerate(turns) if turn.role == "user"]
+        for start, end in pairwise(questions if all_reasoning else ()):
+            own = {_spelt(number): mark for number, mark in enumerate(marker.marks) if start < mark.turn < end}
+            if any(turns[mark.turn].loss and spelt not in marked for spelt, mark in own.items()):
+                marked = _with_last_round(marked, self._render(marked_turns[:end], tools), own)
+        text, found = marker.found_in(marked)
         missing = [mark for number, mark in enumerate(marker.marks) if number not in found]
         shown = {mark.turn for mark in found.values()}
         if any(mark.kind == "call" or mark.turn not in shown for mark in missing):
@@ -181,10 +187,32 @@ class SpanFinder:
         return len(text.rstrip()), False
 
 
+def _spelt(number: int) -> str:
+    return f"\ufdd2{number}\ufdd3"
+
+
+def _with_last_round(whole: str, shorter: str, own: Collection[str]) -> str:
+    """A chat's marked text, with a round's answers as they are written in a shorter chat that ends with them.
+
+    `own` are the marks of those answers. What is replaced runs from the mark before them to their last one.
+    """
+    marks = [found[0] for found in _NUMBERED.finditer(shorter)]
+    before = "".join(list(takewhile(lambda mark: mark not in own, marks))[-1:])
+    if before not in whole or not marks or marks[-1] not in whole:
+        return whole
+    written = shorter[shorter.index(before) : shorter.index(marks[-1])]
+    return whole[: whole.index(before)] + written + whole[whole.index(marks[-1]) :]
+
+
+def thinks(turn: Said[Content]) -> bool:
+    """Whether it is an answer with reasoning, in a field of its own or in think tags."""
+    has_tag = any("</think>" in text for text in texts_in(turn.content))
+    return turn.role == "assistant" and bool(turn.reasoning or has_tag)
+
+
 def is_plain(turn: Said[Content]) -> bool:
     """Whether the turn is only text, which a template writes in one piece."""
-    thinks = turn.role == "assistant" and any("</think>" in text for text in texts_in(turn.content))
-    return not (turn.role == "tool" or turn.calls or turn.reasoning or thinks)
+    return not (turn.role == "tool" or turn.calls or thinks(turn))
 
 
 class _Marker:
@@ -217,7 +245,7 @@ class _Marker:
 
     def _new(self, mark: _Mark) -> str:
         self.marks.append(mark)
-        return f"\ufdd2{len(self.marks) - 1}\ufdd3"
+        return _spelt(len(self.marks) - 1)
 
     def found_in(self, marked: str) -> tuple[str, dict[int, _Mark]]:
         """The text without marks, and each mark's first place in it. A call's name may come again, above its reply."""

@@ -211,6 +211,28 @@ class ChatTemplate:
         return REASONING not in self.probe([ASKED, thinking, ASKED, ANSWERED])
 
     @cached_property
+    def openings(self) -> tuple[str, str]:
+        """What stands between a question and its answer: as the template writes it, and as a model is to be prompted.
+
+        They differ where a generation prompt has more than a finished chat, as Gemma 4's empty thought. A thought
+        that it leaves open is closed, since the answer has none. Some templates do that themselves in a finished chat.
+        """
+        written = self.probe([ASKED, ANSWERED]).partition(QUESTION)[2].partition(ANSWER)[0].rstrip(" ")
+        prompted = self.probe([ASKED], prompting=True).partition(QUESTION)[2].rstrip(" ")
+        if written.startswith(prompted) or "</think>" in written:
+            return written, written
+        return written, prompted + "</think>" * prompted.rstrip().endswith("<think>")
+
+    @cached_property
+    def reasoning_end(self) -> str:
+        """What the template writes between reasoning and the words that follow it, or else its tag before a call."""
+        before_words, before_call = (
+            self.probe([ASKED, turn._replace(reasoning=REASONING)]).partition(REASONING)[2]
+            for turn in (ANSWERED, CALLING)
+        )
+        return (before_words.partition(ANSWER)[0] or "".join(before_call.partition(">")[:2])).strip()
+
+    @cached_property
     def _reasoning_key(self) -> str:
         asked, answered = self._messages([ASKED, ANSWERED])
         read = (key for key in _REASONING_KEYS if REASONING in self._try([asked, {**answered, key: REASONING}]))

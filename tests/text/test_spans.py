@@ -11,7 +11,8 @@ from lit_mm import ModelSpec
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.tiny import tiny_tokenizer
-from lit_mm.samples import ToolCall
+from lit_mm.results import Target
+from lit_mm.samples import Answer, ToolCall
 from lit_mm.text.masking import Text
 from lit_mm.text.templates import BUILT_IN, Said
 from tests.support import supervised
@@ -53,7 +54,7 @@ def replies(text, number=0):
     return says("tool", text, tool_call_id=f"abcdefgh{number}", name="zoom")
 
 
-def encode(chat_format, messages, tools=()):
+def encode(chat_format, messages, tools=(), **options):
     turns = [
         Said(
             m["role"],
@@ -66,7 +67,7 @@ def encode(chat_format, messages, tools=()):
         )
         for m in messages
     ]
-    return chat_format.encoder()(turns, tools=[json.dumps(tool) for tool in tools])
+    return chat_format.encoder()(turns, tools=[json.dumps(tool) for tool in tools], **options)
 
 
 def labels(chat_format, tokens):
@@ -138,7 +139,12 @@ def test_a_template_gives_its_own_text_with_the_right_labels_or_is_refused_by_na
             continue
         text, trained = chat_format.tokenizer.decode(tokens.ids), labels(chat_format, tokens)
         forms = [text, text.replace("</s>", "")] if text.count("</s>") == 1 else [text]
+        written, prompted = chat_format.encoder().template.openings
+        forms += [written.join(form.rsplit(prompted, 1)) for form in forms if written != prompted]
         assert any(own in forms for own in own_texts(chat_format, name, messages, tools)), (kind, text)
+        if kind == "plain":  # Only an empty thought's end or a channel's name may follow the generation prompt.
+            ours, theirs = prompt_of(chat_format, messages), generation_prompt(chat_format, name, messages[:-1])
+            assert ours.replace("</s>", "").startswith(theirs.replace("</s>", "").rstrip().removesuffix("<think>"))
         expected = re.findall(r"OWN\d", json.dumps(messages))
         assert re.findall(r"OWN\d", "".join(trained)) == re.findall(r"OWN\d", text), kind
         assert tokens.left_out == (not all(word in text for word in expected)), kind
@@ -232,3 +238,75 @@ def test_a_template_that_treats_marked_text_differently_makes_a_bad_sample():
     template = "{% for m in messages %}{{ m.content | length }}:{{ m.content + '<|im_end|>' }}{% endfor %}"
     with pytest.raises(BadSample, match="rewrites"):
         encode(ChatFormat(ModelSpec(tiny_tokenizer(), template)), *CHATS["think tags"])
+
+
+def prompt_of(chat_format, messages):
+    tokens = encode(chat_format, messages)
+    return chat_format.tokenizer.decode(tokens.ids[: tokens.answer_start])
+
+
+def generation_prompt(chat_format, name, messages):
+    """Transformers' own, of the form of content that the template takes."""
+    typed = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    options = {"chat_template": source_of(name), "add_generation_prompt": True, "tokenize": False}
+    return chat_format.tokenizer.apply_chat_template(
+        typed if chat_format.encoder().template.typed else messages, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "closing"),
+    [("gemma4_v8.jinja", ""), ("gemma4_v5.jinja", ""), ("chatml", ""), ("deepseek_r1_distill.jinja", "</think>")],
+)
+def test_the_last_answer_follows_the_templates_own_generation_prompt(name, closing):
+    chat_format, (messages, _) = format_of(name), CHATS["plain"]
+    for chat in (messages[:2], messages):
+        assert prompt_of(chat_format, chat) == generation_prompt(chat_format, name, chat[:-1]) + closing
+    end = chat_format.encoder().end_text
+    assert labels(chat_format, encode(chat_format, messages)) == [f"OWN1{end}", f"OWN2{end}"]
+
+
+def test_a_generation_prompt_in_other_words_than_a_past_turns_header_is_followed():
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content + '<|im_end|>' }}{% endfor %}"
+    chat_format = ChatFormat(ModelSpec(tiny_tokenizer(), template + "{{ 'Your turn:' if add_generation_prompt }}"))
+    assert prompt_of(chat_format, CHATS["plain"][0]).endswith(
+        "assistant: OWN1<|im_end|>user: AGAIN<|im_end|>Your turn:"
+    )
+
+
+def test_reasoning_takes_the_place_of_gemma_4s_empty_thought_and_is_not_scored():
+    chat_format = format_of("gemma4_v10.jinja")
+    tokens = encode(chat_format, CHATS["reasoning"][0])
+    assert labels(chat_format, tokens) == ["<|channel>thought\nOWN1\n<channel|>OWN2<turn|>"]
+    assert chat_format.tokenizer.decode(tokens.ids).count("<|channel>") == 1
+    said = chat_format.read(tokens.ids[tokens.answer_start :].tolist(), Target("", answers=(Answer("OWN2"),)))
+    assert said.text == "OWN2"
+    assert format_of("gemma4_v8.jinja").encoder().template.reasoning_end == "<channel|>"
+
+
+THOUGHTFUL = [
+    *(ASKED, says("assistant", reasoning_content="OWN0", tool_calls=calls("OWN1")), replies("REPLIED")),
+    *(says("assistant", "OWN3", reasoning_content="OWN2"), says("user", "AGAIN")),
+    *(says("assistant", "OWN5", reasoning_content="OWN4"), says("user", "AGAIN")),
+    says("assistant", "OWN7", reasoning_content="OWN6"),
+]
+
+
+def test_training_keeps_earlier_reasoning_as_trls_training_template_does():
+    chat_format = format_of("qwen3.jinja")
+    tokens = encode(chat_format, THOUGHTFUL, all_reasoning=True)
+    theirs = chat_format.tokenizer.apply_chat_template(
+        THOUGHTFUL, chat_template=source_of("qwen3_training.jinja"), return_dict=False
+    )
+    assert tokens.ids.tolist() == theirs and not tokens.left_out
+    assert re.findall(r"OWN(\d)", "".join(labels(chat_format, tokens))) == list("01234567")
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10.jinja", "qwen3_5_think.jinja", "glm4moe.jinja"])
+def test_training_keeps_the_reasoning_of_each_answer_that_has_a_loss(name):
+    chat_format = format_of(name)
+    flagged = [*THOUGHTFUL[:5], {**THOUGHTFUL[5], "loss": False}, *THOUGHTFUL[6:]]
+    tokens = encode(chat_format, flagged, all_reasoning=True)
+    trained = "".join(labels(chat_format, tokens))
+    assert re.findall(r"OWN(\d)", trained) == list("012367") and not re.search("ASKED|AGAIN|REPLIED", trained)
+    assert "OWN4" not in chat_format.tokenizer.decode(tokens.ids)

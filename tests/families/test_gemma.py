@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from lit_mm.batches.batch import Collator
-from lit_mm.errors import BadSample, ConfigError
+from lit_mm.errors import ConfigError
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.models.tuning import Tuning
@@ -18,7 +18,7 @@ from lit_mm.text.templates import Said
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import built, saved
 from tests.families.zoo.gemma import MODELS, gemma4
-from tests.support import answers, batches, chat, coco, module, picture, rendered, train, write_json
+from tests.support import answers, batches, chat, coco, module, picture, rendered, supervised, train, write_json
 
 # Images, question and answer. The first sample's image lies where the later ones have text.
 RECORDS = [
@@ -173,10 +173,25 @@ def test_gemma4_never_trains_its_audio_weights_and_adapts_only_its_language_mode
     }
 
 
-def test_paligemma_refuses_a_second_round():
-    encode = ChatFormat(family_of(*MODELS["paligemma"]())).encoder()
-    with pytest.raises(BadSample, match="one question and one answer"):
-        encode([Said("user", [Text("Say red.")]), Said("assistant", [Text("Red.")])] * 2)
+@pytest.mark.parametrize("name", ["paligemma", "paligemma2"])
+def test_paligemma_trains_on_five_rounds_and_no_answer_sees_itself_or_a_later_one(tmp_path, name):
+    picture(tmp_path / "a.png", (40, 30), 1)
+    rounds = ["<image>What is it?", "A box.", *(text for n in range(4) for text in (f"Say {n}.", f"It is {n}."))]
+    processor, config = MODELS[name]()
+    path = write_json(tmp_path / "c.json", [chat(*rounds, image="a.png")])
+    data = module(test={"c": path}, processor=processor, model_config=config, pad_to=1)
+    (batch,), model = data.test_dataloader()[0], lively(config)
+    assert supervised(processor.tokenizer, batch.labels[0]) == [f"{text}<eos>" for text in rounds[1::2]]
+
+    inputs, prompt = batch.model_inputs(), batch.generation_inputs()
+    prefix = inputs["input_ids"][inputs["token_type_ids"] == 0]
+    assert processor.decode(prefix) == "<image>" * 16 + "<bos>What is it?\n"
+    assert torch.equal(prompt["token_type_ids"], inputs["token_type_ids"][:, : batch.prompt_len[0][0]])
+    logits = model(**inputs).logits
+    for place in (len(prefix), len(prefix) + 10, batch.prompt_len[0][0] - 2):
+        changed = inputs["input_ids"].clone()
+        changed[0, place] = changed[0, len(prefix) - 2]
+        torch.testing.assert_close(model(**inputs | {"input_ids": changed}).logits[:, :place], logits[:, :place])
 
 
 def test_paligemma_puts_its_images_first_and_a_system_turn_before_the_question():
@@ -218,6 +233,14 @@ def test_paligemma_writes_boxes_in_its_own_tokens_on_the_stretched_image(tmp_pat
     ((_, _, answer),) = answers(data, data.test_dataloader()[0])
     assert answer == "<loc0128><loc0256><loc0768><loc0512> cat<eos>"
     assert len(data.tokenizer) == known
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_unified"])
+def test_gemma4_writes_boxes_in_thousandths_with_y_first(tmp_path, name):
+    processor, _ = MODELS[name]()
+    data = module(test={"a": coco(tmp_path, {1: [("cat", [16, 6, 32, 36])]})}, processor=processor, codec=None)
+    ((_, _, answer),) = answers(data, data.test_dataloader()[0])
+    assert answer == '[{"box_2d": [125, 250, 750, 500], "label": "cat"}]<turn|>'
 
 
 @pytest.mark.slow

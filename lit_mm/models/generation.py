@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_mm.models.adapters import unwrapped
+from lit_mm.runtime.patching import attribute_replaced
 
 _FACTORS = ("temperature", "repetition_penalty")
 """transformers refuses a whole number for these."""
@@ -27,13 +28,18 @@ def generated(model: Any, **arguments: Any) -> torch.Tensor:
     Unless there are beams, the model stops running a row that has reached one of the given end tokens.
     """
     owner = unwrapped(model)
-    own = owner.generation_config
+    own, text_config = owner.generation_config, owner.config.get_text_config()
+    has_router_loss = getattr(text_config, "output_router_logits", False)
     arguments |= {name: float(arguments[name]) for name in _FACTORS if name in arguments}
     end_ids = arguments.get("eos_token_id") if arguments.get("num_beams", 1) == 1 else None
     # A config that is passed to `generate` would have its gaps filled from the model's.
     owner.generation_config = type(own)(**{name: getattr(own, name, None) for name in _KEPT}, use_cache=True)
     try:
-        with finished_rows_leave(generating_module(model), end_ids) if end_ids else nullcontext():
+        with (
+            finished_rows_leave(generating_module(model), end_ids) if end_ids else nullcontext(),
+            # transformers would compute a router's loss at each step, and fail as the mask is longer than the step.
+            attribute_replaced(text_config, "output_router_logits", False) if has_router_loss else nullcontext(),
+        ):
             return model.generate(**arguments)
     finally:
         owner.generation_config = own

@@ -29,19 +29,26 @@ class MemoryEstimate:
     gradients: int
     optimizer: int | None
     """None for an optimizer that cannot be tried on a stand-in."""
+    unquantized_experts: str = ""
+    """How much of `weights` is a mixture's experts that `quantize` does not reach, in words."""
 
     @classmethod
     def of(cls, model: Any, tuning: Tuning, optimizer: Choice, shards: int = 1) -> "MemoryEstimate":
         """Before the weights are placed. None of them is read."""
         types, four_bit = held_types(model, tuning.frozen_type), adapted_weights(model) if tuning.quantize else []
-        weights, trained = 0.0, []
+        weights, experts, trained = 0.0, 0.0, []
         for name, weight in model.named_parameters():
             each = BYTES_PER_WEIGHT if name in four_bit else types.get(name, weight.dtype).itemsize
-            weights += each * _shard_size(weight.shape, shards)
+            size = each * _shard_size(weight.shape, shards)
+            weights += size
+            if tuning.quantize and ".experts." in name and name not in four_bit and not weight.requires_grad:
+                experts += size
             if weight.requires_grad:
                 trained.append(weight.shape)
         gradients = sum(torch.float32.itemsize * _shard_size(shape, shards) for shape in trained)
-        return cls(round(weights), gradients, _state_size(optimizer, trained, shards))
+        bits = torch.finfo(tuning.frozen_type).bits
+        left = f"{tuning.quantize} leaves the experts in {bits} bits: {in_units(round(experts))}" if experts else ""
+        return cls(round(weights), gradients, _state_size(optimizer, trained, shards), left)
 
     @property
     def total(self) -> int:
@@ -49,9 +56,10 @@ class MemoryEstimate:
 
     def __str__(self) -> str:
         state = "an unknown amount" if self.optimizer is None else in_units(self.optimizer)
-        return (
-            f"{in_units(self.weights)} of weights, {in_units(self.gradients)} of gradients, {state} of optimizer state"
-        )
+        weights = f"{in_units(self.weights)} of weights"
+        if self.unquantized_experts:
+            weights += f" ({self.unquantized_experts})"
+        return f"{weights}, {in_units(self.gradients)} of gradients, {state} of optimizer state"
 
 
 def in_units(size: int) -> str:

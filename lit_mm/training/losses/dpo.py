@@ -29,6 +29,8 @@ class PairLogProbs:
     rejected: Tensor
     chosen_tokens: Tensor
     rejected_tokens: Tensor
+    router: Tensor | float = 0.0
+    """One number: the loss of a mixture of experts' router, which is added to each pair's."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ def has_pairs(pipeline: Pipeline) -> bool:
 
 def log_probs(model: Any, parts: WeightParts, batch: PairBatch) -> PairLogProbs:
     with one_tower_pass(model, parts):
-        chosen, chosen_tokens = SampleLosses(model)(model, batch.chosen)
-        rejected, rejected_tokens = SampleLosses(model)(model, batch.rejected)
-    return PairLogProbs(-chosen, -rejected, chosen_tokens, rejected_tokens)
+        chosen, chosen_tokens, chosen_router = SampleLosses(model).apart(model, batch.chosen)
+        rejected, rejected_tokens, rejected_router = SampleLosses(model).apart(model, batch.rejected)
+    return PairLogProbs(-chosen, -rejected, chosen_tokens, rejected_tokens, (chosen_router + rejected_router) / 2)
 
 
 def dpo_losses(policy: PairLogProbs, reference: Tensor, beta: float, sft_weight: float) -> PairLosses:
@@ -72,7 +74,7 @@ def dpo_losses(policy: PairLogProbs, reference: Tensor, beta: float, sft_weight:
         "chosen_log_prob": policy.chosen,
         "rejected_log_prob": policy.rejected,
     }
-    losses = -logsigmoid(margin) - sft_weight * chosen_per_token
+    losses = -logsigmoid(margin) - sft_weight * chosen_per_token + policy.router
     return PairLosses(losses, {name: scores[name].detach() for name in SCORES})
 
 

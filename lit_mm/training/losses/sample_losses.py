@@ -31,16 +31,27 @@ class SampleLosses:
         self._flash = "flash" in attention_of(self._model.config.get_text_config())
 
     def __call__(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The summed loss and the supervised tokens of each sample, in the order of the batch's keys."""
-        losses = self.of_tokens(wrapped, batch)
+        """The summed loss and the supervised tokens of each sample, in the order of the batch's keys.
+
+        In training each token also bears the router's loss, so their mean is the loss that transformers gives.
+        """
+        losses, tokens, router = self.apart(wrapped, batch)
+        return losses + router * tokens, tokens
+
+    def apart(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Each sample's summed cross-entropy and supervised tokens, and the loss of a mixture of experts' router."""
+        losses, router = self._forward_pass(wrapped, batch)
         places, owners = batch.prepared["loss_places"], batch.prepared["loss_samples"]
         counted = batch.labels.flatten().index_select(0, places) != IGNORE
         samples = sum(len(row) or 1 for row in batch.lengths)
         tokens = owners.new_zeros(samples).index_add(0, owners, counted.long())
-        return losses.new_zeros(samples).index_add(0, owners, losses), tokens
+        return losses.new_zeros(samples).index_add(0, owners, losses), tokens, router
 
     def of_tokens(self, wrapped: Any, batch: Batch) -> Tensor:
         """The loss of each supervised token. `loss_places` and `loss_samples` in `batch.prepared` say which it is."""
+        return self._forward_pass(wrapped, batch)[0]
+
+    def _forward_pass(self, wrapped: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         batch.follow_labels()
         dtype, fast = self._model.dtype, getattr(self._model, "fast_path", None)
         if fast and fast.flat:
@@ -70,13 +81,20 @@ class _TokenLosses:
         self._body_output: object = None
         self._states: Tensor | None = None
         self._in_chunks = False
+        self._router_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
 
-    def __call__(self, **inputs: Any) -> Tensor:
+    def __call__(self, **inputs: Any) -> tuple[Tensor, Tensor]:
+        """The targets' losses, and the router's. That depends on the whole batch, so evaluation leaves it out."""
         with ExitStack() as hooks:
             if self._head is not None:
                 hooks.enter_context(self._body.register_forward_hook(self._after_body))
                 hooks.enter_context(self._head.register_forward_pre_hook(self._before_head))
-            logits = self._forward(**inputs).logits
+            output = self._forward(**inputs)
+        losses, imbalance = self._of_targets(output.logits, inputs), getattr(output, "aux_loss", None)
+        has_router = isinstance(imbalance, Tensor) and torch.is_grad_enabled()
+        return losses, self._router_weight * imbalance if has_router else losses.new_zeros(())
+
+    def _of_targets(self, logits: Tensor, inputs: dict[str, Any]) -> Tensor:
         if self._states is None:  # The model has no head that it calls as a module.
             return self._losses(self._supervised(logits), self._targets)
         if not self._in_chunks:

@@ -59,6 +59,7 @@ nav:
           - formats.md
           - tasks.md
           - chats.md
+          - boxes.md
           - preferences.md
           - few-shot.md
           - episodes.md

@@ -28,7 +28,7 @@ def generated(model: Any, **arguments: Any) -> torch.Tensor:
     Unless there are beams, the model stops running a row that has reached one of the given end tokens.
     """
     owner = unwrapped(model)
-    own, text_config = owner.generation_config, owner.config.get_text_config()
+    own, text_config = owner.generation_config, getattr(getattr(owner, "config", None), "text_config", None)
     has_router_loss = getattr(text_config, "output_router_logits", False)
     arguments |= {name: float(arguments[name]) for name in _FACTORS if name in arguments}
     end_ids = arguments.get("eos_token_id") if arguments.get("num_beams", 1) == 1 else None

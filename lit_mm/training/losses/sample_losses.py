@@ -91,8 +91,9 @@ class _TokenLosses:
                 hooks.enter_context(self._head.register_forward_pre_hook(self._before_head))
             output = self._forward(**inputs)
         losses, imbalance = self._of_targets(output.logits, inputs), getattr(output, "aux_loss", None)
-        has_router = isinstance(imbalance, Tensor) and torch.is_grad_enabled()
-        return losses, self._router_weight * imbalance if has_router else losses.new_zeros(())
+        if isinstance(imbalance, Tensor) and torch.is_grad_enabled():
+            return losses, imbalance * self._router_weight
+        return losses, losses.new_zeros(())
 
     def _of_targets(self, logits: Tensor, inputs: dict[str, Any]) -> Tensor:
         if self._states is None:  # The model has no head that it calls as a module.

@@ -69,12 +69,8 @@ class Detection(Prompted):
         if self.stage == "train" and naming and rng.random() < self.named:
             few = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
         asked = few or list(self.categories)
-        if few:
-            prompt = pick(rng, naming)
-        elif 0 < len(asked) <= _MOST_NAMED:
-            prompt = pick(rng, naming if naming and self.stage != "train" else self.prompts)
-        else:
-            prompt = pick(rng, general or naming)
+        names_all = self.stage != "train" and 0 < len(asked) <= _MOST_NAMED
+        prompt = pick(rng, (naming or general) if few or names_all else (general or naming))
         # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
         covered = asked if prompt in naming else [*asked, *(item.category for item in sample.unlisted)]
         return Conversation(

@@ -42,7 +42,7 @@ class Vqa:
     """Give the options a new order at each visit in training, unless they refer to each other or to their place."""
     stage: str = "train"
     question_prefix: Text = ""
-    """Stands before each question that does not start with it, as PaliGemma's `answer en ` does."""
+    """Stands before each question, as PaliGemma's `answer en ` does. A command, without `?` or options, gets none."""
 
     needs: ClassVar = ("answers",)
     metrics: ClassVar = ("accuracy",)
@@ -51,7 +51,9 @@ class Vqa:
         question = sample.question or ""
         if not sample.options and not question.replace(_MARKER, "").strip():
             raise BadSample("the question is empty.")
-        question = self.question_prefix + question.removeprefix(self.question_prefix)
+        is_question = bool(sample.options) or "?" in question or "\N{FULLWIDTH QUESTION MARK}" in question
+        if is_question and self.question_prefix.split()[:1] != question.replace(_MARKER, "").split()[:1]:
+            question = self.question_prefix + question
         hint = sample.hint and f"Hint: {sample.hint}"
         asked, hinted, *options = _with_pictures(sample, [question, hint, *sample.options])
         if not options:

@@ -159,7 +159,7 @@ def test_training_data_is_read_for_the_tasks_that_show_references_whatever_their
     images = {key: [("cat", [0, 0, 20, 20]), ("dog", [30, 0, 50, 20])] for key in range(2)}
     entries = [f"+data.{stage}.e.path={coco(tmp_path, images, stage)['path']}" for stage in ("train", "test")]
     task = f"+data.test.e.task={__name__}.Lookalikes"
-    assert train(tmp_path / "run", "mode=test", "data=custom", *entries, task)["test/e/samples"] == 2
+    assert train(tmp_path / "run", "mode=test", "data=custom", *entries, task)["test/e/samples"] == 4
 
 
 @pytest.mark.slow

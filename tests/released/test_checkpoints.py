@@ -15,6 +15,10 @@ from tests.released.cases import CASES, FIXTURES, read_as_released, recorded
 from tests.support import command
 
 
+ASKED_OTHERWISE = {("grouped", "boxes"), ("fewshot", "shapes")}
+"""Cases and entries whose release named no categories in a test's prompt, or asked about one object of each image."""
+
+
 def shared_part(found, released):
     """Outputs may gain keys, so only those that the release had are compared."""
     return {key: found.get(key) for key in released}
@@ -62,8 +66,13 @@ def test_a_stock_trainers_checkpoint_of_a_users_own_module_resumes(root):
 @pytest.mark.parametrize("name", read_as_released())
 def test_a_checkpoint_tests_to_the_same_scores_and_predictions(name, root):
     found, released = cases.score(name, root), recorded(name, "score")
-    assert shared_part(found["scores"], released["scores"]) == pytest.approx(released["scores"], rel=2e-3)
     for entry, lines in released["predictions"].items():
+        if (name, entry) in ASKED_OTHERWISE:
+            samples = dict.fromkeys(line["key"].partition("#q")[0] for line in found["predictions"][entry])
+            assert list(samples) == [line["key"] for line in lines]
+            continue
+        scores = {key: value for key, value in released["scores"].items() if key.split("/")[1] == entry}
+        assert scores and shared_part(found["scores"], scores) == pytest.approx(scores, rel=2e-3)
         assert [shared_part(*pair) for pair in zip(found["predictions"][entry], lines, strict=True)] == lines
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from annotated_types import Ge
@@ -56,7 +57,9 @@ class Codec:
 
 
 def _is_in_frame(shape: Polygon, size: Size) -> bool:
-    return all(-_OVERSHOOT <= value / size[axis % 2] <= 1 + _OVERSHOOT for axis, value in enumerate(shape))
+    """An input whose size is not known, and so given as 0, bounds nothing."""
+    shares = (value / side for value, side in zip(shape, cycle(size)) if side)
+    return all(-_OVERSHOOT <= share <= 1 + _OVERSHOOT for share in shares)
 
 
 def _escaped(text: str, marks: str) -> str:
@@ -227,17 +230,18 @@ class Pixels(Codec):
 
     _keys: ClassVar = {2: "point_2d", 4: "bbox_2d", 8: "quad_2d"}
     """By how many numbers a shape has."""
-    _grid: ClassVar[Size | None] = None
-    """What the numbers count in, where that is not the input's pixels."""
+    _steps: ClassVar[int | None] = None
+    """How many units a side of the input has, where those are not its pixels."""
 
     def _ordered(self, values: Sequence[float]) -> list[float]:
         return list(values)
 
     def write(self, groups: Sequence[Group], size: Size) -> list[Text]:
         pieces, settled = [Text("[")], True
+        grid = (self._steps, self._steps) if self._steps else size
         for label, shapes, complete in groups:
             for shape in shapes:
-                whole = [round(value) for value in self._ordered(_pixels(_fractions(shape, size), self._grid or size))]
+                whole = [round(value) for value in self._ordered(_pixels(_fractions(shape, size), grid))]
                 item = {self._keys[len(shape)]: whole, **({"label": label} if label else {})}
                 text = _escaped(json.dumps(item, ensure_ascii=False), f"(?={_TAG})<")
                 pieces += [Text(", ", loss=settled)] * (len(pieces) > 1) + [Text(text)]
@@ -246,20 +250,20 @@ class Pixels(Codec):
         return [*pieces, Text("]", loss=all(group.complete for group in groups))]
 
     def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
-        keys, grid = "|".join(self._keys.values()), self._grid or size
+        keys = "|".join(self._keys.values())
         for item in re.findall(r'\{(?:"(?:[^"\\\n]|\\.)*"|[^{}])*', text):
             shape = re.search(rf"""\b(?:{keys})["']?\s*:\s*\[([^\[\]]*)(\]?)""", item)
             named = re.search(r"""label["']?\s*:\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)')""", item)
             values = self._ordered(_whole(_counts(shape[1]), bool(shape[2]), numbers)) if shape else []
             label = _label(named[1] or named[2]) if named else ""
-            yield label, tuple(value * size[axis % 2] / grid[axis % 2] for axis, value in enumerate(values))
+            yield label, _pixels([value / self._steps for value in values], size) if self._steps else tuple(values)
 
 
 @dataclass(frozen=True)
 class JsonThousandths(Pixels):
     """Qwen3-VL's and Qwen3.5's form: the JSON of `pixels`, with whole numbers from 0 to 1000."""
 
-    _grid = (1000, 1000)
+    _steps = 1000
 
 
 @dataclass(frozen=True)

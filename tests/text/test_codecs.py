@@ -101,7 +101,7 @@ def test_every_codec_is_among_those_that_are_tested():
 
 def test_gemma_4s_fenced_answer_is_read_with_y_first():
     text = '```json\n[\n  {"box_2d": [200, 100, 900, 400], "label": "dog"}\n]\n```'
-    assert Box2d().parse(text, (640, 480)) == ([("dog", (64, 96, 256, 432))], True)
+    assert Box2d().parse(text, (640, 480)) == ([("dog", pytest.approx((64, 96, 256, 432)))], True)
 
 
 @pytest.mark.parametrize("shape", [(24, 30, 112, 91), (24, 30), (24, 30, 112, 30, 112, 91, 24, 91)])

@@ -1,11 +1,13 @@
 """A mixture of experts: its router's loss, and what 4 bits leave of it."""
 
+import math
 from contextlib import nullcontext
 
 import pytest
 import torch
 
 from lit_mm.batches.batch import Collator
+from lit_mm.batches.pairs.batch import PairBatch, RejectedBatch
 from lit_mm.batches.probes import probe
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
@@ -15,16 +17,21 @@ from lit_mm.models.memory_estimate import MemoryEstimate, in_units
 from lit_mm.models.options import ADAMW
 from lit_mm.models.tuning import Tuning
 from lit_mm.training.losses import sample_losses
+from lit_mm.training.losses.dpo import dpo_losses, log_probs
 from lit_mm.training.losses.sample_losses import SampleLosses
 from tests.families.zoo import built
 from tests.families.zoo.qwen3 import MODELS
+
+
+def rows_of(chat_format):
+    return [[probe(chat_format, [size], 1)] for size in ((64, 64), (96, 160))]
 
 
 def set_up(name="qwen3_vl_moe", **tuning):
     processor, config = MODELS[name]()
     config.text_config.update({"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_experts": 4})
     chat_format = ChatFormat(family_of(processor, config))
-    batch = Collator.of(chat_format)([[probe(chat_format, [size], 1)] for size in ((64, 64), (96, 160))])
+    batch = Collator.of(chat_format)(rows_of(chat_format))
     return Tuning(**tuning).apply(built(config), chat_format.family.weight_parts), chat_format.family, batch
 
 
@@ -58,6 +65,17 @@ def test_training_has_the_loss_and_the_routers_gradient_of_transformers(name, wa
     torch.testing.assert_close(losses.sum() / tokens.sum(), theirs.loss)
     with fast.backward_pass() if is_fast else nullcontext():
         torch.testing.assert_close(router_gradients(model, losses.sum() / tokens.sum()), expected)
+
+
+def test_dpo_adds_the_routers_loss_and_keeps_it_out_of_the_log_probabilities():
+    model, family, batch = set_up()
+    theirs = model(**batch.model_inputs(), use_cache=False)
+    chat_format = ChatFormat(family)
+    alike = Collator.of(chat_format).text_fields(rows_of(chat_format), (), packed=False, stand_in=None)
+    policy = log_probs(model, family.weight_parts, PairBatch(RejectedBatch(chosen=batch, **alike)))
+    torch.testing.assert_close(-policy.chosen.sum() / policy.chosen_tokens.sum(), theirs.loss - 0.5 * theirs.aux_loss)
+    losses = dpo_losses(policy, torch.zeros(2, 2), beta=0.1, sft_weight=0).losses
+    torch.testing.assert_close(losses.mean(), math.log(2) + 0.5 * theirs.aux_loss)
 
 
 @torch.no_grad()

@@ -165,11 +165,12 @@ def _csv_values(path: Path) -> Iterator[tuple[int, str, float]]:
 REREAD = (
     "an earlier version of lit_mm took the stored fingerprint, so a change of the files cannot be ruled out. The run "
     "goes on from its step. Fields that are now read, such as options, loss flags or tools, may change text or labels. "
-    "With `limit` or `holdout`, other samples may be selected, and some that were validated on may now be trained on."
+    "With `limit`, `holdout` or a dataset's own splits, other samples may be selected: some that were validated on "
+    "may now be trained on, and the reverse."
 )
-OTHER_HOLDOUT = (
-    "an earlier version of lit_mm may have held out other samples, so the checkpoint may have trained on some of "
-    "these. Score it on data of which it has seen nothing."
+OTHER_SPLIT = (
+    "an earlier version of lit_mm split the data in another way, so the checkpoint may have trained on some of "
+    "these samples. Score it on data of which it has seen nothing."
 )
 _CORRECTED = "the corrected reading of "
 
@@ -180,15 +181,33 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     The fingerprints of version 1 hash the records as release 0.1.0 read them. A state with `reading` names the entries
     for which that makes a difference, so the others can still be compared.
     """
+    if state.get("version") == 2:
+        return {**state, "version": 3, "is_earlier": True}
     if state.get("version") != 1:
         return state
     stored = state["identity"]
     entries = [name for name in stored if name.startswith("train.")]
     return {name: value for name, value in state.items() if name != "reading"} | {
-        "version": 2,
+        "version": 3,
+        "is_earlier": True,
         "identity": {name: value for name, value in stored.items() if not name.startswith(_CORRECTED)},
         "reread": [name for name in entries if "reading" not in state or _CORRECTED + name in stored],
     }
+
+
+def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, str]:
+    """The values of keys that a loader state's train entries keep, unless the user sets them.
+
+    Up to release 0.2.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
+    drawn from all splits.
+    """
+    earlier = {"overlap": "keep"} | ({"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {})
+    return state.get("entry_defaults", earlier)
+
+
+def val_fingerprints(state: Mapping[str, Any]) -> dict[str, str]:
+    """By val entry. Up to release 0.2.0 a state has none, and its run's scores were computed in another way."""
+    return dict(state.get("val", {}))
 
 
 # Keys in exclude files, manifests and step logs
@@ -219,6 +238,10 @@ class EarlierKeys:
             return key
         meanings = (self._numbered.get(form) or self._without_spare_tag(form) for form in forms)
         return next(filter(None, meanings), key)
+
+    def may_differ(self, is_reread: bool) -> bool:
+        """Whether some samples had other keys. If the records are read otherwise today, all with a tag may."""
+        return bool(self._numbered) or (is_reread and any(map(has_tag, self.index.column("key").to_pylist())))
 
     @cached_property
     def _numbered(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import zlib
 from itertools import groupby, islice
 from pathlib import Path
 from unittest import mock
@@ -62,11 +63,12 @@ def chat(*texts, **fields):
 
 
 def captions(folder, count, name="captions"):
-    """An entry of `count` images with keys "0", "1", ... and captions of many lengths."""
+    """An entry of `count` images with keys "0", "1", ... and captions of many lengths. Each name has its own."""
+    first_seed = 0 if name == "captions" else zlib.crc32(name.encode())
     records = [
         {
             "id": n,
-            "image": picture(folder / name / f"{name}{n}.png", seed=n).name,
+            "image": picture(folder / name / f"{name}{n}.png", seed=first_seed + n).name,
             "caption": "a red" + " box" * (n * 7 % 23),
         }
         for n in range(count)

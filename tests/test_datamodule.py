@@ -56,7 +56,7 @@ def test_entries_get_their_shares(tmp_path, options, weights, share):
 
 def test_holdout_keeps_an_image_on_one_side_across_entries_and_seeds(tmp_path):
     for number in range(40):
-        picture(tmp_path / f"{number}.png")
+        picture(tmp_path / f"{number}.png", seed=number)
     questions = [
         {"qid": f"{n}-{q}", "image": f"{n}.png", "question": "?", "answer": "a"} for n in range(40) for q in "xy"
     ]
@@ -78,8 +78,8 @@ def test_holdout_by_count_and_field_comes_before_limit(tmp_path):
     picture(tmp_path / "a.png")
     records = [{"qid": n, "image": "a.png", "question": "?", "answer": "a", "patient": n // 3} for n in range(30)]
     entry = {"path": write_json(tmp_path / "q.json", records), "holdout": 5, "group_by": "patient", "limit": 8}
-    with pytest.warns(LitMMWarning, match="val.q shares 1 images with train.q"):
-        data = module(train={"q": entry})
+    with pytest.warns(LitMMWarning, match="train.q: 8 samples.*also in val.q.*are kept"):
+        data = module(train={"q": entry | {"overlap": "keep"}})
     held, trained = (
         [int(key[2:]) // 3 for key in keys_of(loader)] for loader in (data.val_dataloader()[0], data.train_dataloader())
     )

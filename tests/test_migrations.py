@@ -37,7 +37,7 @@ def excluded(index, earlier, folder, version, keys):
         write_json(folder.parent / f"{folder.name}-{n}.json", {"version": version, "keys": [key]})
         for n, key in enumerate(keys)
     ]
-    return [excluded_rows(file, "entry", index, earlier).item() for file in files]
+    return [excluded_rows(file, "entry", [earlier])[0].item() for file in files]
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -74,7 +74,7 @@ def test_a_stored_key_of_a_deleted_record_is_refused_though_its_image_is_still_u
     format, _, index = open_source(Source(tmp_path))
     earlier = EarlierKeys(index, lambda: Source(tmp_path), format)
     with pytest.raises(ConfigError, match="has no sample"):
-        excluded_rows(STORED["grounded chats"][1:], "entry", index, earlier)
+        excluded_rows(STORED["grounded chats"][1:], "entry", [earlier])
 
 
 def test_a_stored_shot_is_found_by_its_earlier_key(tmp_path):
@@ -129,17 +129,16 @@ def test_stored_shots_are_found_whatever_the_limit_now_selects(tmp_path):
     assert later.train_loader().next_batch().keys == first.train_loader().next_batch().keys
 
 
-@pytest.mark.parametrize("has_ids", [False, True])
-def test_scoring_warns_where_a_holdout_may_have_moved(tmp_path, has_ids, recwarn):
-    records = [chat(f"Question {n}?", "Yes.") | ({"id": n} if has_ids else {}) for n in range(9)]
-    entry = {"path": str(write_json(tmp_path / "chats.json", records)), "holdout": 3}
-    pipeline = Pipeline(train={"e": entry}, processor="tiny", num_workers=0)
-    pipeline.train_loader()
-    state = pipeline.state_dict()
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_scoring_warns_where_an_earlier_holdout_has_moved(tmp_path, has_moved, recwarn):
+    entry = {"path": str(write_json(tmp_path / "chats.json", [chat(f"Question {n}?", "Yes.") for n in range(9)]))}
+    trained = Pipeline(train={"e": entry | {"holdout": 3 - has_moved}}, processor="tiny", num_workers=0)
+    trained.train_loader()
+    state, pipeline = trained.state_dict(), Pipeline(train={"e": entry | {"holdout": 3}}, processor="tiny")
     pipeline.follow(state)
     pipeline.follow(state | {"stream": state["stream"] | {"version": 1}})
     said = [str(item.message) for item in recwarn if "val.e: an earlier version" in str(item.message)]
-    assert len(said) == (not has_ids)
+    assert len(said) == has_moved
 
 
 def test_counts_that_were_stored_unchecked_are_whole_numbers():

@@ -95,6 +95,7 @@ def test_the_tuner_cannot_report_a_batch_size_that_no_batch_had(arguments, tmp_p
 @pytest.mark.parametrize(("stages", "tested"), [(("train", "val"), "best.ckpt"), (("train",), "last.ckpt")])
 def test_a_checkpoint_callback_of_the_users_does_not_choose_the_weights_to_test(arguments, tmp_path, stages, tested):
     entries = [f"+data.{stage}.e.path={arguments['val']['v']['path']}" for stage in (*stages, "test")]
+    entries.append("+data.train.e.overlap=keep")
     keep = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,every_n_train_steps:1,save_top_k:-1}"
     run = f"run_dir={tmp_path / 'run'}", "trainer.max_steps=2", "data.num_workers=0", f"+callbacks.keep={keep}"
     assert f"Testing {tmp_path / 'run/checkpoints' / tested}" in command("train", "data=custom", *entries, *run)

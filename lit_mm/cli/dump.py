@@ -13,6 +13,7 @@ from lit_mm.sources.formats.chats.turns import LITERAL
 from lit_mm.sources.headers import measure
 from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
+from lit_mm.sources.splits import ALL
 
 
 def _present(**values: Any) -> dict[str, Any]:
@@ -72,7 +73,7 @@ def main() -> None:
     parser.add_argument("path", help="an annotation file, a folder, a zip file, a glob, a URL or hf://datasets/ID")
     parser.add_argument("--format", help="the name of a format, such as coco; default: detected")
     parser.add_argument("--images", metavar="DIR", help="the folder of the images; default: the format's usual places")
-    parser.add_argument("--split", help="such as train or val; default: all")
+    parser.add_argument("--split", default=ALL, help="such as train or val; default: all")
     parser.add_argument("--config", help="which config of a Hub dataset to read")
     parser.add_argument(
         "--columns", nargs="+", default=[], metavar="ROLE=FIELD", help="which field has which role, such as image=file"

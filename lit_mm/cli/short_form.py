@@ -18,7 +18,7 @@ _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")
 _FOR_TRAINING = ("holdout", "weight", "repeat", "group_by", "augment", "exclude")
 _MANY_PATHS = 10
-_OF_HOLDOUT = " The entry that `holdout` makes has the keys of its train entry."
+_OF_HOLDOUT = " An entry that comes of `holdout` or of a dataset's own splits has the keys of its train entry."
 
 
 @dataclass(frozen=True)
@@ -143,13 +143,8 @@ def _other_splits(datasets: Sequence[_Dataset], words: Sequence[Word]) -> list[_
     without_path = [stage for stage in _STAGES if all(dataset.stage != stage for dataset in datasets)]
     others = []
     for stage, dataset in itertools.product(without_path, train):
-        if not (split := _value_of(words, "data", stage, "split")):
-            continue
-        if not any(_value_of(words, *dataset.key[:depth], "split") for depth in (1, 2, 3)):
-            raise ConfigError(
-                f"train.{dataset.name} would read all splits, also {split!r}. Name its own, as in data.split=train."
-            )
-        others.append(_Dataset(stage, dataset.name, _reference((*dataset.key, "path"))))
+        if _value_of(words, "data", stage, "split"):
+            others.append(_Dataset(stage, dataset.name, _reference((*dataset.key, "path"))))
     return others
 
 
@@ -195,6 +190,8 @@ def _check_names(words: Sequence[Word], datasets: Sequence[_Dataset], start: Cal
     for word in words:
         stage, entry = _stage_of(word), word.key[:3]
         leaves_out, changes = len(word.key) == 3 and word.value == "null", len(word.key) > 3 and has_paths
+        if leaves_out and stage in ("val", "test") and ("data", "train", entry[2]) in named:
+            continue  # It may be one of that entry's own splits.
         if stage and not word.prefix and (leaves_out or changes) and entry not in named and start().lacks(entry):
             in_files = () if has_paths and start().demo else start().entries or ()
             known = {key[2] for key in (*named, *in_files) if key[:-1] == entry[:2]}

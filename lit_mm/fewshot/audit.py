@@ -42,7 +42,7 @@ def _used(study: Study, category: str, rows: list[np.ndarray]) -> tuple[int, int
 
 
 def _roles(study: Study, use: Use) -> str:
-    """Near copies stay among the shots and references, so that those never depend on how far a search came."""
+    """A near copy can be a shot only if a manifest lists it, or if its entry keeps the overlap."""
     pool = study.pools.index(use.pool)
     shot_of = [name for name, shots in study.shots.items() if any(shot[:2] == (pool, use.row) for shot in shots)]
     return f" (a shot of {', '.join(shot_of)})" if shot_of else ""
@@ -64,7 +64,7 @@ def _near_copies(study: Study) -> list[str]:
     count = len({ours.image for ours, _ in found.pairs})
     notes = [f"{count:,} more are near copies of val or test images: re-encoded, resized, flipped or turned."]
     if count:
-        notes[0] += f" They can be shots and references. {ADVICE} `lit-mm check --json FILE` lists all."
+        notes[0] += f" They can be references. {ADVICE} `lit-mm check --json FILE` lists all."
     shots = {(study.pools[shot.pool], shot.row) for shots in study.shots.values() for shot in shots}
     shots_first = sorted(found.pairs, key=lambda pair: (pair[0].pool, pair[0].row) not in shots)
     notes += [f"  {ours} ~ {theirs}{_roles(study, ours)}" for ours, theirs in shots_first[:5]]

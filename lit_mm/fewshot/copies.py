@@ -9,7 +9,7 @@ import os
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -18,16 +18,32 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from lit_mm.errors import BadSample
-from lit_mm.fewshot.likeness import HASH_BYTES, TURNS, VERSION, Hashes, close_pairs, hashes_of, is_same_picture
+from lit_mm.errors import BadSample, DataError
+from lit_mm.fewshot.likeness import (
+    HASH_BYTES,
+    METHODS,
+    TURNS,
+    VERSION,
+    close_pairs,
+    clusters,
+    hashes_of,
+    is_same_picture,
+)
 from lit_mm.fewshot.pools import Pool
 from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
+from lit_mm.sources.storage.ranges import Span
 
 ADVICE = "Take one image of each pair out of its dataset, or the scores may flatter the model."
+Place = tuple[str, Span | None]
+"""A file, and where in it an image lies if it holds many."""
+_TAIL_BYTES = 1024
+_CROWD = 8
+"""More look-alikes than this, or than half of all images, are taken for one layout or scene, and not for copies."""
 _BLANK, _UNREADABLE = b"blank", b"unreadable"
 """What is remembered in place of a hash."""
 _SAME, _OTHER = b"same", b"other"
@@ -49,9 +65,19 @@ class Use(NamedTuple):
     identity: int
     """It changes when the image's file does."""
 
+    @property
+    def place(self) -> Place:
+        return self.image.path, self.image.span
+
     def __str__(self) -> str:
-        sample, place = self.pool.index[self.row], (self.image.path, self.image.span)
-        return str(next(image for image in (*sample.images, *sample.parallels) if (image.path, image.span) == place))
+        sample = self.pool.index[self.row]
+        return str(next(item for item in (*sample.images, *sample.parallels) if (item.path, item.span) == self.place))
+
+
+class Stamp(NamedTuple):
+    size: int
+    text: str
+    """It changes when the file does."""
 
 
 class NearCopies(NamedTuple):
@@ -69,8 +95,8 @@ class NearCopies(NamedTuple):
 
 class _Hashed(NamedTuple):
     uses: list[Use]
-    hashes: Hashes
-    """Those of each image's turns follow one another."""
+    hashes: NDArray[np.uint8]
+    """(N, methods, 32). Those of each image's turns follow one another."""
     blank: int
     unreadable: int
 
@@ -95,45 +121,86 @@ def remembered(*name: str | int) -> Iterator[dict[int, bytes]]:
             store.keep(key, table.serialize().to_pybytes())
 
 
-def _first_images(pools: Sequence[Pool]) -> Iterator[ImageRef]:
-    for pool in pools:
-        for locations in set(pool.index.column("locations").take(pool.rows).to_pylist()):
-            for path, span in json.loads(locations)[:1]:
-                yield ImageRef(path, span=span and tuple(span))
+def places_in(pool: Pool) -> tuple[list[int], list[Place]]:
+    """For each image or video of the pool's samples: its row, and its place."""
+    files = json.loads(f"[{','.join(pool.locations)}]")
+    rows = np.repeat(pool.rows, list(map(len, files))).tolist()
+    return rows, [(path, span and tuple(span)) for own in files for path, span in own]
 
 
-def _by_size(pools: Sequence[Pool]) -> dict[int, set[ImageRef]]:
-    found = defaultdict(set)
-    for image in _first_images(pools):
-        found[image.span[1] if image.span else storage.size(image.path)].add(image)
-    found.pop(0, None)
-    return found
+def stamps_of(places: Iterable[Place]) -> dict[Place, Stamp]:
+    """Of those that exist and are not empty."""
+    stamps, of_file = {}, cache(storage.size_and_stamp)
+    for path, span in places:
+        size, text = of_file(path)
+        if size:
+            stamps[path, span] = Stamp(span[1] if span else size, text)
+    return stamps
 
 
-def _digest(image: ImageRef) -> bytes:
-    return blake2b(storage.read_bytes(image.path, image.span), digest_size=16).digest()
+def same_bytes(ours: Set[Place], theirs: Set[Place], stamps: Mapping[Place, Stamp]) -> list[list[Place]]:
+    """Groups of places with equal bytes, each with one from either side.
+
+    Only files of equal size are opened, and only those that also end alike are read whole.
+    """
+
+    def divided(groups: Iterable[Iterable[Place]], by: Callable[[Place], object]) -> list[list[Place]]:
+        parts = defaultdict(list)
+        for number, group in enumerate(groups):
+            for place in group:
+                parts[number, by(place)].append(place)
+        several = (part for part in parts.values() if len(part) > 1)
+        return [part for part in several if not (ours.isdisjoint(part) or theirs.isdisjoint(part))]
+
+    def digest(length: int, place: Place) -> bytes:
+        key = stable_hash(*map(str, place), stamps[place].text, length)
+        if key not in known:
+            known[key] = _digest_of_end(place, stamps[place].size, length)
+        return known[key] or str(place).encode()
+
+    groups = divided([ours | theirs], lambda place: stamps[place].size)
+    if not groups:
+        return []
+    with remembered("digests", storage.parent(min(path for path, _ in theirs))) as known:
+        groups = divided(groups, partial(digest, _TAIL_BYTES))
+        return divided(groups, lambda place: digest(stamps[place].size, place))
+
+
+def _digest_of_end(place: Place, size: int, length: int) -> bytes:
+    """Of the last `length` of its `size` bytes. Empty for what is no whole file, such as a folder of frames."""
+    (path, span), length = place, min(length, size)
+    try:
+        if span:
+            end = storage.read_bytes(path, (span[0] + size - length, length))
+        else:
+            with storage.open_file(path) as file:
+                file.seek(size - length)
+                end = file.read()
+    except (FileNotFoundError, DataError):
+        return b""
+    return blake2b(end, digest_size=16).digest()
 
 
 def find_twins(training: Sequence[Pool], testing: Sequence[Pool]) -> list[tuple[ImageRef, ImageRef]]:
-    """Each training image whose bytes are those of a test image, with that image. Only files of equal size are read."""
-    theirs = _by_size(testing)
-    ours = _by_size(training) if theirs else {}
-    twins = []
-    for size in ours.keys() & theirs.keys():
-        twins += [(image, image) for image in ours[size] & theirs[size]]
-        if others := ours[size] - theirs[size]:
-            known = {_digest(image): image for image in theirs[size]}
-            twins += [(image, known[digest]) for image in others if (digest := _digest(image)) in known]
-    return sorted(twins, key=lambda pair: (pair[0].path, pair[0].span or ()))
+    """Each training image whose bytes are those of a test image, with that image. Remote ones are compared too."""
+    theirs = stamps_of(place for pool in testing for place in places_in(pool)[1])
+    ours = stamps_of(place for pool in training if theirs for place in places_in(pool)[1])
+    twins: dict[Place, Place] = {}
+    for group in same_bytes(ours.keys(), theirs.keys(), ours | theirs):
+        twins |= dict.fromkeys(ours.keys() & group, min(theirs.keys() & group, key=str))
+    twins |= {place: place for place in ours.keys() & theirs.keys()}
+    return [(_image_at(place), _image_at(twins[place])) for place in sorted(twins, key=str)]
 
 
-def _images(pool: Pool) -> Iterator[tuple[ImageRef, int]]:
-    rows = pool.rows.tolist()
+def _image_at(place: Place) -> ImageRef:
+    return ImageRef(place[0], span=place[1])
+
+
+def _images(pool: Pool) -> Iterator[tuple[Place, int]]:
     if "videos" in pool.index.summary.provides:  # The locations do not tell a video from an image.
-        yield from ((ImageRef(image.path, span=image.span), row) for row in rows for image in pool.index[row].images)
-        return
-    for row, locations in zip(rows, pool.index.column("locations").take(pool.rows).to_pylist(), strict=True):
-        yield from ((ImageRef(path, span=span and tuple(span)), row) for path, span in json.loads(locations))
+        return (((image.path, image.span), row) for row in pool.rows.tolist() for image in pool.index[row].images)
+    rows, places = places_in(pool)
+    return zip(places, rows, strict=True)
 
 
 def _home(pool: Pool) -> str:
@@ -166,22 +233,23 @@ def _hash_pool(uses: list[Use], turns: int, deadline: float) -> list[bytes]:
         return [known[use.identity] for use in uses]
 
 
-def _hashed(pools: Sequence[Pool], turns: int, skipped: Collection[ImageRef], deadline: float) -> _Hashed:
-    seen, stamp = set(skipped), cache(storage.stamp)
+def _hashed(pools: Sequence[Pool], turns: int, is_wanted: Callable[[Place], bool], deadline: float) -> _Hashed:
+    seen, stamp = set(), cache(storage.stamp)
     uses: list[Use] = []
     values: list[bytes] = []
     for pool in pools:
         fresh = []
-        for image, row in _images(pool):
+        for place, row in _images(pool):
             if time.monotonic() > deadline:
                 raise OutOfTime(f"while it listed the images of {pool.name}")
-            if image not in seen:
-                seen.add(image)
-                fresh.append(Use(image, pool, row, stable_hash(image.path, str(image.span), stamp(image.path))))
+            if place not in seen and is_wanted(place):
+                seen.add(place)
+                fresh.append(Use(_image_at(place), pool, row, stable_hash(*map(str, place), stamp(place[0]))))
         uses += fresh
         values += _hash_pool(fresh, turns, deadline) if fresh else []
     usable = [number for number, value in enumerate(values) if value not in (_BLANK, _UNREADABLE)]
-    hashes = np.frombuffer(b"".join(values[number] for number in usable), np.uint8).reshape(-1, HASH_BYTES)
+    joined = np.frombuffer(b"".join(values[number] for number in usable), np.uint8)
+    hashes = joined.reshape(-1, len(METHODS), HASH_BYTES)
     return _Hashed([uses[number] for number in usable], hashes, values.count(_BLANK), values.count(_UNREADABLE))
 
 
@@ -194,8 +262,20 @@ def _verdict(ours: Use, theirs: Use, turn: int) -> bytes:
         return _OTHER
 
 
-def _confirmed(ours: _Hashed, theirs: _Hashed, deadline: float) -> list[tuple[Use, Use]]:
-    candidates = close_pairs(ours.hashes, theirs.hashes).tolist()
+def _outside_crowds(candidates: NDArray[np.int64], ours: _Hashed, theirs: _Hashed) -> NDArray[np.int64]:
+    identities = np.array([use.identity for use in (*ours.uses, *theirs.uses)], np.uint64)
+    distinct, numbers = np.unique(identities, return_inverse=True)
+    our_images, their_images = candidates[:, 0], len(ours.uses) + candidates[:, 1] // len(TURNS)
+    pairs = np.stack([numbers[our_images], numbers[their_images]], axis=1)
+    cluster = clusters(len(distinct), pairs)
+    return candidates[np.bincount(cluster)[cluster[pairs[:, 0]]] <= min(_CROWD, len(distinct) / 2)]
+
+
+def _confirmed(ours: _Hashed, theirs: _Hashed, in_crowds: bool, deadline: float) -> list[tuple[Use, Use]]:
+    candidates = []
+    for method in range(len(METHODS)):
+        close = close_pairs(ours.hashes[:, method], theirs.hashes[:, method])
+        candidates += (close if in_crowds else _outside_crowds(close, ours, theirs)).tolist()
     pairs: dict[tuple[int, int], tuple[Use, Use]] = {}
     with remembered(VERSION, "verdicts", _home(theirs.uses[0].pool)) as known:
         for done, (our_number, their_hash) in enumerate(candidates):
@@ -214,11 +294,27 @@ def _confirmed(ours: _Hashed, theirs: _Hashed, deadline: float) -> list[tuple[Us
 
 
 def find_near_copies(
-    training: Sequence[Pool], testing: Sequence[Pool], twins: Collection[ImageRef] = (), seconds: float = math.inf
+    training: Sequence[Pool],
+    testing: Sequence[Pool],
+    twins: Collection[ImageRef] = (),
+    seconds: float = math.inf,
+    *,
+    among: Collection[Place] | None = None,
+    in_crowds: bool = True,
 ) -> NearCopies:
-    """`twins` are training images that are known to be evaluation images. Raises `OutOfTime` after about `seconds`."""
-    deadline = time.monotonic() + seconds
-    theirs = _hashed(testing if training else (), len(TURNS), (), deadline)
-    ours = _hashed(training if theirs.uses else (), 1, twins, deadline)
-    pairs = _confirmed(ours, theirs, deadline) if ours.uses else []
+    """`twins` are training images that are known to be evaluation images. Raises `OutOfTime` after about `seconds`.
+
+    Only the images at the places `among` are looked at, if those are given.
+    """
+    deadline, known = time.monotonic() + seconds, {(image.path, image.span) for image in twins}
+
+    def is_wanted(place: Place) -> bool:
+        return among is None or place in among
+
+    theirs = _hashed(testing if training else (), len(TURNS), is_wanted, deadline)
+    if training is testing:
+        ours = _Hashed(theirs.uses, theirs.hashes[:: len(TURNS)], 0, 0)
+    else:
+        ours = _hashed(training if theirs.uses else (), 1, lambda at: is_wanted(at) and at not in known, deadline)
+    pairs = _confirmed(ours, theirs, in_crowds, deadline) if ours.uses else []
     return NearCopies(pairs, ours.blank + theirs.blank, ours.unreadable + theirs.unreadable)

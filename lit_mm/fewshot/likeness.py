@@ -3,26 +3,33 @@
 import cv2
 import imagehash
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from lit_mm.samples import ImageRef
 from lit_mm.sources.headers import sized
 from lit_mm.vision.decoding import decode
 
-VERSION = f"1-{imagehash.__version__}"
+VERSION = f"2-{imagehash.__version__}"
 """Raise it with any change that gives other hashes or verdicts, as those are remembered."""
 HASH_BYTES = 32
+METHODS = (imagehash.phash, imagehash.dhash)
+"""The first tells look-alikes apart better, but of a smooth picture it hashes mostly noise."""
 TURNS = (None, *Image.Transpose)
 """The eight ways to flip and turn an image. They include each EXIF orientation, so images are taken as stored."""
 _HASHED_SIDE = 64
 _FLAT = 2.0
 """The standard deviation of grey levels below which a hash would describe only noise."""
 _COMPARED_SIDES = (16, 128)
+_MOST_CHECKED_SIDE = 1024
 _COLOUR_TOLERANCE = 32.0
 """Of 255, at any place. It tells drawings apart that differ in one shape or colour."""
 _DETAIL_TOLERANCE = 0.35
 """The difference of the fine detail, as a share of that detail. It tells pages of one layout apart."""
+_NOISE = 0.3
+"""Of 255. Compression leaves so much fine detail in a smooth picture that has none."""
 Hashes = NDArray[np.uint8]
 """(N, 32)."""
 
@@ -50,13 +57,14 @@ def _turned(picture: Image.Image, turn: int) -> Image.Image:
 
 
 def hashes_of(image: ImageRef, turns: int) -> bytes | None:
-    """The pHash of 256 bits under each of the first `turns` of `TURNS`, or None if the image is nearly blank."""
+    """256 bits by each of `METHODS` under each of the first `turns` of `TURNS`. None if the image is nearly blank."""
     small = _shrunk(sized(image), _HASHED_SIDE, _HASHED_SIDE)
     # A shape that is as bright as its background shows only in a colour channel.
     grey = next((band for band in (small.convert("L"), *small.split()) if np.asarray(band).std() >= _FLAT), None)
     if grey is None:
         return None
-    return np.packbits([imagehash.phash(_turned(grey, turn), hash_size=16).hash for turn in range(turns)]).tobytes()
+    hashes = [method(_turned(grey, turn), hash_size=16).hash for turn in range(turns) for method in METHODS]
+    return np.packbits(hashes).tobytes()
 
 
 def _sorted_keys(hashes: Hashes, first_byte: int) -> tuple[NDArray[np.uint32], NDArray[np.intp]]:
@@ -97,6 +105,13 @@ def close_pairs(ours: Hashes, theirs: Hashes) -> NDArray[np.int64]:
     return found[:, ::2]
 
 
+def clusters(count: int, pairs: ArrayLike) -> NDArray[np.int64]:
+    """For each of `count` items a number from 0 up, which it shares with all that a chain of `pairs` links it to."""
+    first, second = np.asarray(pairs, np.int64).reshape(-1, 2).T
+    links = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    return np.asarray(connected_components(links, directed=False)[1], np.int64)
+
+
 def _blurred(pixels: NDArray[np.float32], sigma: float) -> NDArray[np.float32]:
     return np.asarray(cv2.GaussianBlur(pixels, (0, 0), sigma), np.float32)
 
@@ -112,4 +127,14 @@ def is_same_picture(first: ImageRef, second: ImageRef, turn: int) -> bool:
         return False
     greys = [colour.mean(axis=2) for colour in colours]
     details = np.array([grey - _blurred(grey, 2) for grey in greys])
-    return bool(np.square(details[0] - details[1]).mean() <= _DETAIL_TOLERANCE**2 * np.square(details).mean())
+    allowed = max(_DETAIL_TOLERANCE**2 * np.square(details).mean(), _NOISE**2)
+    return bool(np.square(details[0] - details[1]).mean() <= allowed) and _agree_in_small_print(first, second, turn)
+
+
+def _agree_in_small_print(first: ImageRef, second: ImageRef, turn: int) -> bool:
+    """Pages of one form may differ in a few digits. Resampling blurs those, so other sizes are compared at half."""
+    side = min(*first.size, *second.size) // (1 if sorted(first.size) == sorted(second.size) else 2)
+    side = max(1, min(side, _MOST_CHECKED_SIDE))
+    ours, theirs = (_shrunk(image, side, 2 * side).convert("L") for image in (first, second))
+    difference = np.asarray(ours, np.float32) - np.asarray(_turned(theirs, turn), np.float32)
+    return bool(np.abs(_blurred(difference, 1)).max() <= _COLOUR_TOLERANCE)

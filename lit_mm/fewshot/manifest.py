@@ -60,16 +60,14 @@ def _find_row(pools: Sequence[Pool], key: str, version: int | None) -> tuple[int
             raise DataError(f"{key!r} names {len(rows)} samples. List them by their keys.")
         if len(rows):
             return number, int(rows[0])
-    raise DataError(
-        f"the sample {key!r} is not in the training data. Check the entry's `split`, `holdout` and `exclude`."
-    )
+    raise DataError(f"the sample {key!r} is not in the training data. Check the entry's `split` and `exclude`.")
 
 
 def find_shots(
     pools: Sequence[Pool], category: str, named: Mapping[str, list[list[float]] | None], version: int | None = None
 ) -> list[Shot]:
     """A category's shots from their keys. `version` is that of the details which list them, if there are any."""
-    pools = [pool.without_limit or pool for pool in pools]
+    pools = [pool.widened for pool in pools]
     shots = {}
     for key, boxes in named.items():
         number, row = _find_row(pools, key, version)

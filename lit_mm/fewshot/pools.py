@@ -21,16 +21,16 @@ class Pool:
     rows: NDArray[np.int64]
     todays_key: Callable[[str, str, int | None], str] | None = None
     """`migrations.EarlierKeys.today`, for finding stored shots. Workers do not get it."""
-    before_limit: NDArray[np.int64] | None = None
-    """The rows among which a stored shot is found, where the entry's `limit` has left only some of them."""
+    listable: NDArray[np.int64] | None = None
+    """The rows among which a stored shot is found, where `holdout`, `limit` or an overlap has left only some."""
 
     def __getstate__(self) -> dict[str, object]:
         return {"name": self.name, "index": self.index, "rows": self.rows}
 
     @cached_property
-    def without_limit(self) -> "Pool | None":
-        """The pool with the rows that the entry's `limit` has left out, if it has one."""
-        return None if self.before_limit is None else replace(self, rows=self.before_limit, before_limit=None)
+    def widened(self) -> "Pool":
+        """The pool of the `listable` rows."""
+        return self if self.listable is None else replace(self, rows=self.listable, listable=None)
 
     def _flat(self, column: str) -> NDArray[Any]:
         return np.asarray(pc.list_flatten(self.index.column(column)).to_numpy())
@@ -69,6 +69,11 @@ class Pool:
     @cached_property
     def path_hash(self) -> NDArray[np.uint64]:
         return self.index.numbers("path_hash")
+
+    @property
+    def locations(self) -> list[str]:
+        """Per row of the pool: the JSON text of its files' paths and spans."""
+        return self.index.column("locations").take(self.rows).to_pylist()
 
     @cached_property
     def _by_category(self) -> dict[str, NDArray[np.int64]]:

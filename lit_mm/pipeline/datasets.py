@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import permutations
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lit_mm.batches.producer import Visit
-from lit_mm.errors import BadSample, ConfigError, DataError, located, warn
+from lit_mm.errors import BadSample, ConfigError, DataError, warn
 from lit_mm.fewshot.pools import Pool
 from lit_mm.migrations import EarlierKeys
-from lit_mm.pipeline.entry import STAGES, Entry
-from lit_mm.pipeline.exclusions import excluded_rows
+from lit_mm.pipeline.entry import Entry
 from lit_mm.runtime import components
 from lit_mm.runtime.cache import is_writable, replacing
 from lit_mm.runtime.console import show_table
@@ -23,17 +23,31 @@ from lit_mm.samples import Sample
 from lit_mm.sources import hub
 from lit_mm.sources.formats.hf import saved_copy
 from lit_mm.sources.headers import measure
-from lit_mm.sources.index.serialise import has_tag
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
-from lit_mm.stream.selection import Rows, field_of, group_hashes, hold_out, limited
+from lit_mm.sources.splits import ALL
+from lit_mm.stream.selection import Rows, field_of
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 
 _PROBED_SAMPLES = 24
 _WORTH_CACHING = 2000
 """From this many samples on, the rows that a task can use are kept beside the index."""
+Fate = Literal["drop", "keep", "ask"]
+"""What becomes of training samples that are also in evaluation. With `ask`, the user has yet to say."""
+
+
+class NoLabels(ConfigError):
+    """The data lacks what its task needs."""
+
+
+class Overlap(NamedTuple):
+    other: str
+    """The label of a val or test entry."""
+    rows: Rows
+    """Of the train entry's index."""
+    fate: Fate
 
 
 @dataclass(frozen=True)
@@ -56,8 +70,12 @@ class Dataset:
     """The run's, in training. Evaluation is the same whatever the run's seed."""
     excluded: Rows = field(default_factory=lambda: np.zeros(0, np.int64))
     """The rows of the index that the entry's `exclude` names."""
-    before_limit: Rows | None = None
-    """The rows that it would have without its `limit`, if it has one."""
+    from_train_entry: bool = False
+    """Whether it is the `holdout` or another split of the train entry of its name."""
+    is_own_split: bool = False
+    """Whether its split was chosen for it, as the entry names none."""
+    overlaps: tuple[Overlap, ...] = ()
+    """Of a train entry: what it had in common with each val and test entry."""
 
     @property
     def label(self) -> str:
@@ -68,18 +86,14 @@ class Dataset:
         return EarlierKeys(self.index, lambda: source_of(self.config), self.config.format or self.format)
 
     @property
-    def is_chosen_by_content(self) -> bool:
-        """Whether `limit`, or the `holdout` of samples without an image, goes by keys that hash their records."""
-        if self.config.limit:
-            deciding = self.rows
-        elif self.config.holdout and not self.config.group_by:
-            deciding = self.rows[self.index.numbers("file_hash")[self.rows] == 0]
-        else:
-            return False
-        return any(has_tag(self.index.key(int(row))) for row in deciding[:_PROBED_SAMPLES])
+    def fingerprint(self) -> str:
+        """It changes with the samples. Checkpoints hold these very words."""
+        chosen = int(self.index.numbers("key_hash")[self.rows].sum())
+        return f"{len(self):,} samples with the fingerprint {stable_hash(self.index.summary.fingerprint, chosen):016x}"
 
     def as_pool(self) -> Pool:
-        return Pool(self.name, self.index, self.rows, self.earlier_keys.today, self.before_limit)
+        listable = np.setdiff1d(np.arange(len(self.index)), self.excluded, assume_unique=True)
+        return Pool(self.name, self.index, self.rows, self.earlier_keys.today, listable)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -138,7 +152,7 @@ def source_of(config: Entry) -> Source:
     if isinstance(config.path, str | os.PathLike):
         path, images, split = hub.locate(os.fspath(config.path), images, config.split, config.config)
     else:
-        path, split = saved_copy(config.path, config.split), None
+        path, split = saved_copy(config.path, None if config.split == ALL else config.split), None
     return Source(path, images, split, config.columns, config.ignore, config.box_format, config.encoding)
 
 
@@ -147,10 +161,17 @@ def fitting_tasks(provides: Collection[str]) -> list[str]:
     return [task for task in TASKS if set(needs_of(task)) & set(provides)]
 
 
-def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -> Dataset:
-    """Without `strict`, records that cannot be read are left for the caller to find in the index's summary."""
+def open_dataset(
+    name: str, stage: str, config: Entry, *, strict: bool = True, task: components.Spec | None = None
+) -> Dataset:
+    """Raises `SeveralSplits` if the entry has to name one. `task` serves in place of the format's natural one.
+
+    Without `strict`, records that cannot be read are left for the caller to find in the index's summary.
+    """
     source = source_of(config)
-    format, reader, index = open_source(source, config.format, needs_of(config.task), stage == "predict")
+    format, reader, index = open_source(
+        source, config.format, needs_of(config.task), stage == "predict", one_split=config.split is None
+    )
     summary = index.summary
     if strict:
         vouch_for(source, index, f"{stage}.{name}", chosen=config.says_what_it_is, used=config.fields_read)
@@ -160,9 +181,8 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
         )
     natural = [reader.task] if isinstance(reader.task, str) else reader.task
     natural = ["preference"] if source.wants_pairs else natural
-    task = config.task or next(
-        (name for name in natural if set(needs_of(name)[:1]) & set(summary.provides)), natural[0]
-    )
+    served = (name for name in natural if set(needs_of(name)[:1]) & set(summary.provides))
+    task = config.task or task or next(served, natural[0])
     if not config.task and stage == "predict" and config.prompt and "turns" not in summary.provides:
         task = "vqa"  # The prompt is the question.
     needs = needs_of(task)
@@ -171,7 +191,7 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
         fix = (
             f"Set `task` to one of: {', '.join(fitting)}." if fitting else "Without answers it can be a predict entry."
         )
-        raise ConfigError(
+        raise NoLabels(
             f"the task {components.name_of(task)!r} needs {' or '.join(needs)}, and this {format} data has none. {fix}"
         )
     if "objects" in needs and "objects" in summary.provides and not any(summary.categories) and task == "detection":
@@ -181,41 +201,6 @@ def open_dataset(name: str, stage: str, config: Entry, *, strict: bool = True) -
     return Dataset(
         name, stage, config, format, task, index, np.arange(len(index)), tuple(sorted(filter(None, summary.categories)))
     )
-
-
-def open_datasets(configs: Mapping[str, Mapping[str, Entry]], *, strict: bool = True) -> Datasets:
-    """Every entry, with `holdout`, `limit` and `exclude` applied. None depends on the run's seed.
-
-    `exclude` comes last, so that it moves no other sample into an entry or out of it.
-    """
-    opened: Datasets = {stage: {} for stage in STAGES}
-    held = {}
-    for stage, entries in configs.items():
-        for name, config in entries.items():
-            with located(f"{stage}.{name}"):
-                dataset = open_dataset(name, stage, config, strict=strict)
-                excluded = excluded_rows(config.exclude, name, dataset.index, dataset.earlier_keys)
-                dataset = replace(dataset, excluded=excluded)
-                rows = dataset.rows
-                if config.holdout:
-                    pairs = "rejected" in needs_of(dataset.task)
-                    rows, out = hold_out(group_hashes(dataset.index, config.group_by, pairs), config.holdout)
-                    held[name] = _without_excluded(replace(dataset, stage="val", rows=out))
-                if config.limit:
-                    dataset = replace(dataset, before_limit=np.setdiff1d(rows, excluded, assume_unique=True))
-                    rows = limited(dataset.index, rows, config.limit)
-                opened[stage][name] = _without_excluded(replace(dataset, rows=rows))
-    opened["val"] |= held
-    return opened
-
-
-def _without_excluded(dataset: Dataset) -> Dataset:
-    if not len(dataset.excluded):
-        return dataset
-    rows = dataset.rows[~np.isin(dataset.rows, dataset.excluded)]
-    if not len(rows):
-        raise ConfigError(f"`exclude` leaves none of the {len(dataset):,} samples of {dataset.label}.")
-    return replace(dataset, rows=rows)
 
 
 def usable_part(dataset: Dataset, task: object, usable: Callable[[Sample], bool] | None) -> Dataset:
@@ -248,19 +233,6 @@ def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run
             mixing = ["", ""] if share is None else [f"{share:.1%}", f"{share * samples_in_run / len(dataset):.3g}"]
             rows.append([dataset.label, dataset.format, components.name_of(dataset.task), f"{len(dataset):,}", *mixing])
     show_table("Data", ["entry", "format", "task", "samples", "share", f"passes per {span}"], rows, text_columns=3)
-
-
-def shared_images(first: Dataset, second: Dataset) -> int:
-    ours, theirs = (dataset.index.numbers("path_hash")[dataset.rows] for dataset in (first, second))
-    theirs = np.unique(theirs[theirs != 0])
-    return len(np.unique(ours[np.isin(ours, theirs)]))
-
-
-def warn_of_overlap(datasets: Datasets) -> None:
-    for train in datasets["train"].values():
-        for other in (*datasets["val"].values(), *datasets["test"].values()):
-            if count := shared_images(train, other):
-                warn(f"{other.label} shares {count:,} images with {train.label}, so its scores may flatter the model.")
 
 
 def warn_of_half_exclusions(datasets: Datasets) -> None:

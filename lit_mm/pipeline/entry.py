@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from lit_mm.errors import ConfigError, check_choice, located, unknown
 from lit_mm.pipeline.exclusions import Exclude
@@ -44,7 +44,7 @@ class Entry:
 
     path: str | os.PathLike[str] | HfDataset | Mapping[str, HfDataset]
     """An annotation file, a folder, a zip file, a glob, an fsspec URL, `hf://datasets/OWNER/NAME`, a
-    `datasets.Dataset`, or a `DatasetDict` with `split`."""
+    `datasets.Dataset`, or a `DatasetDict`."""
     _: KW_ONLY
     format: Spec | None = None
     """The format's name. Default: detected, when the files leave no doubt. In a folder of several formats, the task
@@ -54,7 +54,8 @@ class Entry:
     named for the split, such as `val2017/`."""
     split: str | None = None
     """The part to read, such as `train`. It chooses files or folders by name, VOC's and YOLO's lists, or records by
-    their `split` field. Default: all splits, read as one."""
+    their `split` field. `all` reads them as one. Default: the one for the entry's stage; a train entry's other splits
+    then become val and test entries of the same name, for a stage that has none."""
     config: str | None = None
     """Which of a Hub dataset's configs to read. Default: its only one."""
     task: Spec | None = None
@@ -75,8 +76,11 @@ class Entry:
     holdout: Positive | None = None
     """A share of the images (below 1), or a count of samples, that moves to a val entry of the same name."""
     group_by: str | None = None
-    """The field whose values `holdout` keeps together. Default: the image's file name, so entries over the same
-    images hold out the same share."""
+    """The field whose values `holdout` keeps together. Default: an image stays with its copies and siblings, and a
+    prompt without an image with its repeats."""
+    overlap: Literal["drop", "keep"] | None = None
+    """Whether training samples that are also in a val or test entry leave training, or stay and flatter the scores.
+    Either entry may say it. Default: they leave, but over a tenth of a train entry stops the run."""
     augment: Spec | None = None
     """`true` for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
     limit: Count | None = None
@@ -133,6 +137,10 @@ class Entry:
         return self.format is not None or self.task is not None
 
     @property
+    def options_of_task(self) -> dict[str, object]:
+        return {**self.task_options, **components.options_of(self.task)}
+
+    @property
     def reported_fields(self) -> tuple[str, ...]:
         given = self.report_by or ()
         return tuple(given) if isinstance(given, list | tuple) else (str(given),)
@@ -140,7 +148,7 @@ class Entry:
     @property
     def fields_read(self) -> tuple[str | None, ...]:
         """The fields of the records that the entry reads, beside those that its format does."""
-        within = {**self.task_options, **components.options_of(self.task)}.get("within")
+        within = self.options_of_task.get("within")
         return self.group_by, *self.reported_fields, within if isinstance(within, str) else None
 
     def as_mapping(self) -> dict[str, object]:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, located
 from lit_mm.migrations import EarlierKeys
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.index.table import Index
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.records import as_id
 from lit_mm.sources.textfiles import first_line, read_lines
@@ -22,17 +22,17 @@ _NAMED_KEYS = 5
 Exclude = str | os.PathLike[str] | Sequence[str | int]
 
 
-def excluded_rows(exclude: Exclude | None, name: str, index: Index, earlier: EarlierKeys) -> Rows:
-    """The rows of the index that the entry `name` leaves out. A key may have `name/` in front."""
+def excluded_rows(exclude: Exclude | None, name: str, splits: Sequence[EarlierKeys]) -> list[Rows]:
+    """The rows that the entry `name` leaves out of the index of each of its splits. A key may have `name/` in front."""
     if exclude is None:
-        return np.zeros(0, np.int64)
+        return [np.zeros(0, np.int64) for _ in splits]
     with located("exclude"):
         if not isinstance(exclude, str | os.PathLike):
-            return _rows_of([earlier.today(_as_key(key), name, None) for key in exclude], name, index)
+            return _rows_of([(_as_key(key), None) for key in exclude], name, splits)
         path = storage.normalise(exclude)
-        keys = [earlier.today(key, name, version) for key, version in _read_keys(path)]
+        keys = _read_keys(path)
         with located(path):
-            return _rows_of(keys, name, index)
+            return _rows_of(keys, name, splits)
 
 
 def _as_key(value: object) -> str:
@@ -63,14 +63,25 @@ def _saved_keys(saved: dict[str, object]) -> list[tuple[str, int | None]]:
     return [(_as_key(key), None if version is None else int(str(version))) for key in keys]
 
 
-def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:
+def _hashes(keys: Sequence[str], name: str, known: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """A key that the dataset has as it stands is not taken for one with `name/` in front or `#qN` behind."""
-    known = index.numbers("key_hash")
     bare = [key.removeprefix(f"{name}/") for key in keys]
     hashes = np.zeros(len(keys), np.uint64)
     for spelling in (keys, bare, [re.sub(r"#q\d+$", "", key) for key in bare]):
         hashes = np.where(np.isin(hashes, known), hashes, np.array(list(map(stable_hash, spelling)), np.uint64))
-    if unknown := [repr(keys[at]) for at in np.flatnonzero(~np.isin(hashes, known)).tolist()]:
+    return hashes
+
+
+def _rows_of(keys: Sequence[tuple[str, int | None]], name: str, splits: Sequence[EarlierKeys]) -> list[Rows]:
+    """A key means a sample of the first split that has it, as splits often count their ids anew."""
+    rows = []
+    for split in splits:
+        known = split.index.numbers("key_hash")
+        hashes = _hashes([split.today(key, name, version) for key, version in keys], name, known)
+        rows.append(np.flatnonzero(np.isin(known, hashes)))
+        keys = [keys[at] for at in np.flatnonzero(~np.isin(hashes, known)).tolist()]
+    if unknown := [repr(key) for key, _ in keys]:
+        index = splits[0].index
         listed = ", ".join(unknown[:_NAMED_KEYS])
         more = f" and {len(unknown) - _NAMED_KEYS:,} more" if unknown[_NAMED_KEYS:] else ""
         example = f"Its keys look like {index.key(0)!r}. " if len(index) else ""
@@ -78,4 +89,4 @@ def _rows_of(keys: Sequence[str], name: str, index: Index) -> Rows:
             f"the entry has no sample {listed}{more}. {example}"
             "A sample that was mended or deleted since may have lost its key: remove that from the list."
         )
-    return np.flatnonzero(np.isin(known, hashes))
+    return rows

@@ -14,7 +14,7 @@ from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.allowance import Allowance, WaitWatch
-from lit_mm.pipeline.progress import Progress, chosen_by_content, identity_of
+from lit_mm.pipeline.progress import Progress, identity_of, reselected_in
 from lit_mm.pipeline.worker_batches import (
     EvaluationBatches,
     SharedCosts,
@@ -127,13 +127,13 @@ class TrainLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loaded, identity = Progress.from_state(state), self.progress.identity
         loaded.check_resumable(
-            self.topology, identity, bool(self._options.allow_changed_data), chosen_by_content(self._stream)
+            self.topology, identity, bool(self._options.allow_changed_data), reselected_in(self._stream, loaded)
         )
         if self._options.steps_per_epoch not in (None, loaded.steps_per_epoch):
             warn(f"steps_per_epoch stays {loaded.steps_per_epoch}, as in the run that is resumed.")
         if self._options.packing and not loaded.cursors:  # Packing was turned on in mid-run.
             loaded.cursors = dict.fromkeys(range(loaded.global_batch), Cursor(loaded.batches // loaded.accumulation))
-        loaded.identity, loaded.reread = identity, []
+        loaded.identity, loaded.reread, loaded.is_earlier = identity, [], False
         self.progress = loaded
         self.close()
 

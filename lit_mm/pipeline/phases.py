@@ -13,6 +13,7 @@ from lit_mm.fewshot.pools import Pool
 from lit_mm.fewshot.references import ReferenceTable
 from lit_mm.fewshot.study import Portion, Study, categories_in, images_in
 from lit_mm.pipeline.datasets import Dataset, Datasets
+from lit_mm.pipeline.overlap import warn_of_listed_shots, without_copied_shots
 
 
 def _number(pools: list[Pool], dataset: Dataset) -> int | None:
@@ -42,6 +43,22 @@ class Phase:
         self._testing = _pools([*self.opened["val"].values(), *self.opened["test"].values()])
         with located("fewshot"):
             self.study = Study(self.config, self._training, self._testing, self.stored) if self.config else None
+
+    @classmethod
+    def without_leaks(cls, opened: Datasets, config: FewShot | None, stored: Mapping[str, Any] | None) -> "Phase":
+        """A phase whose drawn shots are no near copies of val or test images, however large the data is."""
+        while True:
+            phase = cls(opened, config, stored)
+            if not config or config.phase != "novel":
+                return phase
+            shots = {name: dataset.rows for name, dataset in phase.datasets["train"].items() if dataset.categories}
+            if stored or config.manifest:
+                warn_of_listed_shots(opened, shots)
+                return phase
+            cleaned = without_copied_shots(opened, shots)
+            if all(len(dataset) == len(opened["train"][name]) for name, dataset in cleaned["train"].items()):
+                return phase
+            opened = cleaned
 
     @cached_property
     def references(self) -> ReferenceTable:

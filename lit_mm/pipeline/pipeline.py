@@ -23,11 +23,14 @@ from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.counts import SampleCounts
-from lit_mm.pipeline.datasets import Datasets, open_datasets, show_entries, warn_of_half_exclusions, warn_of_overlap
+from lit_mm.pipeline.datasets import Datasets, show_entries, warn_of_half_exclusions
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
+from lit_mm.pipeline.overlap import refuse_large_overlap, warn_of_overlap
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
+from lit_mm.pipeline.progress import Progress
+from lit_mm.pipeline.splitting import open_datasets
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import Batching, EvaluationBatches, TrainingStream
 from lit_mm.results import Prediction
@@ -107,7 +110,8 @@ class Pipeline:
 
     def _take(self, arguments: Arguments, state: State | None = None, strict: bool = True) -> None:
         self._arguments, self.options = arguments, arguments.options
-        self._opened = open_datasets(arguments.entries, strict=strict)
+        self._strict = strict
+        self._split(migrations.entry_defaults(state) if state else {})
         self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
         """What is printed or written only once, and has been."""
@@ -117,7 +121,7 @@ class Pipeline:
         """The place at which the next train loader starts."""
         self._family = self._family_to_use(state) if state else self.options.family
         self._open(self._shots_to_use(state) if state else None)
-        self._warn_of_other_holdouts(state)
+        self._warn_of_other_splits(state)
 
     @classmethod
     def from_arguments(cls, arguments: Arguments, state: State | None = None, *, strict: bool = True) -> "Pipeline":
@@ -130,9 +134,19 @@ class Pipeline:
         pipeline._take(arguments, state, strict)
         return pipeline
 
+    def _split(self, defaults: Mapping[str, Any]) -> None:
+        """Open the entries and choose their samples. `defaults` are a state's values for keys of the train entries."""
+        self._defaults, entries = dict(defaults), self._arguments.entries
+        train = {
+            name: replace(entry, **{key: getattr(entry, key) or value for key, value in defaults.items()})
+            for name, entry in entries["train"].items()
+        }
+        open_stages = [stage for stage in ("val", "test") if not getattr(self._arguments, stage)]
+        self._opened = open_datasets(entries | {"train": train}, open_stages, strict=self._strict)
+
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""
-        phase = Phase(self._opened, self._fewshot, shots)
+        phase = Phase.without_leaks(self._opened, self._fewshot, shots)
         self.entries = open_entries(phase, self.options, lambda: self.chat_format)
         """By stage, then by name."""
         self._phase = phase
@@ -198,6 +212,7 @@ class Pipeline:
         check("accumulation", accumulation, Count)
         if self.stream is None:
             raise ConfigError("there is no train entry. Add one, as in data.train=PATH.")
+        refuse_large_overlap(self.datasets)
         process = process or Process.current()
         self.show_overview(process, accumulation)
         self.write_manifest(process)
@@ -318,7 +333,16 @@ class Pipeline:
         stream = self._place if self._loader is None else self._loader.state_dict()
         family = self.chat_format.family.name if self._has_tokens else None
         shots = self.fewshot and self.fewshot.details
-        return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None}
+        splits = {"entry_defaults": self._defaults, "val": self._val_fingerprints()}
+        return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **splits}
+
+    def _val_fingerprints(self) -> dict[str, str]:
+        return {name: dataset.fingerprint for name, dataset in self.datasets["val"].items()}
+
+    def changed_val_entries(self, state: State) -> list[str]:
+        """Those whose scores cannot be compared with the ones from before the state."""
+        then, now = migrations.val_fingerprints(state), self._val_fingerprints()
+        return [name for name in then | now if then.get(name) != now.get(name)]
 
     def load_state_dict(self, state: State) -> None:
         """Take the state's shots, and go on from its place in the stream: also in a loader that is in use.
@@ -331,11 +355,14 @@ class Pipeline:
     def resume(self, state: State) -> None:
         """As `load_state_dict`, for a trainer that resumes its own run. A later run starts at the beginning."""
         in_use = self._loader
-        self.follow(state)
+        self.follow(state, resumes=True)
         if in_use is not None and self._loader is None:
             in_use.outdated = True
         self._go_to(state["stream"])
         self._start = None
+        if migrations.val_fingerprints(state) and (changed := self.changed_val_entries(state)) and state["stream"]:
+            names = ", ".join(f"val.{name}" for name in changed)
+            warn(f"the samples of {names} have changed since the checkpoint, so earlier scores cannot be compared.")
 
     def restart(self) -> None:
         """Go back to the beginning of the stream, whatever state was loaded."""
@@ -352,23 +379,29 @@ class Pipeline:
             self._loader.go_to(place)
         self._place = place
 
-    def follow(self, state: State) -> None:
-        """Take the few-shot shots and the family of a state, and leave its place in the stream."""
+    def follow(self, state: State, *, resumes: bool = False) -> None:
+        """Take a state's few-shot shots, its family and its defaults for entries, and leave its place in the stream."""
         shots, choice = self._shots_to_use(state), self._family_to_use(state)
         new_shots = shots and self.fewshot and shots not in (self._phase.stored, self.fewshot.details)
         new_family = self._has_tokens and _is_another(self.chat_format.family, choice)
         if new_family:
             self._family = choice
-        if new_shots or new_family:
+        if new_defaults := (defaults := migrations.entry_defaults(state)) != self._defaults:
+            self._split(defaults)
+            self._done.discard("entries")
+        if new_shots or new_family or new_defaults:
             self._open(shots if new_shots else self._phase.stored)
-        self._warn_of_other_holdouts(state)
+        if not resumes:  # The loader says it in a resume.
+            self._warn_of_other_splits(state)
 
-    def _warn_of_other_holdouts(self, state: State | None) -> None:
-        """Say so if the weights that go with a state may have trained on samples that are held out now."""
-        reread = migrations.stream_state(state["stream"]).get("reread", ()) if state and state["stream"] else ()
-        for dataset in self._opened["train"].values():
-            if dataset.label in reread and dataset.config.holdout and dataset.is_chosen_by_content:
-                warn(f"val.{dataset.name}: {migrations.OTHER_HOLDOUT}")
+    def _warn_of_other_splits(self, state: State | None) -> None:
+        """Say so if the weights that go with a state may have trained on samples that are for evaluation now."""
+        if not (state and state["stream"] and (stored := Progress.from_state(state["stream"])).is_earlier):
+            return
+        for dataset in (*self.datasets["val"].values(), *self.datasets["test"].values()):
+            trained = self.datasets["train"].get(dataset.name) if dataset.from_train_entry else None
+            if trained and stored.identity.get(trained.label) != trained.fingerprint:
+                warn(f"{dataset.label}: {migrations.OTHER_SPLIT}")
 
     def _family_to_use(self, state: State) -> FamilyChoice | None:
         """Unless the user chooses, the weights keep the box frames and token counts that they have learnt."""

@@ -8,10 +8,9 @@ from lit_mm import migrations
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.worker_batches import TrainingStream
 from lit_mm.runtime import ranks
-from lit_mm.runtime.seeding import stable_hash
 from lit_mm.stream.lanes import Cursor, Topology
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass
@@ -27,6 +26,8 @@ class Progress:
     """Of packed lanes. While training runs, only those of this rank are up to date."""
     reread: list[str] = field(default_factory=list)
     """The entries whose fingerprints an earlier version made in another way, so that they cannot be compared."""
+    is_earlier: bool = False
+    """Whether an earlier version stored it, which selected samples in another way."""
 
     def state(self, topology: Topology, packed: bool) -> dict[str, Any]:
         """With packing on several ranks, all of them must call this together, as Lightning does to save."""
@@ -48,15 +49,15 @@ class Progress:
         return cls(**plain, cursors=cursors)
 
     def changes(self, identity: Mapping[str, str], reselected: Collection[str] = ()) -> list[str]:
-        """How `identity` differs from the stored one, in words, but for what a `reread` entry accounts for.
+        """How `identity` differs from the stored one, in words, but for what an earlier version accounts for.
 
-        Such an entry must have as many samples as it had, unless it is among those that may have been `reselected`.
+        A `reread` entry must have as many samples as it had. One that may have been `reselected` need not.
         """
         then = self.identity
         differing = [name for name in {**then, **identity} if then.get(name) != identity.get(name)]
-        reread = [name for name in self.reread if name in identity]
-        recounted = [name for name in reread if then[name].split()[0] != identity[name].split()[0]]
-        excused = [name for name in reread if name not in recounted or name in reselected]
+        known = [name for name in (*self.reread, *reselected) if name in identity and name in then]
+        recounted = [name for name in known if then[name].split()[0] != identity[name].split()[0]]
+        excused = [name for name in known if name not in recounted or name in reselected]
         if any(name in reselected for name in recounted):
             excused += [name for name in differing if name.startswith(("the share of", "an epoch of"))]
         return [
@@ -91,8 +92,9 @@ class Progress:
             )
         if changes:
             warn(f"resuming with changed data, so samples may be repeated or skipped: {'; '.join(changes)}.")
-        if reread := [name for name in self.reread if name in identity and identity[name] != self.identity[name]]:
-            warn(f"{', '.join(reread)}: {migrations.REREAD}")
+        earlier = [name for name in identity if name in (*self.reread, *reselected) and name in self.identity]
+        if other := [name for name in earlier if identity[name] != self.identity[name]]:
+            warn(f"{', '.join(other)}: {migrations.REREAD}")
 
 
 def identity_of(stream: TrainingStream) -> dict[str, str]:
@@ -105,9 +107,7 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
     identity["the order of the entries"] = ", ".join(mix.names)
     for entry in stream.entries:
         dataset = entry.dataset
-        chosen = int(dataset.index.numbers("key_hash")[dataset.rows].sum())
-        content = f"{stable_hash(dataset.index.summary.fingerprint, chosen):016x}"
-        identity[dataset.label] = f"{len(dataset):,} samples with the fingerprint {content}"
+        identity[dataset.label] = dataset.fingerprint
         identity[f"the share of {dataset.label}"] = f"{mix.shares[dataset.name]:.9g}"
         identity[f"the task of {dataset.label}"] = entry.producer.setup.task_name
         if entry.producer.bundles:
@@ -115,6 +115,14 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
     return identity
 
 
-def chosen_by_content(stream: TrainingStream) -> list[str]:
-    """The labels of the entries whose `holdout` or `limit` may select other samples when a record is read otherwise."""
-    return [entry.dataset.label for entry in stream.entries if entry.dataset.is_chosen_by_content]
+def reselected_in(stream: TrainingStream, stored: Progress) -> list[str]:
+    """The labels of the entries for which the version that `stored` this may have had other samples or keys."""
+    datasets = [entry.dataset for entry in stream.entries if stored.is_earlier]
+    return [
+        dataset.label
+        for dataset in datasets
+        if dataset.config.holdout
+        or dataset.is_own_split
+        or any(overlap.fate == "drop" for overlap in dataset.overlaps)
+        or dataset.earlier_keys.may_differ(dataset.label in stored.reread and bool(dataset.config.limit))
+    ]

@@ -70,7 +70,7 @@ class TrainingStream:
         shares, samples = quotas(sizes, weights, [config.repeat or 1 for config in configs], options.temperature)
         return cls(list(entries.values()), Mix(tuple(entries), sizes, shares, options.seed), samples, options)
 
-    @property
+    @cached_property
     def room(self) -> Cost:
         """Of a row."""
         return Cost(self.options.row_length, self.options.max_row_tiles or _ANY_NUMBER_OF_TILES)

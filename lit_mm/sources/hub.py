@@ -8,10 +8,10 @@ import json
 import posixpath
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +25,11 @@ from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing import columnar
-from lit_mm.sources.source import in_split, is_note, is_split, path_split, split_name
+from lit_mm.sources.source import is_note
+from lit_mm.sources.splits import ALL, SeveralSplits, are_several, in_split, is_split, named_by, path_split, split_name
 from lit_mm.sources.textfiles import read_text
 
-_VERSION = 1
+_VERSION = 2
 _PREFIX = "hf://datasets/"
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:convert|pr)/\w+|[^/]+))?/?")
 _CARD = "README.md"
@@ -70,6 +71,8 @@ class _Copy:
     split: str | None
     """The split that is still to be chosen, where the card lists none."""
     warnings: list[str]
+    splits: Sequence[str] = ()
+    """The card's, if it has several and none was asked for. Then only the card was fetched."""
     version: int = _VERSION
 
 
@@ -80,17 +83,22 @@ def full_name(path: str, config: object) -> str:
 
 
 def locate(path: str, images: str | None = None, split: str | None = None, config: str | None = None) -> Place:
-    """Where the data is on this machine, if `path` is a Hub dataset's id. Any other place is returned as it is."""
+    """Where the data is on this machine, if `path` is a Hub dataset's id. Any other place is returned as it is.
+
+    Raises `SeveralSplits` if a card lists several and `split` is None.
+    """
     path = full_name(path, config)
     if not (named := path.startswith(_PREFIX) and _ID.fullmatch(path.removeprefix(_PREFIX))):
         if config is not None:
             raise ConfigError(f"`config` is for a Hub dataset, {_PREFIX}OWNER/NAME, which {path} is not. Remove it.")
-        return Place(path, images, split)
+        return Place(path, images, None if split == ALL else split)
     root = path.rstrip("/") + "/"
     inner = images.removeprefix(root).strip("/") if images and images.startswith(root) else None
     config, split = (None if value is None else str(value) for value in (config, split))
     copy = _copy_for(_Request(named[1], named[2] and unquote(named[2]), config, split, inner))
     hold(Path(copy.folder))
+    if copy.splits:
+        raise SeveralSplits(copy.splits)
     for message in copy.warnings:
         warn(message)
     return Place(copy.path, images if inner is None else f"{copy.folder}/{inner}", copy.split)
@@ -169,7 +177,11 @@ def _fetch(request: _Request, commit: str, folder: Path) -> _Copy:
     files = [file for file in listed if file != _CARD and not any(map(storage.is_litter, file.split("/")))]
     warnings: list[str] = []
     config = _chosen_config(request, _configs(request, read_text(card) if card else ""), warnings)
-    data, split = _data_files(request, config, files, warnings)
+    splits = list(_patterns_by_split(request, config["data_files"])) if config.get("data_files") else []
+    if card and request.split is None and are_several(splits):
+        _link(folder, {_CARD: card})
+        return _Copy(commit, folder.as_posix(), folder.as_posix(), None, warnings, splits)
+    data, split = _data_files(replace(request, split=None) if request.split == ALL else request, config, files)
     wanted = list(dict.fromkeys([*data, *_media(request, data, files)]))
     with _asking(request), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
         cached = list(pool.map(download, wanted))
@@ -222,9 +234,7 @@ def _chosen_config(request: _Request, configs: dict[str, dict[str, Any]], warnin
     return configs[name]
 
 
-def _data_files(
-    request: _Request, config: dict[str, Any], files: list[str], warnings: list[str]
-) -> tuple[list[str], str | None]:
+def _data_files(request: _Request, config: dict[str, Any], files: list[str]) -> tuple[list[str], str | None]:
     """The files of the config and split, and the split if it is for the reader to apply."""
     base = str(config.get("data_dir") or "")
     if config.get("data_files") is None:
@@ -236,9 +246,9 @@ def _data_files(
             raise DataError(f"{request} holds no data files. A dataset's loading script is never run.")
         return found, request.split
     splits = _patterns_by_split(request, config["data_files"])
-    if request.split is None and len(splits) > 1:
-        warnings.append(f"{request}: the splits {' and '.join(splits)} are read as one. Set `split` to choose.")
-    chosen = list(splits) if request.split is None else [_split_named(request, request.split, list(splits))]
+    chosen = list(splits) if request.split is None else named_by(request.split, splits)
+    if not chosen:
+        raise ConfigError(f"{request} has no split {request.split!r}. It has: {', '.join(splits)}.")
     return _matching(request, base, [pattern for name in chosen for pattern in splits[name]], files), None
 
 
@@ -257,14 +267,6 @@ def _patterns_by_split(request: _Request, data_files: object) -> dict[str, list[
     if not splits:
         raise _bad_card(request)
     return splits
-
-
-def _split_named(request: _Request, split: str, names: list[str]) -> str:
-    """`val` stands for `validation`, unless the dataset has both."""
-    alike = [name for name in names if is_split(name) and is_split(split) and split_name(name) == split_name(split)]
-    if split not in names and len(alike) != 1:
-        raise ConfigError(f"{request} has no split {split!r}. It has: {', '.join(names)}.")
-    return split if split in names else alike[0]
 
 
 def _matching(request: _Request, base: str, patterns: list[str], files: list[str]) -> list[str]:

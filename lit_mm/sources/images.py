@@ -12,10 +12,31 @@ from itertools import product
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
+from lit_mm.sources.splits import is_split
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".ppm", ".pgm", ".avif")
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")
 """How JPEG, PNG, GIF and WebP files begin."""
+_EXPORTED = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))?\.rf\.[0-9a-z]+$", re.IGNORECASE)
+"""What Roboflow puts after the name of each version of an image."""
+_DERIVED = re.compile(
+    r"(?<=[^/])([ _-]+(aug(mented)?[_-]?\d*|[hv]?flip(ped)?|mirror(ed)?|rot(ated?)?[_-]?\d+|copy ?\(?\d*\)?)"
+    r"|__[\d.]+__\d+___\d+)+$",
+    re.IGNORECASE,
+)
+"""How the names of augmented versions end, of a file manager's copies, and of DOTA's tiles."""
+
+
+def original_of(path: str) -> str:
+    """A name that an image shares with its siblings: `a/cat` for `a/cat.png` and `a/cat_flip.jpg`.
+
+    Roboflow's `train/cat_jpg.rf.HASH.jpg` is `cat` in whichever split it lies.
+    """
+    stem, exported = _EXPORTED.subn("", posixpath.splitext(path)[0] if is_image(path) else path)
+    if exported:
+        *folders, name = stem.split("/")
+        stem = "/".join([*(folder for folder in folders if not is_split(folder)), name])
+    return _DERIVED.sub("", stem)
 
 
 def is_image(path: str) -> bool:

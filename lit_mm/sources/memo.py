@@ -19,7 +19,8 @@ from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, nam
 class Outcome(NamedTuple):
     format: str
     index_file: str
-    """Its name in the cache."""
+    """Its name in the cache. Empty if the files were not read, as they hold several splits."""
+    splits: list[str]
     warnings: list[str]
     """Those that came before the index was built. The index keeps its own."""
 

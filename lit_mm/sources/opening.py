@@ -20,6 +20,7 @@ from lit_mm.sources.memo import Outcome, recall, remember
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import SeveralSplits, are_several
 from lit_mm.sources.storage.local import LOOKUPS, recording
 from lit_mm.sources.textfiles import decoding_as
 
@@ -106,17 +107,27 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
 
 
 def open_source(
-    source: Source, format: components.Spec | None = None, needs: Collection[str] = (), bare_images: bool = False
+    source: Source,
+    format: components.Spec | None = None,
+    needs: Collection[str] = (),
+    bare_images: bool = False,
+    *,
+    one_split: bool = False,
 ) -> tuple[str, Reader, Index]:
-    """The format's name, its reader and the source's index."""
+    """The format's name, its reader and the source's index. With `one_split`, it may raise `SeveralSplits`."""
     named = components.build(format, FORMATS, "format") if format else None
     names_pairs = isinstance(named, Preferences) or "rejected" in source.columns
     source.wants_pairs = "rejected" in needs or (names_pairs and not needs)
     hold(Path(source.path))  # A resumed run of the demo names its files in the cache.
     memo = _memo_key(source, named, needs, bare_images)
     outcome = recall(memo) if memo else None
-    if outcome is None or (index := current_index(cache_folder("index") / outcome.index_file)) is None:
-        outcome, index = _open_anew(source, format, named, needs, bare_images, memo)
+    if outcome and one_split and are_several(outcome.splits):
+        raise SeveralSplits(outcome.splits)
+    index = current_index(cache_folder("index") / outcome.index_file) if outcome and outcome.index_file else None
+    if outcome is None or index is None:
+        outcome, index = _open_anew(source, format, named, needs, bare_images, memo, one_split)
+    if index is None or (one_split and are_several(outcome.splits)):
+        raise SeveralSplits(outcome.splits)
     _warn_of_files([*outcome.warnings, *index.summary.warnings])
     return components.name_of(format or outcome.format), named or FORMATS[outcome.format](), index
 
@@ -137,7 +148,8 @@ def _open_anew(
     needs: Collection[str],
     bare_images: bool,
     memo: str | None,
-) -> tuple[Outcome, Index]:
+    one_split: bool,
+) -> tuple[Outcome, Index | None]:
     with recording(*LOOKUPS if memo else ()) as recorded, decoding_as(source.encoding):
         if memo:
             source = replace(source)  # The given one has made look-ups already, which the recording would lack.
@@ -151,8 +163,9 @@ def _open_anew(
         files = reader.files(source)
         for file in files if memo and not recorded.saw_remote else ():
             storage.stamp(file)
-    index = open_index(reader, source, files)
-    outcome = Outcome(name, index.path.name, list(recorded.warnings))
+    index = None if one_split and are_several(source.splits) else open_index(reader, source, files)
+    splits = source.splits if are_several(source.splits) or index is None else index.summary.splits
+    outcome = Outcome(name, "" if index is None else index.path.name, sorted(splits), list(recorded.warnings))
     if memo and not recorded.saw_remote:
         remember(memo, outcome, recorded)
     return outcome, index

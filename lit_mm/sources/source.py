@@ -17,13 +17,13 @@ from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked,
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
+from lit_mm.sources.splits import folder_split, in_split, path_split, split_name
 from lit_mm.sources.textfiles import check_encoding, read_lines
 
 T = TypeVar("T")
 SHARD_SUFFIXES = (".tar", ".tgz")
 _MOST_PLACES = 10_000
 _MOST_WATCHED = 256
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test|dev)(?:ing|id|idation)?(?:set|data)?(?![a-z])")
 _NOTE = re.compile(
     r"(readme|licen[cs]e|copying|source|citation|changelog|notice|authors|terms)\b.*|.*\.(md|rst|pdf|html?|py|sh|ipynb)",
     re.IGNORECASE,
@@ -33,32 +33,6 @@ _NOTE = re.compile(
 def is_note(path: str) -> bool:
     """Whether the file is written for people, and so holds no labels."""
     return _NOTE.fullmatch(posixpath.basename(path)) is not None
-
-
-def split_name(text: str) -> str | None:
-    """The split that a file or folder name speaks of: `val` for `captions_val2017.json` and for `validation`."""
-    found = _SPLIT.findall(text.lower())
-    return found[-1] if found else None
-
-
-def is_split(name: str) -> bool:
-    return _SPLIT.fullmatch(name.lower()) is not None
-
-
-def folder_split(name: str) -> str | None:
-    """Only for a folder that is named for its split and nothing else: `val2017`, `test_images`, but not `test_run`."""
-    return split_name(name) if is_split(re.sub(r"[\d_-]|images?|imgs?|jpeg", "", name.lower())) else None
-
-
-def path_split(path: str) -> str | None:
-    """A folder named for a split outranks the names inside it: `val/train_007.jpg` is validation data."""
-    return next(filter(None, map(folder_split, path.split("/")[:-1])), None) or split_name(path)
-
-
-def in_split(text: str, split: str) -> bool:
-    if is_split(split):
-        return path_split(text) == split_name(split)
-    return re.search(rf"(?<![a-z0-9]){re.escape(split.lower())}(?![a-z0-9])", text.lower()) is not None
 
 
 @dataclass
@@ -107,6 +81,8 @@ class Source:
         """What was left out or assumed, and how often."""
         self.left_out: dict[str, list[str]] = {}
         """For notes of `leave_out`: where each thing was."""
+        self.splits: set[str] = set()
+        """Without a `split`: those that the dataset has."""
         self.where = self.path
         """The file and the record that are being read."""
         self.unused = UnusedFields(self.ignored)
@@ -188,20 +164,28 @@ class Source:
     def of_split(self, files: Sequence[str]) -> list[str]:
         """Those of `files` whose path, or whose records' own `split` field, can serve the split."""
         if self.split is None:
-            splits = sorted({name for file in files if (name := path_split(self.relative(file)))})
-            if len(splits) > 1:
-                self.notes[f"the splits {' and '.join(splits)} are read as one. Set `split` to choose"] = 1
+            self.splits |= self._splits_of(files)
             return list(files)
         chosen = [file for file in files if in_split(self.relative(file), self.split)]
         if not chosen and len(files) <= 2048:
             chosen = [file for file in files if not is_image(file) and self.peek(file).has("split")]
-        if not chosen and in_split(posixpath.basename(self.folder), self.split):
+        is_the_rest = self.split == "train" and "train" in self._splits_of(files)
+        if not chosen and (is_the_rest or in_split(posixpath.basename(self.folder), self.split)):
             chosen = [file for file in files if not path_split(self.relative(file))]
         if files and not chosen:
             known = sorted({name for file in files if (name := path_split(self.relative(file)))})
             fix = f"It has: {', '.join(known)}." if known else "It has no splits: remove `split`, or use `holdout`."
             raise ConfigError(f"{self.path} has no split {self.split!r}. {fix}")
         return chosen
+
+    def _splits_of(self, files: Sequence[str]) -> set[str]:
+        """Those that the files' paths name. Beside a val or test file, those that name none are for training."""
+        counts = Counter(path_split(self.relative(file)) for file in files)
+        names = set(filter(None, counts))
+        is_one_per_image = any(is_image(file) or file not in self.record_files for file in files[:1])
+        if is_one_per_image and 2 * counts[None] > len(files):
+            return set()  # A class called `train`, or a photo called `test.jpg`.
+        return names | {"train"} if names and counts[None] and "trainval" not in names else names
 
     def roots(self, file: str, *usual: str) -> tuple[str, ...]:
         """The folders in which the images of an annotation file may be, the likeliest first."""
@@ -340,9 +324,14 @@ class Source:
                 yield result
 
     def _in_split(self, file: str, record: Record) -> bool:
-        if not self.split or not record.has("split"):
+        if not record.has("split"):
             return True
-        if own := as_text(record.get("split"), "split"):
+        own = record.get("split") if self.split else record.look("split")
+        if not self.split:
+            if own and isinstance(own, str) and self.peek(file).has("split"):
+                self.splits.add(own)
+            return True
+        if own := as_text(own, "split"):
             return in_split(own, self.split)
         if not in_split(self.relative(file), self.split):
             self.notes["records with an empty split are left out"] += 1

@@ -33,6 +33,7 @@ from lit_mm.sources.formats.shapes import NO_AREA
 from lit_mm.sources.headers import measure, read_header
 from lit_mm.sources.opening import detect, doubts, remarks, unused_fields
 from lit_mm.sources.source import Source
+from lit_mm.sources.splits import ALL
 from lit_mm.training.config.resolving import resolve_all_stages
 from lit_mm.training.config.settings import Request
 from lit_mm.training.run.preparing import data_arguments
@@ -147,12 +148,14 @@ def _pools(datasets: Datasets, *stages: str) -> list[Pool]:
 def overlaps(datasets: Datasets, near_copies: bool) -> tuple[list[Finding], NearCopies]:
     """Images whose bytes are in both training and evaluation, and those that only look the same."""
     training, testing = _pools(datasets, "train"), _pools(datasets, "val", "test")
+    settled = {d.label for named in datasets.values() for d in named.values() if d.config.overlap}
     findings, twins = [], set()
     for train, other in product(training, testing):
         for ours, theirs in find_twins([train], [other]):
             twins.add(ours)
             detail = str(ours) + f" = {theirs}" * (ours != theirs)
-            findings.append(Finding("train/test overlap", f"{train.name} and {other.name}", detail))
+            if settled.isdisjoint((train.name, other.name)):
+                findings.append(Finding("train/test overlap", f"{train.name} and {other.name}", detail))
     return findings, find_near_copies(training, testing, twins) if near_copies else NearCopies([], 0, 0)
 
 
@@ -209,7 +212,7 @@ def place_paths_alone(request: Request, words: Sequence[str]) -> list[str]:
     names = (f"data{number or ''}" for number in itertools.count())
     labels = []
     for entry in moved:
-        source = Source(hub.locate(entry["path"]).path)
+        source = Source(hub.locate(entry["path"], split=ALL).path)
         stage = "predict" if detect(source) == "imagefolder" else "train"  # Bare images need no answers.
         name = next(name for name in names if name not in data[stage])
         data[stage][name] = entry

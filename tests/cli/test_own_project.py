@@ -30,7 +30,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, count in (("first", 3), ("second", 5)):
         path = os.path.relpath(captions(tmp_path, count, name)["path"])
-        entries = {"train": {"c": {"path": path}}, "test": {"c": {"path": path, "metrics": []}}}
+        entries = {"train": {"c": {"path": path, "overlap": "keep"}}, "test": {"c": {"path": path, "metrics": []}}}
         entries["test"]["c"]["max_new_tokens"] = 2
         text = yaml.dump(entries) if name == "first" else "# @package _global_\n" + yaml.dump({"data": entries})
         write(f"conf/data/{name}.yaml", text)

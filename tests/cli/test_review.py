@@ -33,7 +33,7 @@ def write_data(folder):
             "said": {"path": str(write_json(folder / "said.json", {"images": images, "annotations": annotations}))},
             "chats": {"path": str(write_json(folder / "chats.json", chats)), "holdout": 1},
         },
-        "test": {"scored": {**scored, "max_new_tokens": 6}, "boxes": {**boxes, "limit": 2}},
+        "test": {"scored": {**scored, "max_new_tokens": 6}, "boxes": {**boxes, "limit": 2, "overlap": "keep"}},
     }
 
 

@@ -204,7 +204,6 @@ def test_a_name_of_the_demos_keeps_the_demo_and_says_so():
         ("a.csv data.holdot=0.1", "Did you mean 'holdout'"),
         ("a.csv data.batchsize=2", "Did you mean 'batch_size'"),
         ("a.csv mode=test data.holdout=0.1", "is for train entries"),
-        ("cells data.val.split=val", "would read all splits"),
     ],
 )
 def test_a_mistake_is_refused_with_its_fix(line, expected):
@@ -235,8 +234,8 @@ def test_a_run_from_a_path_is_recorded_in_full_and_its_entry_can_be_changed(tmp_
     assert resumed()["train"] == {"captions": entry}
     assert resumed("data.train.captions.path=a.csv")["train"] == {"captions": {**entry, **A}}
     assert [resumed("a.csv", "mode=test")[stage] for stage in STAGES] == [{}, {}, {"a": A}, {}]
-    with pytest.raises(LitMMWarning, match=r"val\.captions reads data that .* was trained on"):
-        resumed(path, "mode=validate")
+    with pytest.warns(LitMMWarning, match=r"val\.captions reads data that .* was trained on"):
+        train(tmp_path / "again", path, "ckpt=run/checkpoints/last.ckpt", "mode=validate", "data.metrics=[]")
     with pytest.raises(LitMMWarning, match="has no train entry 'caption' to leave out"):
         resumed("data.train.caption=null")
 

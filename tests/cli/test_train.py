@@ -96,6 +96,7 @@ def test_ddp_survives_a_rank_that_has_only_text(tmp_path):
         "data=custom",
         f"+data.train.c.path={path}",
         f"+data.test.c.path={path}",
+        "+data.test.c.overlap=keep",
         "trainer.max_steps=4",
         "data.num_workers=0",
     )

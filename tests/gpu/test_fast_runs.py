@@ -128,7 +128,12 @@ def test_a_long_run_on_a_gpu_is_compiled_by_default_and_ends_with_the_plain_ones
     losses = []
     for name, path in (("plain", PLAIN), ("fast", ())):
         torch.compiler.reset()
-        own = f"data.test={data['captions']}", "trainer.max_steps=300", f"run_dir={tmp_path / name}"
+        own = (
+            f"data.test={data['captions']}",
+            "data.overlap=keep",
+            "trainer.max_steps=300",
+            f"run_dir={tmp_path / name}",
+        )
         printed = command("train", data["captions"], *LORA, *QUIET, *own, *settings, *path)
         losses.append(json.loads((tmp_path / name / "metrics.json").read_text())["test/captions/loss"])
     assert f"Training with {all_of_it('cuda')[0]}." in printed

@@ -20,7 +20,7 @@ SGD = "optimizer=sgd", "model.lr=0.1", "model.vision_lr=0.1", "trainer.max_steps
 def common(tmp_path_factory):
     path = captions(tmp_path_factory.mktemp("data"), 8)["path"]
     entries = [f"+data.{stage}.c.path={path}" for stage in ("train", "test")]
-    return "data=custom", *entries, "+data.test.c.max_new_tokens=4", "data.batch_size=4"
+    return "data=custom", *entries, "+data.test.c.overlap=keep", "+data.test.c.max_new_tokens=4", "data.batch_size=4"
 
 
 @pytest.fixture(scope="module")

@@ -46,15 +46,15 @@ def _write_shapes(data, demo):
         ("chats", "chat"),
         ("questions", "vqa"),
         ("cells/instances_train", "instances"),
-        ("cells/instances_val", "instances"),
     ):
         shutil.copy(demo / f"{source}_val.json", data / f"{name}.json")
     test = json.loads((demo / "instances_test.json").read_text())
-    tested = {image["id"]: image for image in test["images"][:8]}
-    for image in tested.values():
-        shutil.copy(demo / "images" / image["file_name"], data / "cells/images")
-    annotations = [item for item in test["annotations"] if item["image_id"] in tested]
-    write_json(data / "cells/instances_test.json", {**test, "images": [*tested.values()], "annotations": annotations})
+    for split, listed in {"test": test["images"][:8], "val": test["images"][8:48]}.items():
+        for image in listed:
+            shutil.copy(demo / "images" / image["file_name"], data / "cells/images")
+        ids = {image["id"] for image in listed}
+        annotations = [item for item in test["annotations"] if item["image_id"] in ids]
+        write_json(data / f"cells/instances_{split}.json", {**test, "images": listed, "annotations": annotations})
     with open(data / "captions.csv", "w", newline="") as file:
         csv.writer(file).writerows([("image", "caption"), *((image.name, "Shapes.") for image in images)])
 

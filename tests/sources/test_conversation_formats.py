@@ -251,8 +251,7 @@ def test_real_coco_captions_are_grouped_by_image(data):
 @pytest.mark.slow
 def test_real_vqa_rad_is_read_whole_with_its_numeric_answers(data):
     records = json.loads((data / "vqa-rad/trainset.json").read_text())
-    with pytest.warns(UserWarning, match="the splits test and train are read as one"):
-        assert len(dump(data / "vqa-rad")) == 3064 + 451
+    assert len(dump(data / "vqa-rad")) == 3064 + 451
     found = dump(data / "vqa-rad", "--split", "train")
     assert [(s["key"], s["answers"][0]["text"]) for s in found] == [
         (str(r["qid"]), str(r["answer"]).strip()) for r in records

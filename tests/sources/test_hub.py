@@ -132,7 +132,14 @@ def test_the_card_decides_the_files_and_ranks_fetch_them_once(hub):
     assert found == [["one", "two"]] * 2
     assert sorted(hub.downloads) == ["README.md", "en/first-0.parquet", "en/first-1.parquet"]
     assert hub.captions("owner/pets", "--config", "en", "--split", "val") == ["three"]
-    assert hub.captions(PETS, "--config", "en", warning="read as one") == ["one", "two", "three"]
+    assert hub.captions(PETS, "--config", "en") == ["one", "two", "three"]
+
+
+def test_a_train_entry_takes_the_cards_splits_apart(hub):
+    opened = f"open_datasets({{'train': {{'e': Entry('{PETS}', config='en', overlap='keep')}}}}, ['val'])"
+    imports = "from lit_mm.pipeline.splitting import Entry, open_datasets"
+    done = hub.run(code=f"{imports}; print([[s.captions[0] for s in d['e'].index] for d in {opened}.values() if d])")
+    assert done.stdout.strip() == "[['one', 'two'], ['three']]", done.stderr
 
 
 def test_the_images_that_records_name_come_too(hub):

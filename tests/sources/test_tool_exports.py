@@ -106,7 +106,7 @@ def test_a_cvat_project_is_split_by_subset(tmp_path):
     images = "".join(f'<image name="a.png" subset="{name}"/>' for name in ("Train", "Validation"))
     files = {"images/Train/a.png": IMAGE, "images/Validation/a.png": IMAGE}
     files["annotations.xml"] = f"<annotations>{images}</annotations>"
-    assert "read as one. Set `split`" in read(tmp_path, files)[2]
+    assert read(tmp_path, files)[1].splits == ["Train", "Validation"]
     [sample], _, told = read(tmp_path, split="val")
     assert sample.image.path.endswith("Validation/a.png") and not told
 
@@ -198,7 +198,7 @@ def test_kitti_reads_the_left_camera_and_never_asks_for_dont_care(tmp_path):
     assert [sample.key for sample in read(tmp_path, split="val")[0]] == ["000001"]
     with pytest.raises(LitMMError, match="training images only"):
         read(tmp_path, split="test")
-    data = module(train={"road": {"path": tmp_path}})
+    data = module(train={"road": {"path": tmp_path, "split": "all"}})
     assert data.trained_categories() == ["Car"]
 
 

@@ -24,7 +24,7 @@ from tests.training.pairs import pair_file
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
 GB = 10**9
 KEYS = [f"e/{number}" for number in range(21)]
-OPTIONS = {"processor": "tiny", "num_workers": 0, "max_tiles": 1, "batch_size": 2}
+OPTIONS = {"processor": "tiny", "num_workers": 0, "max_tiles": 1, "batch_size": 2, "error_budget": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +199,7 @@ def test_sharded_ranks_whose_rows_end_at_different_times_answer_as_one_process_d
     talk = write_json(tmp_path / "talk.json", records)
     common = "data=custom", f"+data.train.t.path={talk}", f"+data.val.t.path={talk}", "data.batch_size=3"
     common += "model.width=32", "model.lr=0.01", "data.steps_per_epoch=50", "+data.val.t.max_new_tokens=12"
+    common += ("+data.val.t.overlap=keep",)
     train(tmp_path / "one", *common, "trainer.max_steps=50")
     sharded = "trainer=fsdp", "trainer.devices=2", "trainer.accelerator=cpu", "data.num_workers=0"
     on_ranks(*sharded, "mode=validate", f"ckpt={tmp_path}/one/checkpoints/last.ckpt", f"run_dir={tmp_path}/two")

@@ -250,7 +250,7 @@ def test_a_loader_of_other_shots_than_a_loaded_states_refuses_to_go_on(tmp_path)
 
 
 def test_evaluation_gives_the_models_own_loss_and_picks_the_best_checkpoint(entry, tmp_path):
-    pipeline = pipeline_of(entry, val={"v": entry}, eval_batch_size=5)
+    pipeline = pipeline_of(entry, val={"v": entry | {"overlap": "keep"}}, eval_batch_size=5)
     schedule = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True}
     trainer = trainer_of(pipeline, tmp_path, max_steps=3, learning_rate=0.3, prediction_loss_only=True, **schedule)
     trainer.train()

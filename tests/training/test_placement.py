@@ -77,10 +77,10 @@ class Types(Callback):
         Types.held = {weight.dtype for name, weight in module.named_parameters() if "lora_" not in name}
 
 
-@pytest.mark.filterwarnings("ignore:val.c shares")
+@pytest.mark.filterwarnings("ignore:.*They are kept")
 def test_a_model_that_is_only_scored_is_held_in_the_runs_type(entries, tmp_path, capsys):
     validated = entries[-1].replace("train.c", "val.c"), "+data.val.c.limit=2", "+data.val.c.metrics=[]"
-    options = *entries, *validated, f"+callbacks.types._target_={__name__}.Types"
+    options = *entries, *validated, "+data.val.c.overlap=keep", f"+callbacks.types._target_={__name__}.Types"
     sixteen, frozen = "model.dtype=bfloat16", "model.freeze=[vision,projector,language]"
     own = train(tmp_path / "16", *options, *LORA, "trainer.max_steps=1")
     train(tmp_path / "32", *options, "trainer.max_steps=1")
@@ -105,7 +105,7 @@ def test_a_run_that_cannot_fit_gets_a_warning(entries, tmp_path, monkeypatch, re
 @pytest.mark.parametrize("quantize", ["null", "nf4"])
 def test_a_run_in_few_bits_learns_generates_and_resumes_bit_for_bit(entries, tmp_path, quantize):
     options = *entries, *LORA, f"model.quantize={quantize}"
-    tested = entries[-1].replace("train.c", "test.c"), "+data.test.c.max_new_tokens=2"
+    tested = entries[-1].replace("train.c", "test.c"), "+data.test.c.max_new_tokens=2", "+data.test.c.overlap=keep"
     first = train(tmp_path / "first", *options, *tested, "trainer.max_steps=2")
     whole = train(tmp_path / "whole", *options, *tested, "trainer.max_steps=6")
     train(tmp_path / "resumed", *options, "trainer.max_steps=6", f"ckpt={tmp_path}/first/checkpoints/last.ckpt")

@@ -13,7 +13,8 @@ from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
 from lit_mm.sources.headers import open_image
 from lit_mm.sources.images import is_image
-from lit_mm.sources.source import Reader, Source, in_split, is_note, is_split, path_split, split_name
+from lit_mm.sources.source import Reader, Source, is_note
+from lit_mm.sources.splits import in_split, is_split, path_split, split_name
 from lit_mm.sources.textfiles import read_lines
 
 _NAMED_ONE_BY_ONE = 3

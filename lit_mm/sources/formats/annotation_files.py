@@ -12,6 +12,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.records import as_text
 from lit_mm.sources.source import Source
+from lit_mm.sources.splits import is_split
 from lit_mm.sources.textfiles import read_lines
 
 _TRIED = 20
@@ -42,9 +43,9 @@ def one_per_image(source: Source, found: Iterable[tuple[str, Sample | None]]) ->
 
 def split_by_list(source: Source, files: Sequence[str], suffix: str) -> list[str]:
     """The split's list in `ImageSets` and the annotation files that it names; without a list, the split's files."""
-    listing = _split_list(source, suffix)
+    listing = _split_list(source, files, suffix)
     if listing is None:
-        return source.of_split(files)
+        return list(files) if source.splits else source.of_split(files)
     by_stem: dict[str, list[str]] = {}
     for file in files:
         by_stem.setdefault(storage.stem(file), []).append(file)
@@ -58,19 +59,23 @@ def split_by_list(source: Source, files: Sequence[str], suffix: str) -> list[str
     return [listing, *dict.fromkeys(chosen)]
 
 
-def _split_list(source: Source, suffix: str) -> str | None:
+def _split_list(source: Source, files: Sequence[str], suffix: str) -> str | None:
     if source.is_file and storage.suffix(source.path) == ".txt" != suffix:
         return source.path
-    if source.split is None:
-        return None
-    for root in (source.folder, storage.parent(source.folder), storage.parent(storage.parent(source.folder))):
+    above = storage.parent(source.folder)
+    homes = {storage.parent(storage.parent(file)) for file in (*files[:1], *files[-1:])}
+    for root in (source.folder, above, storage.parent(above), *(homes if len(homes) == 1 else ())):
         for folder in (f"{root}/ImageSets/Main", f"{root}/ImageSets"):
             names = {storage.stem(name): name for name in storage.list_folder(folder).files}
+            if not names:
+                continue
+            if source.split is None:
+                source.splits.update(filter(is_split, () if source.is_file else names))
+                return None
             if source.split in names:
                 return f"{folder}/{names[source.split]}"
-            if names:
-                known = ", ".join(name for name in names if "_" not in name) or ", ".join(names)
-                raise ConfigError(f"{folder} has no split {source.split!r}. It has: {known}.")
+            known = ", ".join(name for name in names if "_" not in name) or ", ".join(names)
+            raise ConfigError(f"{folder} has no split {source.split!r}. It has: {known}.")
     return None
 
 

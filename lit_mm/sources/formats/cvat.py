@@ -16,7 +16,8 @@ from lit_mm.sources.formats.annotation_files import as_label, one_per_image, som
 from lit_mm.sources.parsing.records import as_flag, as_number, as_numbers
 from lit_mm.sources.parsing.run_lengths import check_runs, checked_size
 from lit_mm.sources.parsing.xmlfiles import Node, attribute, child, children, read_xml, text_of
-from lit_mm.sources.source import Reader, Source, in_split, path_split
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import in_split, path_split
 from lit_mm.sources.textfiles import head
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
@@ -75,8 +76,8 @@ def _samples(source: Source, file: str) -> Iterator[tuple[str, Sample | None]]:
         wanted = [name for name in known if split is None or in_split(name, split)]
         if known and not wanted:
             raise ConfigError(f"{file} has no split {source.split!r}. It has: {', '.join(known)}.")
-        if len(wanted) > 1 and source.split is None:
-            source.notes[f"the splits {' and '.join(wanted)} are read as one. Set `split` to choose"] = 1
+        if source.split is None and _has_subsets(source, file):
+            source.splits.update(known)
         for number, (image, subset) in enumerate(zip(images, subsets, strict=True), 1):
             if subset is None or subset in wanted:
                 where = f"{file}, image {number}"

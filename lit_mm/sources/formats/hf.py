@@ -18,6 +18,7 @@ from lit_mm.sources.formats.captions import is_download_report
 from lit_mm.sources.parsing.columnar import schema_of
 from lit_mm.sources.parsing.records import Record
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import SeveralSplits, are_several, named_by
 
 _IMAGE_COLUMNS = ("jpg", "jpeg", "png", "webp")
 
@@ -56,12 +57,16 @@ class HfDataset(Protocol):
 
 def saved_copy(dataset: HfDataset | Mapping[str, HfDataset], split: str | None) -> str:
     """A `datasets` object may be filtered, shuffled or only in memory, so its rows are written to the cache once."""
-    if isinstance(dataset, Mapping) and split is not None and split in dataset:
-        dataset = dataset[split]
+    if isinstance(dataset, Mapping):
+        if split is None and are_several(dataset):
+            raise SeveralSplits(dataset)
+        names = list(dataset) if split is None else named_by(split, dataset)
+        if len(names) != 1:
+            raise ConfigError(f"set `split` to one of the DatasetDict's: {', '.join(dataset)}.")
+        dataset = dataset[names[0]]
     if not hasattr(dataset, "to_parquet") or not hasattr(dataset, "_fingerprint"):
         raise ConfigError(
-            "`path` must be a path, a URL, a datasets.Dataset, or a DatasetDict with `split`; "
-            f"not a {type(dataset).__name__}."
+            f"`path` must be a path, a URL, a datasets.Dataset or a DatasetDict; not a {type(dataset).__name__}."
         )
     path = cache_folder("datasets") / f"{dataset._fingerprint}.parquet"
     hold(path)

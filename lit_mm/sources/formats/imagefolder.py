@@ -11,7 +11,8 @@ from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.unused_files import seeming_masks
 from lit_mm.sources.images import is_image
-from lit_mm.sources.source import Reader, Source, is_split, path_split, split_name
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import is_split, path_split, split_name
 
 _Place = tuple[str, ...]
 """The names of the folders on the way to an image."""

@@ -11,7 +11,8 @@ from lit_mm.sources import storage
 from lit_mm.sources.formats.annotation_files import as_label, some_fit, split_by_list
 from lit_mm.sources.formats.shapes import checked_box, ignored_region, make_object
 from lit_mm.sources.parsing.records import as_number
-from lit_mm.sources.source import Reader, Source, path_split, split_name
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import path_split, split_name
 from lit_mm.sources.textfiles import head
 
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"

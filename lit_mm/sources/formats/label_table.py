@@ -21,7 +21,8 @@ from lit_mm.sources.formats.box_rows import (
 from lit_mm.sources.formats.layout import has_other_labels
 from lit_mm.sources.parsing.records import Record, as_cell_list, read_records
 from lit_mm.sources.parsing.tables import fold
-from lit_mm.sources.source import Reader, Source, split_name
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import split_name
 
 _NAMING = ("image", "image_id", "id_code", "id")
 _OTHER_KINDS = ("caption", "boxes", "quads", "points", "objects", "annotations", "answer", "video")

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -17,7 +17,8 @@ from lit_mm.sources.headers import sized
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list, as_number, as_text
-from lit_mm.sources.source import Reader, Source, in_split
+from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import in_split
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -136,6 +137,9 @@ def _compare_notes(source: Source, setup: _Setup, file: str) -> None:
 
 
 def _images(source: Source, setup: _Setup) -> list[str]:
+    lists = {name: f"{name}.txt" for name in _SPLITS if storage.exists(f"{storage.parent(setup.file)}/{name}.txt")}
+    if not setup.settings and len(lists) > 1:  # Darknet keeps its lists beside the names.
+        setup = replace(setup, settings=lists)
     splits = {
         name: value for name in _SPLITS if (value := setup.settings.get(name)) and value not in ("null", "~", "None")
     }
@@ -152,8 +156,8 @@ def _images(source: Source, setup: _Setup) -> list[str]:
             source.notes[f"the split {name} of {posixpath.basename(setup.file)} does not exist and is left out"] = 1
         elif missing := [written for written, place in places[name].items() if place is None]:
             raise DataError(f"{setup.file}: {missing[0]} does not exist.")
-    if len(present) > 1:
-        source.notes[f"the splits {' and '.join(present)} are read as one. Set `split` to choose"] = 1
+    if source.split is None:  # Small datasets often give one folder as `train` and again as `val`.
+        source.splits.update({tuple(places[name].values()): name for name in reversed(present)}.values())
     images: list[str] = []
     for name in present:
         for place in filter(None, places[name].values()):

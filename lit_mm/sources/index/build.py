@@ -36,10 +36,11 @@ from lit_mm.runtime.cache import (
     replacing,
 )
 from lit_mm.runtime.seeding import stable_hash
-from lit_mm.samples import ImageRef, Sample, chat_features
+from lit_mm.samples import ImageRef, Sample, after_last_question, chat_features
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.doubts import look_at
 from lit_mm.sources.diagnostics.unused_files import unused_files
+from lit_mm.sources.images import original_of
 from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
@@ -193,6 +194,13 @@ def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.
             yield batch
 
 
+def _prompt_hash(sample: Sample) -> int:
+    """Of what a sample without an image asks, or if it asks nothing, of what it says."""
+    turns = [turn.text for turn in sample.turns[: after_last_question(sample.turns)]]
+    asked = [text.strip() for text in (*turns, sample.hint, sample.question, *sorted(sample.options)) if text]
+    return stable_hash(*asked or [content_tag(pack(sample)[0])])
+
+
 class _Rows:
     """Turns samples into rows of the index, and tallies what the summary needs."""
 
@@ -219,10 +227,11 @@ class _Rows:
         self._look_at(sample)
         self.absent.difference_update([part for part in self.absent if getattr(sample, part)])
         self.chat_features.update(chat_features(sample.turns))
-        hashes = 0, 0, 0
         if image := first_file(sample):
             name = name_of(sample)
-            hashes = stable_hash(storage.stem(name)), stable_hash(name), place_hash(image)
+            hashes = stable_hash(storage.stem(name)), place_hash(image), stable_hash(original_of(name))
+        else:
+            hashes = 0, 0, _prompt_hash(sample)
         key = str(sample.key) or name_of(sample) + content_tag(content, self.source.wants_pairs)
         key = key.encode("utf-8", "backslashreplace").decode()  # JSON can hold half a surrogate pair, and Arrow cannot.
         texts = [*sample.captions, *(answer.text for answer in sample.answers), sample.document or ""]
@@ -276,6 +285,7 @@ class _Rows:
             idle_ignores=[pattern for pattern in source.ignored.patterns if pattern not in source.ignored.matched],
             doubts=source.doubts,
             supercategories=source.supercategories,
+            splits=sorted(source.splits),
             warnings=list(self.recorded.warnings),
             archives={path: self.stamps.get(path) or storage.stamp(path) for path in filter(None, self.archives)},
         )

@@ -23,10 +23,11 @@ SCHEMA = pa.schema(
         "key_hash": pa.uint64(),
         "content": pa.large_string(),
         "locations": pa.large_string(),
-        # Of the first image: its file name, its name in the annotations, and where it is. 0 without one.
+        # Of the first image: its file name, and where it is. 0 without one.
         "file_hash": pa.uint64(),
-        "name_hash": pa.uint64(),
         "path_hash": pa.uint64(),
+        # Of the name of the first image's original, or without an image of the prompt. `holdout` goes by it.
+        "group_hash": pa.uint64(),
         "answer_size": pa.int32(),
         # Per object: a hash of its box, its number among the summary's categories, its short side, if it is ignored.
         "object_hash": pa.list_(pa.uint64()),
@@ -79,6 +80,8 @@ class Summary:
     """By category, where the dataset groups them."""
     warnings: list[str] = field(default_factory=list)
     """What reading the files warned of."""
+    splits: list[str] = field(default_factory=list)
+    """Those that were read as one."""
 
 
 class Index:

@@ -177,6 +177,14 @@ def size(path: str) -> int:
     return _size(path)
 
 
+def size_and_stamp(path: str) -> tuple[int, str]:
+    """As `size` and `stamp`, in one look at a local file."""
+    if is_remote(path) or _ZIP.search(path):
+        return size(path), stamp(path)
+    found = look_up("stamp", path)
+    return int(found.partition(":")[0] or 0), found
+
+
 def _size(path: str) -> int:
     return remote.size(path) if is_remote(path) else int(look_up("stamp", path).partition(":")[0] or 0)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_mm.pipeline.overlap import rows_of
 from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.runtime.seeding import stable_hash
 
@@ -63,6 +64,9 @@ class WholeRunResults(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         """This is also called when a resume finds no step left to take."""
         pl_module.results |= self._totals(pl_module)[0]
+        for name, dataset in pl_module.data.pipeline.datasets["train"].items():
+            if count := len(rows_of(dataset.overlaps, "drop")):
+                pl_module.results[f"train/{name}/left_for_evaluation"] = count
 
     def _totals(self, pl_module: Any) -> tuple[dict[str, int], list[str]]:
         """A bad sample counts once, however many ranks and legs have met it."""

@@ -26,6 +26,7 @@ from lit_mm.training.losses.dpo import SCORES, pair_entries
 Direction = Literal["min", "max"]
 
 _KEY, _VERSION = "lit_mm_stop", 1
+_OUTDATED = "lit_mm_best_is_outdated"
 
 
 def save_draft(content: Any, draft: Path) -> None:
@@ -179,6 +180,8 @@ class BestCheckpoint(ModelCheckpoint):
         )
         self._own, self._last = folder.resolve() / "best.ckpt", folder / "last.ckpt"
         self._earlier = Path(resumed).resolve().with_name("best.ckpt") if resumed else None
+        self._is_outdated = False
+        """Whether the best so far was scored on other samples."""
 
     @property
     def state_key(self) -> str:
@@ -188,10 +191,31 @@ class BestCheckpoint(ModelCheckpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking and self.monitor not in trainer.callback_metrics:
             self._save_and_refuse_the_monitor(trainer)
+        if self._is_outdated and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._set_aside(trainer)
         before = self.best_model_score
         super().on_validation_end(trainer, pl_module)
         if self.best_model_score is not before and trainer.is_global_zero:
             keep_as_best(Path(trainer.default_root_dir), pl_module.outcomes)
+
+    def _set_aside(self, trainer: Trainer) -> None:
+        """The earlier best may still be the better model, so the new one does not overwrite it."""
+        self._is_outdated = False
+        if trainer.is_global_zero and self._own.is_file():
+            kept = self._own.rename(self._own.with_name(f"best-before-{trainer.global_step}.ckpt"))
+            show(f"best.ckpt is chosen anew, as the validation has changed. The earlier one is now {kept.name}.")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._is_outdated:
+            checkpoint[_OUTDATED] = True
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """Lightning calls this before it gives the callbacks their states, so early stopping starts anew too."""
+        changed = pl_module.data.pipeline.changed_val_entries(checkpoint[MultimodalDataModule.__qualname__])
+        is_watched = any(self.monitor == "val/loss" or f"{self.monitor}".startswith(f"val/{name}/") for name in changed)
+        self._is_outdated = trainer.state.fn == "fit" and (is_watched or _OUTDATED in checkpoint)
+        for callback in trainer.early_stopping_callbacks if self._is_outdated else ():
+            checkpoint["callbacks"].pop(callback.state_key, None)
 
     def _save_and_refuse_the_monitor(self, trainer: Trainer) -> None:
         """Only a validation shows how a metric names its scores, and the training up to it is not to be lost."""
@@ -202,10 +226,10 @@ class BestCheckpoint(ModelCheckpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         score, path = state_dict["best_model_score"], str(self._earlier)
-        if score is None or self._earlier is None or not self._earlier.is_file():
+        if (score is None and not self._is_outdated) or self._earlier is None or not self._earlier.is_file():
             return
         self.best_model_path = path
-        if self._earlier == self._own:  # In another folder, the first validation writes a best.ckpt there.
+        if self._earlier == self._own and not self._is_outdated:  # Else the first validation writes a best.ckpt.
             self.best_model_score = self.kth_value = score
             self.kth_best_model_path, self.best_k_models = path, {path: score}
 

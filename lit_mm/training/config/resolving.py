@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_mm.errors import ConfigError, located, warn
 from lit_mm.pipeline.entry import STAGES
-from lit_mm.pipeline.hyperparameters import foreign_classes, storable
+from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.runtime import components
 from lit_mm.sources.storage.remote import refuse_passwords
 from lit_mm.tasks import TASKS
@@ -22,7 +22,7 @@ from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Request, Se
 
 _SAMPLE_KEYS = (
     *("path", "format", "images", "config", "split", "columns", "ignore", "box_format", "encoding"),
-    *("holdout", "group_by", "limit", "exclude"),
+    *("holdout", "group_by", "overlap", "limit", "exclude"),
 )
 """The keys of an entry that say which samples it has."""
 
@@ -33,16 +33,18 @@ def resolve(request: Request) -> Settings:
     data, origin, stage = settings.data, settings.origin, STAGE_OF_MODE[settings.mode]
     fewshot = data["fewshot"] or {}
     has_no_shots = fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest")
-    if stage in ("val", "test") and origin:
-        _warn_of_trained_data(data, stage, origin)
     if not settings.trains:
         data = _only_what_is_read(data, stage, request, origin)
     elif has_no_shots:
         settings, stage, data = replace(settings, mode="test"), "test", data | {"predict": {}}
     _check_classes(data, request)
-    if not _entries(data, stage) and not (stage == "val" and _held_out(data)):
-        raise ConfigError(f"mode={settings.mode} needs a {stage} entry. Add one with data.{stage}=PATH.")
+    if not _entries(data, stage) and not _giving(data, stage):
+        raise no_entry(settings.mode, stage)
     return with_types(replace(settings, data=data))
+
+
+def no_entry(mode: str, stage: str) -> ConfigError:
+    return ConfigError(f"mode={mode} needs a {stage} entry. Add one with data.{stage}=PATH.")
 
 
 def resolve_all_stages(request: Request) -> Settings:
@@ -92,28 +94,19 @@ def _entries(data: Mapping[str, Any], stage: str) -> dict[str, Keywords]:
     return {name: entry if isinstance(entry, dict) else {"path": entry} for name, entry in entries.items() if entry}
 
 
-def _held_out(data: Keywords) -> dict[str, Keywords]:
-    """The train entries that give a val entry."""
-    return {name: entry for name, entry in _entries(data, "train").items() if entry.get("holdout")}
-
-
-def _warn_of_trained_data(data: Keywords, stage: str, origin: Checkpoint) -> None:
-    """For paths that replace the checkpoint's entries, and with them its `holdout` and its splits."""
-    if _entries(data, "train"):
-        return
-    trained = _entries(origin.data, "train").values()
-    for name, entry in storable({stage: _entries(data, stage)})[stage].items():
-        splits = [other.get("split") for other in trained if other.get("path") == entry.get("path")]
-        if splits and (entry.get("split") in (None, *splits) or None in splits):
-            warn(
-                f"{stage}.{name} reads data that {origin.path} was trained on, so its scores may flatter the "
-                "model. To score the run's own val or test entries, give ckpt= without a path."
-            )
+def _giving(data: Keywords, stage: str) -> dict[str, Keywords]:
+    """The train entries that may give an entry of the stage: by their `holdout`, or as one of their own splits."""
+    takes_splits = stage in ("val", "test") and not data[stage]
+    return {
+        name: entry
+        for name, entry in _entries(data, "train").items()
+        if (stage == "val" and entry.get("holdout")) or (takes_splits and entry.get("split") is None)
+    }
 
 
 def _only_what_is_read(data: Keywords, stage: str, request: Request, origin: Checkpoint | None) -> Keywords:
-    """Outside training, train entries are read only for their holdouts, and for shots and references."""
-    held_out = _held_out(data) if stage == "val" else {}
+    """Outside training, train entries are read only for the entries that they give, and for shots and references."""
+    held_out = _giving(data, stage)
     _check_classes({stage: data[stage], "train": held_out}, request)  # Before the tasks are imported.
     scored = {**_entries(data, stage), **held_out}
     if not data["fewshot"] and not any(_shows_references(f"{stage}.{name}", entry) for name, entry in scored.items()):

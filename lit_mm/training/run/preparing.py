@@ -6,16 +6,21 @@ from dataclasses import replace
 
 import torch
 
+from lit_mm import migrations
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, LitMMWarning, located, warn
 from lit_mm.models.recipes import Recipe, fit_vocabulary, opened, processor_of, recipe_of
 from lit_mm.models.tuning import Tuning
+from lit_mm.pipeline.hyperparameters import storable
+from lit_mm.pipeline.overlap import refuse_large_overlap
 from lit_mm.sources.parsing.tables import fold
+from lit_mm.sources.splits import ALL, split_name
 from lit_mm.training.checkpoint.bases import at_stored_base
 from lit_mm.training.checkpoint.record import Checkpoint
 from lit_mm.training.checkpoint.saving import Direction, direction_of
 from lit_mm.training.checkpoint.stored_weights import load_weights
-from lit_mm.training.config.settings import Keywords, Settings
+from lit_mm.training.config.resolving import no_entry
+from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Settings
 from lit_mm.training.losses.dpo import has_pairs
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.trainer import check_options
@@ -56,11 +61,34 @@ def prepared_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
     if origin and settings.ckpt:
         data.load_state_dict({**origin.loader_state, "stream": None})
     data.prepare_data()
+    if not data.names(stage := STAGE_OF_MODE[settings.mode]) and not settings.trains:
+        raise no_entry(settings.mode, stage)
+    if settings.trains:
+        refuse_large_overlap(data.pipeline.datasets)
     if origin and settings.ckpt:
         _check_tokens(settings, origin, data)
+    if origin and stage in ("val", "test"):
+        _warn_of_trained_data(data, stage, origin)
     if origin and data.fewshot:
         _check_novel_is_new(settings, origin, data.fewshot.novel)
     return data
+
+
+def _warn_of_trained_data(data: MultimodalDataModule, stage: str, origin: Checkpoint) -> None:
+    """For paths that replace the checkpoint's entries, and with them its `holdout` and its splits."""
+    trained = [entry for entry in origin.data["train"].values() if entry]
+    for dataset in data.pipeline.datasets[stage].values():
+        given = storable({stage: {"entry": dataset.config}})[stage]["entry"]
+        splits = [entry.get("split") for entry in trained if entry.get("path") == given["path"]]
+        # An entry that named no split trained on its train split, unless it was of an earlier version.
+        default = ALL if migrations.entry_defaults(origin.loader_state) else "train"
+        kinds = {split_name(split or default) or split or default for split in splits}
+        own = given.get("split", ALL)
+        if kinds and not dataset.from_train_entry and (own == ALL or kinds & {ALL, split_name(own) or own}):
+            warn(
+                f"{dataset.label} reads data that {origin.path} was trained on, so its scores may flatter the "
+                "model. To score the run's own val or test entries, give ckpt= without a path."
+            )
 
 
 def _check_novel_is_new(settings: Settings, origin: Checkpoint, novel: Iterable[str]) -> None:

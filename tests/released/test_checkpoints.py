@@ -14,7 +14,6 @@ from tests.released import cases
 from tests.released.cases import CASES, FIXTURES, read_as_released, recorded
 from tests.support import command
 
-
 ASKED_OTHERWISE = {("grouped", "boxes"), ("fewshot", "shapes")}
 """Cases and entries whose release named no categories in a test's prompt, or asked about one object of each image."""
 

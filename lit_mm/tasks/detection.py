@@ -36,7 +36,7 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 @dataclass
 @checked
 class Detection(Prompted):
-    """List objects with their boxes. Evaluation names all categories; training also a few of them, or none.
+    """List objects with their boxes. Training asks for all objects or for a few categories; evaluation names all.
 
     Crowd and difficult objects are left out of the answer, and ignored in scoring.
     """
@@ -46,7 +46,7 @@ class Detection(Prompted):
     categories: Sequence[str] = ()
     """The categories to find. Default: all of the dataset's."""
     named: Share = 0.5
-    """The share of training questions that name only a few categories."""
+    """The share of training questions that name only a few categories. With 0, no question names any."""
     absent: Share = 0.2
     """The share of those questions that name a category that is not in the image."""
     max_named: Count = 3
@@ -69,7 +69,7 @@ class Detection(Prompted):
         if self.stage == "train" and naming and rng.random() < self.named:
             few = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
         asked = few or list(self.categories)
-        names_all = self.stage != "train" and 0 < len(asked) <= _MOST_NAMED
+        names_all = self.stage != "train" and self.named > 0 and 0 < len(asked) <= _MOST_NAMED
         prompt = pick(rng, (naming or general) if few or names_all else (general or naming))
         # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
         covered = asked if prompt in naming else [*asked, *(item.category for item in sample.unlisted)]

@@ -61,7 +61,7 @@ def test_a_moved_checkpoint_is_tested_with_its_own_shots(base, tmp_path, capsys)
 
 
 def test_zero_shots_only_tests(base, tmp_path):
-    assert train(tmp_path, *base[1], "data.fewshot.k_shot=0")["test/e/samples"] == 8
+    assert train(tmp_path, *base[1], "data.fewshot.k_shot=0")["test/e/samples"] == 24
     assert not (tmp_path / "checkpoints").exists()
 
 

@@ -85,3 +85,16 @@ def test_a_chat_with_metrics_is_scored_on_each_round_with_the_same_loss_terms(tm
     ]
     terms = [sum(batch.loss_terms() for batch in data.test_dataloader()[0]) for data in (whole, scored)]
     assert terms[0] == terms[1]
+
+
+def test_the_key_of_a_question_excludes_its_sample(expressions):
+    keys = [target.key for target in targets_of(module(test={"e": expressions | {"exclude": ["e/3#q2", "4#q9"]}}))]
+    assert len(keys) == 72 and not any(key.startswith(("e/3#", "e/4#")) for key in keys)
+
+
+def test_each_pair_of_an_images_captions_is_scored(tmp_path):
+    image = picture(tmp_path / "a.png").name
+    record = {"id": "a", "image": image, "captions": ["red", "round"], "negative_captions": ["blue", "square"]}
+    data = module(test={"e": {"path": write_json(tmp_path / "pairs.json", [record]), "task": "preference"}})
+    pairs = [(target.answers[0].text, target.rejected) for target in targets_of(data)]
+    assert pairs == [("red", "blue"), ("round", "square")]

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 Words = tuple[str, ...]
 
@@ -30,6 +31,7 @@ _FILLERS = set(_EMPTY.split())
 """Words that make a sentence of an answer, and add nothing to it."""
 
 
+@lru_cache(maxsize=256)  # A prediction and its question meet each of ten answers.
 def words_of(text: str) -> Words:
     """The words, numbers and signs of a text, without case, punctuation and articles. "Two" is "2"."""
     plain = " ".join(unicodedata.normalize("NFKC", text).casefold().split())

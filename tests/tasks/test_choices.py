@@ -166,3 +166,8 @@ def test_the_default_metric_scores_free_answers_of_a_real_batch(tmp_path):
     target = opened.producer.render(opened.producer.plan(opened.dataset.visit(0))).target
     scores = [Accuracy().score(Prediction(text), target) for text in ("The answer is (B).", "blue", "A", "A, B")]
     assert scores == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("options", [["≤5", "≥5"], ["<=5", "<5"], ["5", "−5"], ["5", ".5"], ["A-", "A+"]], ids=str)
+def test_options_that_differ_only_in_a_sign_are_told_apart(options):
+    assert [chosen_letters(f"It is {option}.", options) for option in options] == [["A"], ["B"]]

@@ -44,9 +44,10 @@ def test_each_expression_weighs_alike_in_the_score(tmp_path):
 
 
 def test_a_holdout_and_a_limit_count_images_and_training_draws_one_expression(expressions):
-    data = module(train={"e": expressions | {"holdout": 2}}, test={"e2": expressions | {"limit": 1}}, batch_size=4)
+    data = module(train={"e": expressions | {"holdout": 2}}, batch_size=4)
     held = [target.key.partition("#") for target in targets_of(data, "val")]
-    assert len(held) == 18 and len({key for key, *_ in held}) == 2 and len(targets_of(data)) == 9
+    assert len(held) == 18 and len({key for key, *_ in held}) == 2
+    assert len(targets_of(module(test={"e": expressions | {"limit": 1}}))) == 9
     assert not any("#" in key for key in keys_of(batches(data, 2)))
 
 

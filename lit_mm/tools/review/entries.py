@@ -70,8 +70,8 @@ def excluded_keys(dataset: Dataset) -> tuple[str, ...]:
 
 
 def exclude_setting(dataset: Dataset) -> str:
-    """Only train entries take `holdout`, so a val entry with that key was made from one."""
-    return f"data.{'train' if dataset.config.holdout else dataset.stage}.{dataset.name}.exclude"
+    """An entry that comes of `holdout` or of a dataset's own splits has the settings of its train entry."""
+    return f"data.{'train' if dataset.from_train_entry else dataset.stage}.{dataset.name}.exclude"
 
 
 def _scored(

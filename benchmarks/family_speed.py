@@ -26,48 +26,14 @@ from lit_mm.sources.source import Source
 from lit_mm.vision.decoding import decode
 from lit_mm.vision.geometry import Tiling
 from lit_mm.vision.rendering import resize
-from tests.families.zoo import all_models
+from tests.families.real_sizes import at_real_size
 
 IMAGES, BATCH_SIZE = 16, 4
 LEAST_SPEED_UP, MOST_OVER_FLOOR = 4.0, 1.5
-
-
-def _square(side: int) -> dict[str, int]:
-    return {"height": side, "width": side}
-
-
-_HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-_QWEN = {"size": {"shortest_edge": 256**2, "longest_edge": 4096**2}, "patch_size": 16, **_HALVES}
-_NEXT_GRIDS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
-_ONEVISION_GRIDS = [[384 * rows, 384 * columns] for rows in range(1, 7) for columns in range(1, 7)]
-SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    "qwen3_vl": (_QWEN, {}),
-    "qwen3_5": (_QWEN, {}),
-    "gemma3": ({"size": _square(896)}, {"image_seq_length": 256}),
-    "gemma4": ({"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 280}, {}),
-    "internvl": ({"size": _square(448), "max_patches": 12}, {"image_seq_length": 256}),
-    "llava_next": (
-        {"size": {"shortest_edge": 336}, "crop_size": _square(336), "image_grid_pinpoints": _NEXT_GRIDS},
-        {"patch_size": 14},
-    ),
-    "llava_onevision": (
-        {"size": _square(384), "image_grid_pinpoints": _ONEVISION_GRIDS},
-        {"num_image_tokens": 729, "vision_aspect_ratio": "anyres_max_9"},
-    ),
-    "paligemma": ({"size": _square(224), "image_seq_length": 256}, {"image_seq_length": 256}),
-    "perception_lm": ({"tile_size": 448, "max_num_tiles": 36}, {"patch_size": 14, "pooling_ratio": 2}),
-}
-"""By family: the settings of its image processor, and those of the processor itself."""
-
-
-def full_size_processor(name: str) -> Any:
-    (processor, _), (for_images, own) = all_models()[name](), SETTINGS[name]
-    processor.image_processor = type(processor.image_processor)(**for_images)
-    vars(processor).update(own)
-    if name == "gemma3":  # It spells out an image's tokens once, when it is built.
-        parts = processor.image_processor, processor.tokenizer, processor.chat_template
-        return transformers.Gemma3Processor(*parts, **own)
-    return processor
+MEASURED = [
+    *("qwen3_vl", "qwen3_5", "gemma3", "gemma4", "internvl"),
+    *("llava_next", "llava_onevision", "paligemma", "perception_lm"),
+]
 
 
 def collated(processor: Any, batch: Pairs) -> Any:
@@ -124,14 +90,14 @@ def rate(one_pass: Callable[[], None]) -> float:
 
 
 def row(name: str, samples: Sequence[Sample], pairs: Pairs, captions: Path) -> str:
-    processor = full_size_processor(name)
+    processor = at_real_size(name)[0]
     family = family_of(processor, choice=name)
     tilings = [family.tiling(sample.image.size, None) for sample in samples]
     tokens = [sum(family.image_text(tiling).repeats) for tiling in tilings]
     image_id = family.tokenizer.convert_tokens_to_ids(family.image_token)
     if (collated(processor, pairs[:1])["input_ids"] == image_id).sum() != tokens[0]:
         raise SystemExit(f"{name}: lit_mm and the processor make different numbers of tokens of one image.")
-    options = {"batch_size": BATCH_SIZE, "num_workers": 0, "max_length": 16384, "family": name}
+    options = {"batch_size": BATCH_SIZE, "num_workers": 0, "max_length": 16384, "image_tokens": 12288, "family": name}
     stream = batches(train={"coco": {"path": captions, "prompt": PROMPT}}, processor=processor, **options)
     passes = {
         "ours": partial(our_pass, stream),
@@ -161,5 +127,5 @@ def main(data: Path, scratch: Path) -> None:
         "| time over Pillow |\n"
         "|---|--:|--:|--:|--:|--:|--:|---|--:|"
     )
-    for name in SETTINGS:
+    for name in MEASURED:
         print(row(name, samples, pairs, captions), flush=True)

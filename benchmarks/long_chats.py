@@ -31,7 +31,9 @@ def main(data: Path, scratch: Path) -> None:
             path = scratch / f"{turns}.json"
             path.write_text(json.dumps([{"image": coco[0][0], "conversations": said}]))
             config = {"path": path, "task": {"name": "chat", "supervise": supervise}}
-            pipeline = Pipeline(train={"e": config}, processor=processor, max_length=MAX_LENGTH, max_tiles=1)
+            pipeline = Pipeline(
+                train={"e": config}, processor=processor, max_length=MAX_LENGTH, max_tiles=1, truncate=True
+            )
             entry = pipeline.entries["train"]["e"]
             visit, task = entry.visited.visit, entry.producer.setup.task
             work["reading", turns] = lambda visit=visit, task=task: task(visit(0).sample, generator(0))

@@ -40,7 +40,7 @@ class SameAnswers(BadSample):
 
 
 class TooLong(BadSample):
-    """Its prompt leaves no room for an answer within `max_length`."""
+    """Its answers do not fit within `max_length`."""
 
 
 class OutsideImage(BadSample):

@@ -51,11 +51,30 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
     content = dict(stored)
     if record := content.get("lit_mm"):
         record = _record_from_version_1(content) if record["version"] == 1 else record
+        record = record | {"version": 3, "data": _with_first_defaults(record["data"], content)}
         content["lit_mm"] = settings(record) | {"run": settings(record["run"])}
         content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
     if _ARGUMENTS in content:
-        content[_ARGUMENTS] = data_settings(content[_ARGUMENTS])
+        content[_ARGUMENTS] = data_settings(_with_first_defaults(content[_ARGUMENTS], content))
     return content
+
+
+def _with_first_defaults(data: Stored, content: Stored) -> Stored:
+    """Data settings from before checkpoint version 3, with what shaped the weights then as plain settings."""
+    if "truncate" in data or "max_length" not in data:
+        return data
+    states = (value for value in content.values() if isinstance(value, dict) and "stream" in value)
+    family = data.get("family") or next(states, {}).get("family")
+    # Images gave way until the sample fitted, so a short text left them about this share.
+    kept = {"truncate": True, "image_tokens": max(1, data["max_length"] * 7 // 8), "own_prompts": False}
+    had_no_codec = data.get("codec") is None and family in ("gemma4", "gemma4_unified")
+    return data | kept | ({"codec": "plain"} if had_no_codec else {})
+
+
+def unfinished(record: Stored) -> Stored:
+    """The record of a run that has not ended. Version 1 does not tell which of these settings were defaults."""
+    changed = ["data.max_length", "data.codec", "data.video", "data.truncate", "data.own_prompts"]
+    return record | {"version": 2, "not_compared": changed} if record["version"] == 1 else record
 
 
 def data_settings(data: Stored) -> Stored:
@@ -203,6 +222,11 @@ def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, str]:
     """
     earlier = {"overlap": "keep"} | ({"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {})
     return state.get("entry_defaults", earlier)
+
+
+def option_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The values of options that a loader state keeps, unless the user sets them: the forms that its weights know."""
+    return state.get("option_defaults", {"codec": "plain", "video": "frames", "own_prompts": False})
 
 
 def val_fingerprints(state: Mapping[str, Any]) -> dict[str, str]:

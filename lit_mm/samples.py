@@ -220,8 +220,7 @@ def after_last_question(turns: Sequence[_HasRole]) -> int:
 
 def chat_features(turns: Sequence[Message]) -> Iterator[str]:
     """What the turns hold that not every chat template can show."""
-    last_question = max((number for number, turn in enumerate(turns) if turn.role == "user"), default=0)
-    for number, turn in enumerate(turns):
+    for turn in turns:
         if turn.role == "tool":
             yield "replies"
         if turn.calls:
@@ -232,8 +231,6 @@ def chat_features(turns: Sequence[Message]) -> Iterator[str]:
             yield "words_with_calls"
         if turn.reasoning:
             yield "reasoning"
-        if number < last_question and turn.role == "assistant" and (turn.reasoning or "</think>" in turn.text):
-            yield "earlier_reasoning"
 
 
 def corners(box: Box) -> Polygon:

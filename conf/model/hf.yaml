@@ -6,6 +6,3 @@ model:
   attention: null
   lr: 1e-5
   freeze: [vision]
-data:
-  codec: null
-  video: native

@@ -5,5 +5,3 @@ model:
   attention: null
   freeze: [vision]
   gradient_checkpointing: true
-data:
-  codec: null

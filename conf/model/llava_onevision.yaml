@@ -5,6 +5,3 @@ model:
   attention: null
   freeze: [vision]
   lr: 1e-5
-data:
-  codec: null
-  video: native

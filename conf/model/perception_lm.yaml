@@ -5,5 +5,3 @@ model:
   attention: null
   freeze: [vision]
   lr: 2e-5
-data:
-  codec: null

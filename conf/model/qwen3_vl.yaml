@@ -5,6 +5,3 @@ model:
   attention: null
   lr: 1e-5
   freeze: [vision]
-data:
-  codec: null  # the model's own
-  video: native

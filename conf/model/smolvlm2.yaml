@@ -5,6 +5,3 @@ model:
   attention: null
   lr: 3e-5
   freeze: [vision]
-data:
-  codec: null
-  video: native

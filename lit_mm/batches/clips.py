@@ -1,20 +1,23 @@
 """The frames of a conversation's clips: as images of their own, or as the model's video form samples them."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.conversation import Clip, Conversation, Part, Picture, Turn
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.family import Family
+from lit_mm.families.family import LARGE_IMAGES, Family
 from lit_mm.families.processors import layout_values
 from lit_mm.families.video_form import VideoForm
-from lit_mm.samples import ImageRef
+from lit_mm.samples import ImageRef, Size
 from lit_mm.sources.video import Footage, frames_of
-from lit_mm.vision.geometry import Timing
+from lit_mm.vision.geometry import Tiling, Timing
 
 _FRAMES, _MOST_FRAMES = 8, 64
 """Of a clip that goes in as images: how many by default, and how many at most when only `fps` is given."""
@@ -41,46 +44,51 @@ def check_native(chat_format: ChatFormat, fps: float | None, packing: bool) -> N
         raise ConfigError("this model needs the same number of frames from each clip. Set `frames`, and not `fps`.")
 
 
-def sampled(clip: Clip, form: VideoForm) -> tuple[Timing, list[ImageRef]]:
-    footage, frames = Footage.of(clip.video, timed=clip.fps is not None), clip.frames
+def whole_pictures(turns: Sequence[Turn]) -> int:
+    """How many images and clips share the budget. A crop of one object has a size of its own."""
+    return sum(isinstance(part, Picture) and part.crop is None for turn in turns for part in turn.parts)
+
+
+def sampled(clip: Clip, budget: ImageBudget, sharing: int) -> tuple[Timing, list[ImageRef]]:
+    """The frames that the model's own form takes. Unless `frames` is given, no more than fit at their smallest."""
+    form, footage, frames = form_of(budget.family), Footage.of(clip.video, timed=clip.fps is not None), clip.frames
     if footage.rate is None:
         # Such frames have mostly been sampled already, so a rate that is a guess must not thin them out.
         frames = frames or form.default_frames or footage.total
         warn(f"a folder of frames has no `fps` in its record, so the model is told {_ASSUMED_RATE} a second.")
-    timing = form.sample(footage.total, footage.rate or _ASSUMED_RATE, frames, clip.fps)
+    sample = partial(form.sample, footage.total, footage.rate or _ASSUMED_RATE)
+    timing = sample(frames, clip.fps)
+    if clip.frames is None and not form.same_length:
+        count = len(timing.indexes)
+        smallest = replace(form.tiling(LARGE_IMAGES[0], count, budget.cap(math.inf)), timing=timing)
+        if (most := budget.most_frames(sharing, budget.family.tokens_of(smallest) / count)) < count:
+            timing = sample(most, None)
     return timing, footage.frames(timing.indexes)
 
 
-def as_images(conversation: Conversation) -> Conversation:
+def frame_tiling(budget: ImageBudget, size: Size, sharing: float) -> Tiling:
+    """Of a frame that goes in as an image: one tile, or less in a family that has less."""
+    cap = budget.cap(sharing)
+    return budget.family.tiling(size, cap) if cap and cap < 1 else budget.family.frame_tiling(size)
+
+
+def as_images(conversation: Conversation, budget: ImageBudget) -> Conversation:
     """With a picture of its own for each frame of each clip."""
     if not any(isinstance(part, Picture) and part.clip for turn in conversation.turns for part in turn.parts):
         return conversation
-    changed = copy.copy(conversation)
-    vars(changed)["turns"] = _with_clips(conversation.turns, _frames)
-    return changed
+    smallest = budget.family.tokens_of(frame_tiling(budget, LARGE_IMAGES[0], math.inf))
+    most = budget.most_frames(whole_pictures(conversation.turns), smallest)
 
+    def frames(clip: Clip) -> list[Picture]:
+        count = clip.frames or min(most, _FRAMES if clip.fps is None else _MOST_FRAMES)
+        return [Picture(frame, in_video=True) for frame in frames_of(clip.video, count, clip.fps)]
 
-def with_frames(turns: Sequence[Turn], counts: dict[Clip, int], most: int) -> tuple[Turn, ...]:
-    """With `most` frames from each clip that has more. `counts` is how many each has."""
-
-    def capped(picture: Picture, clip: Clip) -> list[Picture]:
-        return [replace(picture, clip=replace(clip, frames=most, fps=None)) if counts[clip] > most else picture]
-
-    return _with_clips(turns, capped)
-
-
-def _frames(picture: Picture, clip: Clip) -> list[Picture]:
-    count = clip.frames or (_FRAMES if clip.fps is None else _MOST_FRAMES)
-    return [Picture(frame, in_video=True) for frame in frames_of(clip.video, count, clip.fps)]
-
-
-def _with_clips(turns: Sequence[Turn], change: Callable[[Picture, Clip], list[Picture]]) -> tuple[Turn, ...]:
-    """A turn that does not change stays the same object."""
-
-    def changed(turn: Turn) -> Turn:
+    def with_frames(turn: Turn) -> Turn:
         parts: list[Part] = []
         for part in turn.parts:
-            parts += change(part, part.clip) if isinstance(part, Picture) and part.clip else [part]
-        return turn if tuple(parts) == turn.parts else replace(turn, parts=tuple(parts))
+            parts += frames(part.clip) if isinstance(part, Picture) and part.clip else [part]
+        return replace(turn, parts=tuple(parts))
 
-    return tuple(map(changed, turns))
+    changed = copy.copy(conversation)
+    vars(changed)["turns"] = tuple(map(with_frames, conversation.turns))
+    return changed

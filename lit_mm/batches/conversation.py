@@ -4,15 +4,17 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lit_mm.batches.batch import Batch, Collator, Encoded, stand_in
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.cards import Card
 from lit_mm.batches.clips import as_images, check_native
-from lit_mm.batches.encoder import Encoder, Plan
+from lit_mm.batches.encoder import LONGEST_EVALUATED, Encoder, Plan
 from lit_mm.batches.isolation import require_isolation
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
 from lit_mm.batches.readable import conversation_cards, describe_batch
-from lit_mm.batches.views import ViewChooser
+from lit_mm.batches.views import ViewChooser, placed_text
 from lit_mm.conversation import Boxes, Conversation, Listing, Part, Picture, Verbatim, assistant
 from lit_mm.errors import BadSample, ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat, without_reasoning
@@ -45,46 +47,30 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
     def __init__(self, setup: EntrySetup, chat_format: Callable[[], ChatFormat]) -> None:
         super().__init__(setup, chat_format)
         self.chat_format = chat_format()
-        family = self.chat_format.family
+        family, self.training = self.chat_format.family, setup.stage == "train"
         if setup.packing:
             require_isolation(self.chat_format, setup.template)
-        if setup.video == "native" and "videos" in setup.provides:
+        self.native_video = setup.video == "native" or (setup.video is None and family.video is not None)
+        if self.native_video and "videos" in setup.provides:
             check_native(self.chat_format, setup.task.fps if isinstance(setup.task, Chat) else None, setup.packing)
+        self.budget = ImageBudget.of(family, setup.max_length, setup.image_tokens, setup.max_tiles)
+        may_crop = "objects" not in setup.traits.needs
         self.encoder = Encoder(
             self.chat_format,
-            ViewChooser(family, setup.augmentation, setup.framing, setup.traits.may_flip),
-            max_length=setup.max_length,
-            max_tiles=setup.max_tiles,
+            ViewChooser(self.budget, setup.augmentation, setup.framing, setup.traits.may_flip, may_crop),
+            max_length=setup.max_length if self.training else max(setup.max_length, LONGEST_EVALUATED),
             template=setup.template,
             exact_pixels=setup.exact_pixels,
+            truncate=setup.truncate and self.training and not setup.traits.must_fit,
+            all_reasoning=self.training,
             resize_on_device=setup.resize_on_device,
-            training=setup.stage == "train",
-            fixed_tiles=setup.traits.must_fit,
         )
-        self._told_of_left_out = False
-        self._tell_of_foreign_forms()
         if isinstance(setup.task, Chat):
-            template = self.encoder.text.template
-            template.require(setup.provides)
-            if "earlier_reasoning" in setup.provides and template.drops_earlier_reasoning:
-                self._tell_of_left_out()
+            self.encoder.text.template.require(setup.provides)
         if isinstance(setup.pad_to, int):
             self.collator = Collator.of(self.chat_format, multiple=setup.pad_to)
         else:
             self.collator = Collator.of(self.chat_format, least=setup.max_length)
-
-    def _tell_of_foreign_forms(self) -> None:
-        """Warn where the model has learnt boxes or videos in another form than this run gives them."""
-        family, setup = self.chat_format.family, self.setup
-        if "videos" in setup.provides and setup.video == "frames" and family.video:
-            warn("videos go in as images, although this model has a form of its own for them. Set video=native.")
-        if "objects" in setup.traits.needs and not self.chat_format.has_own_codec:
-            warn("this model has learnt another form of boxes than this run's `codec`. A new run can set codec=null.")
-
-    def _tell_of_left_out(self) -> None:
-        if not self._told_of_left_out:
-            warn(f"{self.encoder.text.template.name} {_LEFT_OUT} The template chatml keeps them all.")
-        self._told_of_left_out = True
 
     def made_by_task(self, visit: Visit) -> Conversation:
         made = self.setup.task(visit.sample, generator(visit.seed, "task"))
@@ -94,7 +80,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
 
     def finished(self, made: Conversation, visit: Visit) -> Conversation:
         """What the encoder gets of a task's conversation."""
-        return safeguarded(made if self.setup.video == "native" else as_images(made), visit.sample)
+        return safeguarded(made if self.native_video else as_images(made, self.budget), visit.sample)
 
     def _conversation(self, visit: Visit) -> Conversation:
         made = self.made_by_task(visit)
@@ -122,8 +108,8 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
 
     def render(self, planned: PlannedConversation) -> Encoded:
         plan = planned.plan
-        if plan.tokens.left_out:
-            self._tell_of_left_out()
+        if plan.tokens.left_out and self.training:
+            warn(f"{self.encoder.text.template.name} {_LEFT_OUT} The template chatml keeps them all.")
         return Encoded(
             key=planned.visit.key,
             task=self.setup.task_name,
@@ -131,7 +117,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             tiles=self.encoder.render(plan),
             tilings=[picture.tiling for picture in plan.pictures],
             truncated=plan.truncated,
-            target=None if self.encoder.training else self._target(planned),
+            target=None if self.training else self._target(planned),
             video=bool(planned.visit.sample.videos),
         )
 
@@ -144,12 +130,14 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
     def stand_in_for(self, rows: Sequence[Sequence[Encoded]], ranks: int) -> Encoded | None:
         """A stand-in image is for gradients. Without one, an evaluation batch is the same on any number of ranks."""
         text_only = not any(sample.tiles for row in rows for sample in row)
-        return stand_in(self.chat_format) if text_only and self.encoder.training and ranks > 1 else None
+        return stand_in(self.chat_format) if text_only and self.training and ranks > 1 else None
 
     def _target(self, planned: PlannedConversation) -> Target:
         plan, conversation, sample = planned.plan, planned.conversation, planned.visit.sample
-        whole = plan.turns[-1] is conversation.turns[-1]
-        answers = (whole and conversation.references) or (Answer(self.true_answer(planned)),) * planned.answered
+        answers = conversation.references or (Answer(self.true_answer(planned)),) * planned.answered
+        if conversation.references and plan.pictures:
+            place = partial(placed_text, seen=plan.pictures[-1], codec=self.chat_format.codec)
+            answers = tuple(replace(answer, text=place(answer.text)) for answer in answers)
         target = Target(
             planned.visit.key,
             plan.question,
@@ -172,8 +160,8 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         return without_reasoning(said.text)
 
     def _answer_ids(self, planned: PlannedConversation) -> list[int]:
-        """All that the model is to write in the last turn, also what `max_length` cuts off."""
-        tokens = self.encoder.draft(planned.conversation, planned.plan.turns, 1, planned.visit.seed).tokens
+        """All that the model is to write in the last turn."""
+        tokens = planned.plan.tokens
         return list(map(int, tokens.ids[tokens.answer_start :]))
 
     def _groups(self, planned: PlannedConversation) -> tuple[str, ...]:
@@ -190,7 +178,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
     def _fixed_frames(self) -> int | None:
         """How many frames each clip gets, where the model needs the same number from all in a batch."""
         form, task = self.chat_format.family.video, self.setup.task
-        if self.setup.video != "native" or "videos" not in self.setup.provides or not form or not form.same_length:
+        if not self.native_video or "videos" not in self.setup.provides or not form or not form.same_length:
             return None
         return (task.frames if isinstance(task, Chat) else None) or form.default_frames
 
@@ -200,22 +188,6 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             raise ConfigError(
                 f"this model needs the same number of frames from each clip, and the train entries take {theirs} and "
                 f"{self._fixed_frames}. Give them the same `frames`."
-            )
-
-    def check(self, probes: Iterable[Visit]) -> None:
-        """Prompts that cannot be shortened must fit as they are."""
-        if not self.setup.traits.must_fit:
-            return
-        needed, encoder = 0, self.encoder
-        for visit in probes:
-            with suppress(BadSample):
-                conversation = self._conversation(visit)
-                tokens = encoder.draft(conversation, conversation.turns, encoder.max_tiles, visit.seed).tokens
-                needed = max(needed, len(tokens.ids) if encoder.training else tokens.answer_start + 1)
-        if needed > encoder.max_length:
-            raise ConfigError(
-                f"an episode needs max_length={needed}, and it is {encoder.max_length}. "
-                "Raise it, or lower n_references, n_way or max_tiles."
             )
 
     def longest_answer(

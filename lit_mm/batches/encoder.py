@@ -10,8 +10,8 @@ from typing import cast
 import numpy as np
 from PIL import Image
 
-from lit_mm.batches.clips import form_of, with_frames
-from lit_mm.batches.views import PictureView, ViewChooser, owners, write_region
+from lit_mm.batches.clips import form_of, whole_pictures
+from lit_mm.batches.views import PictureView, ViewChooser, owners, placed_text, write_region
 from lit_mm.conversation import THINK_TAG, Conversation, Part, Picture, Turn, Verbatim
 from lit_mm.errors import BadSample, EmptyAnswer, TooLong
 from lit_mm.families.chat_format import ChatFormat
@@ -28,6 +28,8 @@ from lit_mm.vision.image_cache import cached_crop
 MAX_TILES_PER_SAMPLE = 2048
 HUGE_TEXT = 200_000
 """Characters. Of a longer text only the start is tokenised, which takes some 400 bytes for each character."""
+LONGEST_EVALUATED = 32_768
+"""Tokens. Outside training nothing is cut, and only a sample beyond both this and `max_length` is too long."""
 MANY_TURNS = 64
 """Of a chat with more, the words are counted first, so that it is not written out if it cannot fit."""
 
@@ -44,8 +46,8 @@ class Plan:
     answer: str
     """The last of each, as text with its boxes."""
     truncated: bool = False
-    prompt_cut: bool = False
-    """Whether a huge text before the last answer has lost its tail, so that the prompt is not the true one."""
+    is_head: bool = False
+    """Whether only the start of a huge text was written, so that the sample is longer than its tokens."""
 
     @property
     def tiles(self) -> int:
@@ -67,12 +69,11 @@ class Encoder:
     chat_format: ChatFormat
     views: ViewChooser
     max_length: int
-    max_tiles: int | None = None
     template: str | None = None
     exact_pixels: bool = False
-    training: bool = True
-    fixed_tiles: bool = False
-    """Never use fewer tiles to fit."""
+    truncate: bool = False
+    all_reasoning: bool = False
+    """Keep the reasoning of earlier rounds, which some templates drop, so that it is trained on."""
     resize_on_device: bool = False
     text: TextEncoder = field(init=False)
 
@@ -81,27 +82,19 @@ class Encoder:
         object.__setattr__(self, "text", self.chat_format.encoder(self.template))
 
     def plan(self, conversation: Conversation, seed: int) -> Plan:
-        """What is too long loses frames, trailing turns, leading turns without loss, tiles, then its answer's tail."""
+        """What is too long is bad, or under `truncate` loses last turns, first ones without loss, then its tail."""
         turns = conversation.turns
-        plan = None
         if len(turns) > MANY_TURNS and self._overflows(turns, self._count):
-            self._check_all(turns, seed)
+            self._check_all(conversation, seed)
+            length = f"over {2 * self.max_length:,}"
         else:
-            plan = self.draft(conversation, turns, self.max_tiles, seed)
+            plan = self.draft(conversation, turns, seed)
             if self.fits(plan):
                 return self.cut(plan)
-            if self.fits(shorter := self._with_fewer_frames(conversation, plan, seed)):
-                return self.cut(replace(shorter, truncated=True))
-        turns = self._fitting_turns(conversation, seed)
-        if plan is None or turns != conversation.turns:
-            plan = self.draft(conversation, turns, self.max_tiles, seed)
-        if not self.fits(plan):
-            plan = self._with_fewer_frames(conversation, plan, seed)
-            turns = tuple(plan.turns)
-        cap = max((picture.tiling.budget for picture in plan.pictures), default=1)
-        while not self.fits(plan) and cap > 1 and not self.fixed_tiles:
-            cap = min(cap, max(picture.tiling.budget for picture in plan.pictures)) - 1 or 1
-            plan = self.draft(conversation, turns, cap, seed)
+            length = "at least " * plan.is_head + f"{len(plan.tokens.ids):,}"
+        if not self.truncate:
+            raise TooLong(f"it has {length} tokens, and max_length is {self.max_length}.")
+        plan = self.draft(conversation, self._fitting_turns(conversation, seed), seed)
         return self.cut(replace(plan, truncated=True))
 
     def _fitting_turns(self, conversation: Conversation, seed: int) -> tuple[Turn, ...]:
@@ -111,14 +104,14 @@ class Encoder:
         def fits(kept: Sequence[Turn]) -> bool:
             if len(kept) > MANY_TURNS and self._overflows(kept, count):
                 return False
-            return self.fits(self.draft(conversation, kept, self.max_tiles, seed))
+            return self.fits(self.draft(conversation, kept, seed))
 
-        ends = self._ends(conversation)
+        ends = _ends(conversation)
         if len(ends) > 1:
             ends = ends[: max(1, bisect_left(ends, True, key=lambda end: not fits(turns[:end])))]
         turns = turns[: ends[-1]]
-        if len(ends) == 1 and not self.fixed_tiles:
-            # No turn before the last one is an end, so none of those that go is trained on or scored.
+        if len(ends) == 1:
+            # No turn before the last one is an end, so none of those that go is trained on.
             starts = [number for number, turn in enumerate(turns) if turn.role == "user"]
             from_turn = partial(_from_turn, turns, list(_numbered_pictures(turns)))
             fitting = bisect_left(starts[:-1], True, key=lambda start: fits(from_turn(start)))
@@ -137,68 +130,35 @@ class Encoder:
         """A turn takes a token even if it has no words."""
         return max(1, self.chat_format.vocabulary.count(self.head(text)))
 
-    def _check_all(self, turns: Sequence[Turn], seed: int) -> None:
+    def _check_all(self, conversation: Conversation, seed: int) -> None:
         """A fault makes the sample bad also where it lies in a turn that is cut off."""
-        self._views(turns, self.max_tiles, seed)
-        for turn in turns:
+        self._views(conversation, conversation.turns, seed)
+        for turn in conversation.turns:
             if turn.role == "assistant" and not turn.calls and all(map(_is_blank, turn.parts)):
                 raise EmptyAnswer(EMPTY_ANSWER)
 
-    def _views(self, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> list[PictureView]:
+    def _views(self, conversation: Conversation, turns: Sequence[Turn], seed: int) -> list[PictureView]:
+        """The images of turns that are cut off keep their share, so that no size depends on the text."""
         if sum(isinstance(part, Picture) for turn in turns for part in turn.parts) > MAX_TILES_PER_SAMPLE:
             raise BadSample(f"it has more than {MAX_TILES_PER_SAMPLE:,} images.")
-        return self.views(turns, max_tiles, seed)
-
-    def _with_fewer_frames(self, conversation: Conversation, plan: Plan, seed: int) -> Plan:
-        """With as many frames of each clip as fit, or else with the fewest."""
-        counts = {seen.picture.clip: seen.tiling.count for seen in plan.pictures if seen.picture.clip}
-        form = self.chat_format.family.video
-        if not counts or form is None or form.same_length or self.fixed_tiles:
-            return plan
-
-        def drafted(most: int) -> Plan:
-            return self.draft(conversation, with_frames(plan.turns, counts, most), self.max_tiles, seed)
-
-        caps = range(form.step, max(counts.values()), form.step)
-        fitting = bisect_left(caps, True, key=lambda most: not self.fits(drafted(most)))
-        return drafted(caps[max(0, fitting - 1)]) if caps else plan
-
-    def _ends(self, conversation: Conversation) -> list[int]:
-        """The numbers of turns after which the conversation may end: each has an answer that carries loss."""
-        turns = conversation.turns
-        # An earlier answer stands in for the last in evaluation only where all answers are alike.
-        alike = all(turn.loss and turn.role != "tool" for turn in turns)
-        if conversation.supervise == "last" or not (self.training or alike):
-            return [len(turns)]
-        return [end for end, turn in enumerate(turns, 1) if turn.role == "assistant" and turn.loss] or [len(turns)]
+        # The views of a pair must suit the words and the boxes of both answers.
+        return self.views((*turns, *conversation.rejected), whole_pictures(conversation.turns), seed)
 
     def fits(self, plan: Plan) -> bool:
-        """In evaluation only the prompt counts: it must not depend on the length of the answer."""
-        if self.training and plan.tokens.supervised[self.max_length :].any():
-            return False
-        return plan.tokens.answer_start < self.max_length
+        """What follows the last token with a loss need not."""
+        return plan.tokens.answer_start < self.max_length and not plan.tokens.supervised[self.max_length :].any()
 
     def cut(self, plan: Plan) -> Plan:
         tokens = plan.tokens
-        self.check_prompt(plan)
         if not tokens.supervised.any():
             raise BadSample("no token of the answer carries a loss.")
-        if len(tokens.ids) > self.max_length and (self.training or self.fits(plan)):
-            lost = bool(tokens.supervised[self.max_length :].any())
-            tokens = replace(tokens, ids=tokens.ids[: self.max_length], supervised=tokens.supervised[: self.max_length])
-            plan = replace(plan, tokens=tokens, truncated=plan.truncated or lost)
-        if not tokens.supervised.any():
-            if tokens.answer_start < self.max_length:
-                raise BadSample("no token of the answer carries a loss.")
+        if len(tokens.ids) <= self.max_length:
+            return plan
+        ids, supervised = tokens.ids[: self.max_length], tokens.supervised[: self.max_length]
+        if not supervised.any():
             raise TooLong(f"the prompt alone has {tokens.answer_start} tokens, and max_length is {self.max_length}.")
-        return plan
-
-    def check_prompt(self, plan: Plan) -> None:
-        """A huge text that the template drops does no harm, so the prompt's length decides."""
-        if plan.prompt_cut and plan.tokens.answer_start >= self.max_length:
-            raise TooLong(
-                f"the prompt has a text of more than {HUGE_TEXT:,} characters, and max_length is {self.max_length}."
-            )
+        truncated = plan.truncated or not self.fits(plan)
+        return replace(plan, tokens=replace(tokens, ids=ids, supervised=supervised), truncated=truncated)
 
     def head(self, text: str) -> str:
         """Of a huge text, a start that is longer than `max_length`, on each side of a think tag."""
@@ -216,33 +176,39 @@ class Encoder:
             calls=tuple(replace(call, arguments=with_strings(call.arguments, self.head)) for call in turn.calls),
         )
 
-    def draft(self, conversation: Conversation, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> Plan:
+    def draft(self, conversation: Conversation, turns: Sequence[Turn], seed: int) -> Plan:
         """The plan of these turns, whatever its length."""
-        # The views of a pair must suit the words and the boxes of both answers.
-        return self.write(conversation, turns, self._views((*turns, *conversation.rejected), max_tiles, seed))
+        return self.write(conversation, turns, self._views(conversation, turns, seed))
 
     def write(self, conversation: Conversation, turns: Sequence[Turn], seen: list[PictureView]) -> Plan:
         """As `draft`, with the views of the turns' pictures given."""
+        codec, written = self.chat_format.codec, list[Said[Piece]]()
         pictures, owner_of = iter(seen), iter(owners([part for turn in turns for part in turn.parts]))
-        written: list[Said[Piece]] = []
+        latest: PictureView | None = None
+
+        def placed(text: str) -> str:
+            return text if latest is None else placed_text(text, latest, codec)
+
         for turn in turns:
             pieces: list[Piece] = []
             for part, owner in zip(turn.parts, owner_of, strict=False):
+                latest = None if owner is None else seen[owner]
                 if isinstance(part, str):
-                    pieces.append(Text(part, control=isinstance(part, Verbatim)))
+                    pieces.append(Text(part, control=True) if isinstance(part, Verbatim) else Text(placed(part)))
                 elif isinstance(part, Picture):
                     pieces.append(self.chat_format.family.media_text(next(pictures).tiling))
                 else:
-                    pieces += write_region(part, seen[owner or 0].view, self.chat_format.codec)
-            written.append(Said(turn.role, pieces, turn.loss, turn.reasoning, turn.calls, turn.call_id, turn.tool_name))
+                    pieces += write_region(part, seen[owner or 0].view, codec)
+            calls = tuple(replace(call, arguments=placed(call.arguments)) for call in turn.calls)
+            reasoning = turn.reasoning and placed(turn.reasoning)
+            written.append(Said(turn.role, pieces, turn.loss, reasoning, calls, turn.call_id, turn.tool_name))
         heads, tools = list(map(self._heads, written)), tuple(with_strings(t, self.head) for t in conversation.tools)
-        tokens = self.text(heads, conversation.supervise, tools)
+        tokens = self.text(heads, conversation.supervise, tools, self.all_reasoning)
         asked = next(turn for turn in reversed(written) if turn.role == "user")
         question, answer = (
             "".join(p.text for p in turn.content if isinstance(p, Text)).strip() for turn in (asked, written[-1])
         )
-        prompt_cut = heads[:-1] != written[:-1] or tools != conversation.tools
-        return Plan(tokens, seen, turns, question, answer, prompt_cut=prompt_cut)
+        return Plan(tokens, seen, turns, question, answer, is_head=heads != written or tools != conversation.tools)
 
     def render(self, plan: Plan) -> list[Tile]:
         if plan.tiles > MAX_TILES_PER_SAMPLE:
@@ -293,6 +259,14 @@ class Encoder:
         if not self.exact_pixels:
             return frames
         return form_of(self.chat_format.family).exact_frames(cast(list[Pixels], frames), seen.tiling)
+
+
+def _ends(conversation: Conversation) -> list[int]:
+    """The numbers of turns after which the conversation may end: each has an answer that carries loss."""
+    turns = conversation.turns
+    if conversation.supervise == "last":
+        return [len(turns)]
+    return [end for end, turn in enumerate(turns, 1) if turn.role == "assistant" and turn.loss] or [len(turns)]
 
 
 def _sure_texts(turns: Iterable[Turn]) -> Iterator[str]:

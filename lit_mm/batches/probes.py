@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from lit_mm.batches.batch import Encoded
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.encoder import Encoder
 from lit_mm.batches.views import ViewChooser
 from lit_mm.conversation import Conversation, Picture, assistant, user
@@ -21,7 +22,8 @@ from lit_mm.vision.augmentation import Augmentation
 def probe(chat_format: ChatFormat, sizes: Sequence[Size], max_tiles: int, template: str | None = None) -> Encoded:
     """A question about images of noise, and its answer."""
     unchanged = Augmentation.of(None)
-    encoder = Encoder(chat_format, ViewChooser(chat_format.family, unchanged, unchanged), 2**16, max_tiles, template)
+    views = ViewChooser(ImageBudget(chat_format.family, 2**16, max_tiles), unchanged, unchanged)
+    encoder = Encoder(chat_format, views, 2**16, template)
     with tempfile.TemporaryDirectory(prefix="lit_mm_probe_") as folder:
         pictures = [_noise(Path(folder) / f"{number}.png", size) for number, size in enumerate(sizes)]
         answer = "It shows " + "some noise, " * len(sizes) + "and nothing else."

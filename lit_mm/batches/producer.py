@@ -71,8 +71,10 @@ class EntrySetup:
     report_by: Sequence[str]
     template: str | None
     max_length: int
+    truncate: bool
     max_tiles: int | None
-    video: str
+    image_tokens: int | None
+    video: str | None
     exact_pixels: bool
     pad_to: int | str
     packing: bool

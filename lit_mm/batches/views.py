@@ -1,25 +1,27 @@
 """Draw the view of each picture in a conversation, and write its boxes in that view. No pixel is read."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lit_mm.batches.clips import form_of, sampled
+from lit_mm.batches.budget import ImageBudget
+from lit_mm.batches.clips import form_of, frame_tiling, sampled
 from lit_mm.conversation import Boxes, Listing, Part, Picture, Points, Turn
 from lit_mm.errors import BadSample, OutsideImage
-from lit_mm.families.family import Family
 from lit_mm.runtime.seeding import generator, stable_hash
 from lit_mm.samples import ImageRef, Object, Polygon, Size, hull
 from lit_mm.sources.headers import sized
-from lit_mm.text.codecs import NOTHING, Codec, Group
+from lit_mm.text.codecs import NOTHING, Codec, Group, Pixels, Plain
 from lit_mm.text.masking import Text
-from lit_mm.text.written_boxes import has_coordinates, has_location_tokens
+from lit_mm.text.written_boxes import has_coordinates, has_location_tokens, speaks_of_boxes, with_pixels_moved
 from lit_mm.vision.augmentation import Augmentation, speaks_of_sides
-from lit_mm.vision.geometry import Tiling, Timing, View, object_view
+from lit_mm.vision.geometry import Tiling, Timing, View, object_view, transform
 
 Region = Boxes | Points | Listing
-_Tiler = Callable[[Picture, Timing | None, Size], Tiling]
 _DRAWS = 20
+_SLACK = 1.05
+"""How far written coordinates may reach, in sides of the image."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,70 +37,82 @@ class PictureView:
     seed: int
     frames: Sequence[ImageRef] = ()
     """Of a clip. They share the view and the seed, and `picture.image` is the first."""
+    has_boxes: bool = False
+    """Whether the conversation speaks of boxes, so that four bare numbers in it are one."""
 
 
 @dataclass(frozen=True)
 class ViewChooser:
     """Draws augmentations until one keeps in view all that the text depends on."""
 
-    family: Family
+    budget: ImageBudget
     augmentation: Augmentation
     framing: Augmentation
     """What is left when there is no augmentation, or no draw of it keeps the boxes in view."""
     may_flip: bool = True
+    may_crop: bool = True
+    """False for a task with boxes, whose images are shown whole also where no answer is known."""
 
-    def __call__(self, turns: Sequence[Turn], max_tiles: int | None, seed: int) -> list[PictureView]:
+    def __call__(self, turns: Sequence[Turn], sharing: int, seed: int) -> list[PictureView]:
+        """`sharing` is the number of images and clips that share the budget."""
         parts = [part for turn in turns for part in turn.parts]
-        self.family.check(parts)
+        self.budget.family.check(parts)
         text = " ".join(_words(parts))
         regions = regions_by_picture(parts)
         pictures = [part for part in parts if isinstance(part, Picture)]
         several = sum(picture.clip is None for picture in pictures) > 1
-        tiling_of = partial(self._tiling, max_tiles, several)
         return [
-            self._choose(picture, regions.get(number, []), text, tiling_of, stable_hash(seed, number))
+            self._choose(picture, regions.get(number, []), text, max(1, sharing), several, stable_hash(seed, number))
             for number, picture in enumerate(pictures)
         ]
 
-    def _choose(self, picture: Picture, regions: list[Region], text: str, tiler: _Tiler, seed: int) -> PictureView:
+    def _choose(
+        self, picture: Picture, regions: list[Region], text: str, sharing: int, several: bool, seed: int
+    ) -> PictureView:
         timing, frames = None, list[ImageRef]()
         if picture.clip is not None:
-            timing, frames = sampled(picture.clip, form_of(self.family))
+            timing, frames = sampled(picture.clip, self.budget, sharing)
             picture = replace(picture, image=frames[0])
         if picture.image.width is None:
             picture = replace(picture, image=sized(picture.image))
         size = picture.image.size
-        tiling_of = partial(tiler, picture, timing)
+        tiling_of = partial(self._tiling, sharing, several, picture, timing)
         natural = tiling_of(size)
         if picture.crop is not None:
             view = object_view(size, picture.crop, natural.canvas, generator(seed) if picture.vary else None)
             return PictureView(picture, view, natural, view, seed)
-        chain, may_flip = self.augmentation, self.may_flip
+        chain, may_flip, has_places = self.augmentation, self.may_flip, has_coordinates(text)
+        has_boxes = has_places and speaks_of_boxes(text)
         if chain.geometry:
             may_flip = may_flip and not speaks_of_sides(text)
-            # Coordinates that the user wrote as text cannot be moved, so the image must not move either.
-            chain = self.framing if has_coordinates(text) else chain
+            # Coordinates in the text may be in a form that we cannot move, so the image is only fitted.
+            chain = self.framing if has_places else chain
         start = View.of(size, natural.canvas, may_flip)
         _check_listings(start, picture, regions)
         for draw, steps in enumerate([chain] * _DRAWS * bool(chain.geometry) + [self.framing]):
             staged = steps.move(start, generator(seed, draw)) if steps.geometry else start
             tiling = natural if staged.size in (size, natural.canvas) else tiling_of(staged.size)
-            if tiling.fit == "crop" and (regions or picture.keep or has_coordinates(text)):
+            if tiling.fit == "crop" and (not self.may_crop or regions or picture.keep or has_places):
                 # A centre crop would hide what the text is about.
                 tiling = replace(tiling, fit="stretch" if has_location_tokens(text) else "pad")
             view = staged.fitted(tiling.canvas, tiling.fit, tiling.zoom)
             if view.window and _keeps(view, picture, regions) and (may_flip or not view.mirrored):
-                return PictureView(picture, view, tiling, staged, seed, frames)
+                return PictureView(picture, view, tiling, staged, seed, frames, has_boxes)
         raise OutsideImage(f"a box or point lies outside the image {picture.image}.")
 
-    def _tiling(self, cap: int | None, several: bool, picture: Picture, timing: Timing | None, size: Size) -> Tiling:
+    def _tiling(self, sharing: int, several: bool, picture: Picture, timing: Timing | None, size: Size) -> Tiling:
+        budget, family = self.budget, self.budget.family
         if timing is not None:
-            return replace(form_of(self.family).tiling(size, len(timing.indexes), cap), timing=timing)
+            form, frames = form_of(family), len(timing.indexes)
+            cap = budget.cap(sharing * math.ceil(frames / form.step))
+            return replace(form.tiling(size, frames, cap), timing=timing)
         if picture.crop is not None:
-            tiling = self.family.crop_tiling()
+            tiling = family.crop_tiling()
+        elif picture.in_video:
+            tiling = frame_tiling(budget, size, sharing)
         else:
-            tiling = self.family.frame_tiling(size) if picture.in_video else self.family.tiling(size, cap)
-        return self.family.among_others(tiling) if several else tiling
+            tiling = family.tiling(size, budget.cap(sharing))
+        return family.among_others(tiling) if several else tiling
 
 
 def _words(parts: Sequence[Part]) -> Iterator[str]:
@@ -157,6 +171,25 @@ def _keeps(view: View, picture: Picture, regions: Sequence[Region]) -> bool:
 
 def _shape(view: View, item: Object, oriented: bool) -> Polygon:
     return (view.quad(item) if oriented else view.box(item)) or ()
+
+
+def placed_text(text: str, seen: PictureView, codec: Codec) -> str:
+    """The text with the coordinates that are written in it as the model is to read them.
+
+    A model that counts in pixels counts those of its input, so they move with the image. Thousandths need not.
+    """
+    if not has_coordinates(text) or isinstance(codec, Plain):
+        return text
+    view = seen.view
+    if type(codec) is Pixels:
+        text = with_pixels_moved(text, seen.picture.image.size, partial(transform, view.matrix), seen.has_boxes)
+    for _, shape in codec.scan(text, view.size, 4):
+        if any(value > _SLACK * view.size[axis % 2] for axis, value in enumerate(shape)):
+            raise BadSample(
+                f"its text has coordinates that lie outside the image {seen.picture.image} as this model counts "
+                "them. If they are pixels, write them as `bbox_2d` or `point_2d` and set codec=pixels."
+            )
+    return text
 
 
 def write_region(region: Region, view: View, codec: Codec) -> list[Text]:

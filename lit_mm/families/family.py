@@ -1,6 +1,7 @@
 """A family owns all that differs between models: its tokens and tiles, its inputs, its packing and its weights."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 ModelInputs = dict[str, torch.Tensor | dict[str, torch.Tensor] | bool | int]
 """The keyword arguments of a Hugging Face model."""
+LARGE_IMAGES = ((4096, 4096), (4096, 3072), (4096, 2048), (4096, 1024))
+"""The sizes with which a family is asked how many tokens an image can take."""
 
 
 @dataclass(frozen=True)
@@ -222,11 +225,15 @@ class Family:
     reserved: tuple[str, ...] = ()
     """Tokens of `image_text` that the tokenizer may not flag as special."""
     codec: Spec = "plain"
-    """How the model wrote boxes in its own training. `codec=None` chooses it."""
+    """How the model wrote boxes in its own training, which is the default."""
+    max_length: int = 8192
+    """The default of that option."""
+    image_tokens: int | None = None
+    """The default of that option, where it is less than three quarters of `max_length`."""
     cannot_pack: str | None = None
     """Why samples that share a row would see each other, where they would."""
     video: VideoForm | None = None
-    """How the model takes a clip under `video="native"`, where it has a way of its own."""
+    """How the model takes a clip, where it has a way of its own."""
 
     def __init__(self, processor: Any, config: Any = None) -> None:
         self.processor, self.config, self.tokenizer = processor, config, processor.tokenizer
@@ -262,6 +269,26 @@ class Family:
         `max_tiles` caps the grid; a thumbnail comes on top. None stands for the model's own limit.
         """
         raise NotImplementedError
+
+    def cap_within(self, tokens: float, max_tiles: int | None) -> int | None:
+        """The largest cap up to `max_tiles` under which an image takes no more than `tokens`, or else the smallest."""
+
+        def most_tokens(cap: int | None) -> int:
+            return max(self.tokens_of(self.tiling(size, cap)) for size in LARGE_IMAGES)
+
+        if most_tokens(max_tiles) <= tokens or most_tokens(max_tiles) == most_tokens(1):
+            return max_tiles
+        caps = range(1, max(self.tiling(size, max_tiles).budget for size in LARGE_IMAGES))
+        return max(1, bisect_right(caps, tokens, key=most_tokens))
+
+    def tokens_of(self, tiling: Tiling) -> int:
+        """How many image tokens an image or a clip takes."""
+        return sum(self.media_text(tiling).repeats)
+
+    def within_context(self, length: int) -> int:
+        """That many tokens, or fewer if the config says that the model has learnt fewer positions."""
+        text = self.config and self.config.get_text_config()
+        return min(length, getattr(text, "max_position_embeddings", None) or length)
 
     def frame_tiling(self, size: Size) -> Tiling:
         """Of one frame of a video that goes in as images."""

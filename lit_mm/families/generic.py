@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from lit_mm.conversation import Boxes, Listing, Part, Picture, Points
-from lit_mm.errors import BadSample, ConfigError, warn
+from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.architecture import why_not_packed, why_not_served
 from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows, WeightParts, joined
 from lit_mm.families.probing import Probe, TokenTypes, Unservable, padded_and_joined, typed
@@ -64,13 +64,13 @@ class Generic(Family):
                 f"{model} cannot be served: {reason}. Choose another model, or register a family for this one."
             ) from None
         super().__init__(processor, config)
+        self.max_length = self.within_context(self.max_length)
         self.marker = self._probe.marker
         self.image_token = processor.tokenizer.convert_ids_to_tokens(image_id)
         self.reserved = tuple(processor.tokenizer.convert_ids_to_tokens(self._probe.control_ids()))
         self.layout = _Whole(*layout_values(processor.image_processor), self._probe.token_types)
         self.cannot_pack = self._why_not_packed()
         self._texts: dict[Size, ImageText] = {}
-        self._told_of_frame = False
 
     def _why_not_packed(self) -> str | None:
         if self.config is not None and (reason := why_not_packed(self.config)):
@@ -101,12 +101,8 @@ class Generic(Family):
         if any(map(all, pairwise(pictures))) and not self._takes_neighbours:
             raise BadSample(f"it has two images in a row, which {processor} writes in a way that lit_mm does not know.")
         has_regions = any(isinstance(part, Boxes | Points | Listing) for part in parts)
-        if has_regions and self.change_of_frame and not self._told_of_frame:
-            self._told_of_frame = True
-            warn(
-                f"{processor} {self.change_of_frame} images, and boxes are written for the image before that, so "
-                "they may not be where the model sees them. Use or register a family that knows this model's frame."
-            )
+        if has_regions and self.change_of_frame == "crops":
+            raise BadSample(f"{processor} crops images, so the model may not see its boxes. Register a family for it.")
 
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
         scale = min(1.0, math.sqrt((max_tiles or math.inf) * _TILE**2 / math.prod(size)))

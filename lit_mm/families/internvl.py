@@ -1,16 +1,20 @@
 """InternVL: the image is stretched to the grid whose shape is nearest its own, and a thumbnail follows."""
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image
 
 from lit_mm.families.family import Family, InputLayout, Serving
 from lit_mm.families.processors import input_side, layout_values, processed
+from lit_mm.families.video_form import VideoForm
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
-from lit_mm.vision.geometry import Tiling
+from lit_mm.vision.geometry import Tiling, Timing
 
+_OF_IMAGES = ("size", "image_mean", "image_std")
 _PLAN = """
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
@@ -20,11 +24,41 @@ return ({side} * columns, {side} * rows), {{"min_patches": columns * rows, "max_
 """
 
 
+class _Video(VideoForm):
+    """Each frame is an image of one tile, after its number."""
+
+    default_frames = 8
+
+    def __init__(self, processor: Any, tile: Tiling, frame: ImageText) -> None:
+        super().__init__(processor)
+        self.token, self._tile, self._frame = str(processor.image_token), tile, frame
+        # The model's own code prepares a frame as it does an image, whatever the video processor is set to.
+        self._as_images = {name: getattr(processor.image_processor, name) for name in _OF_IMAGES}
+        self.videos = copy.copy(self.videos)
+        vars(self.videos).update(self._as_images)
+
+    def serving(self, tokens: int) -> dict[str, object]:
+        return self._as_images
+
+    def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
+        return self._tile
+
+    def text(self, tiling: Tiling, timing: Timing) -> ImageText:
+        lines = (f"Frame{number}: {self._frame.text}" for number in range(1, tiling.count + 1))
+        return ImageText("\n".join(lines), self._frame.repeats * tiling.count)
+
+    def by_rate(self, clip: Any, fps: float | None) -> Sequence[int]:
+        frames = int(clip.duration * min(fps or 1, clip.fps))
+        return self.by_count(clip, max(1, frames))
+
+
 class InternVL(Family):
     name = "internvl"
     model_types = ("internvl",)
     packs_with = ("qwen2", "qwen3")
     processors = ("InternVLProcessor",)
+    max_length = 16384
+    image_tokens = 13 * 256
 
     def __init__(self, processor: Any, config: Any = None) -> None:
         super().__init__(processor, config)
@@ -35,6 +69,9 @@ class InternVL(Family):
         self.layout = InputLayout(*layout_values(self._images))
         self._side = input_side(self._images)
         self._tokens = int(processor.image_seq_length)
+        if processor.video_processor is not None:
+            tile = Tiling((self._side, self._side))
+            self.video = _Video(processor, tile, self.image_text(tile))
 
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
         """The processor always asks for a grid, whatever its image processor's `crop_to_patches` says."""

@@ -30,6 +30,7 @@ class Llava(Family):
         if not processor.patch_size:
             raise ConfigError("the LLaVA processor has no patch_size. Set it from the model's vision config.")
         super().__init__(processor, config)
+        self.max_length = self.within_context(self.max_length)
         self._images = processor.image_processor
         self.layout = InputLayout(*layout_values(self._images))
         side = input_side(self._images)
@@ -85,6 +86,7 @@ class LlavaNext(Family):
 
     def __init__(self, processor: Any, config: Any = None) -> None:
         super().__init__(processor, config)
+        self.max_length = self.within_context(32768)
         self.images = processor.image_processor
         self.layout = _SizedLayout(*layout_values(self.images))
         self.side = input_side(self.images)

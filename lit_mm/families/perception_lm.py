@@ -65,6 +65,7 @@ class PerceptionLM(Family):
     packs_with = ("llama",)
     processors = ("PerceptionLMProcessor",)
     codec = "digits"
+    image_tokens = 13 * 256
 
     def __init__(self, processor: Any, config: Any = None) -> None:
         if not processor.patch_size:

@@ -28,6 +28,7 @@ class Qwen2VL(Family):
     packs_with: ClassVar[tuple[str, ...]] = ("qwen2_vl_text",)
     processors: ClassVar[tuple[str, ...]] = ("Qwen2VLProcessor",)
     codec = "thousandths"
+    image_tokens = 2048
     video_form: ClassVar[type[QwenVideo]] = Qwen2Video
 
     def __init__(self, processor: Any, config: Any = None) -> None:
@@ -50,6 +51,9 @@ class Qwen2VL(Family):
 
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
         return self._sizing.tiling(size, max_tiles)
+
+    def cap_within(self, tokens: float, max_tiles: int | None) -> int | None:
+        return self._sizing.cap_within(tokens, max_tiles)
 
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self.image_token, (self._sizing.tokens(tiling),))

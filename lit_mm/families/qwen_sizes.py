@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lit_mm.errors import BadSample
 from lit_mm.families.family import Serving
@@ -16,10 +16,14 @@ from lit_mm.vision.geometry import Tiling, Timing
 
 _TOKENS_PER_TILE = 256
 """These models have no tiles, so `max_tiles` counts this many tokens as one."""
+_FEWEST_TOKENS = 16
+"""Of an image, or of two frames, that share a budget with many others. Qwen's own fine-tuning code has this floor."""
 _FPS = 2
 """The rate of Qwen's own tools, for a processor that states none."""
 _LEAST_MARGIN = 1.05
 """Under `cap_pixels_per_frame`, a frame may always have this many times the fewest pixels."""
+_FILLED = 0.9
+"""Under `cap_pixels_per_frame`, the share of `max_video_tokens` that Qwen2-VL's frames take."""
 _PLAN = """
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
@@ -44,6 +48,12 @@ class Sizing(NamedTuple):
 
     def tokens(self, tiling: Tiling) -> int:
         return math.prod(tiling.tile) // self.unit**2
+
+    def cap_within(self, tokens: float, max_tiles: int | None) -> int | None:
+        """The cap may be a fraction of a tile, which these models' tilings take as they do a whole number."""
+        if tokens * self.unit**2 >= self._limits(max_tiles)[1]:
+            return max_tiles
+        return cast(int, max(tokens, _FEWEST_TOKENS) / _TOKENS_PER_TILE)
 
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
@@ -70,7 +80,7 @@ class Sizing(NamedTuple):
         return _TOKENS_PER_TILE * self.unit**2
 
     def _limits(self, max_tiles: int | None) -> tuple[int, int]:
-        most = min(self.most, max_tiles * self._per_tile) if max_tiles else self.most
+        most = min(self.most, round(max_tiles * self._per_tile)) if max_tiles else self.most
         return min(self.least, most), most
 
     def _fitted(self, resize: Callable[..., tuple[int, int]], size: Size, max_tiles: int | None) -> Tiling:
@@ -112,9 +122,14 @@ class Qwen2Video(QwenVideo):
     def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
         most = self.sizing.most
         if self.capped:
-            of_clip = int(self.videos.max_video_tokens * self.sizing.unit**2 * 0.9)
+            of_clip = int(self.videos.max_video_tokens * self.sizing.unit**2 * _FILLED)
             most = max(min(most, of_clip * self.step // frames), int(self.sizing.least * _LEAST_MARGIN))
         return self.sizing._replace(most=most).tiling(size, max_tiles)
+
+    def serving(self, tokens: int) -> dict[str, object]:
+        least = min(self.sizing.least, int(_FEWEST_TOKENS * self.sizing.unit**2 / _LEAST_MARGIN))
+        size = {"shortest_edge": least, "longest_edge": self.sizing.most}
+        return {"size": size, "cap_pixels_per_frame": True, "max_video_tokens": math.ceil(tokens / _FILLED)}
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         return ImageText(self.token, (math.ceil(tiling.count / self.step) * self.sizing.tokens(tiling),))
@@ -133,6 +148,10 @@ class Qwen3Video(QwenVideo):
             of_frame = min(self.videos.max_video_tokens * self.sizing.unit**2, most // frames)
             most = frames * max(of_frame, int(self.sizing.least * _LEAST_MARGIN))
         return self.sizing._replace(most=most).shared_tiling(size, max_tiles, frames, self.step)
+
+    def serving(self, tokens: int) -> dict[str, object]:
+        most = min(self.sizing.most, tokens * self.step * self.sizing.unit**2)
+        return {"size": {"shortest_edge": min(self.sizing.least, most), "longest_edge": most}}
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         times = timing.times

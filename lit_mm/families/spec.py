@@ -43,6 +43,8 @@ class ModelSpec(Family):
     packs: bool | None = None
     """Whether the model keeps packed samples apart by their `position_ids`. With None, packing gets a warning."""
 
+    max_length = 2048
+
     def __post_init__(self) -> None:
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0 or max(self.mean) > 1:
             raise ConfigError("mean and std must be three numbers each, for pixels from 0 to 1, with std above 0.")

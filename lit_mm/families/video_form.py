@@ -36,7 +36,7 @@ class VideoForm:
     """Why its clips cannot go into packed rows, where they cannot."""
     same_length = False
     """Whether the clips of a batch must have one number of frames: then that is the task's `frames` or else
-    `default_frames`, a short clip repeats frames, a long one loses none to fit, and `fps` is refused."""
+    `default_frames`, a short clip repeats frames, and `fps` is refused."""
 
     def __init__(self, processor: Any) -> None:
         self.videos = processor.video_processor
@@ -49,6 +49,10 @@ class VideoForm:
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         """All that replaces the marker, with a count in `repeats` for each `token` in it."""
         raise NotImplementedError
+
+    def serving(self, tokens: int) -> dict[str, object]:
+        """The settings with which an exported video processor keeps a clip within so many tokens."""
+        return {}
 
     def exact_frames(self, frames: Sequence[Pixels], tiling: Tiling) -> list[Pixels]:
         """The frames as the model's own processor resizes them."""

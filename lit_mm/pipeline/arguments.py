@@ -46,6 +46,9 @@ class Inputs:
 class Arguments(Options, Inputs):
     """The constructor's arguments as the user gave them, checked as far as they can be without opening a file."""
 
+    unnamed = frozenset[str]()
+    """The arguments that a call of the constructor left at their defaults."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         _ = self.entries  # Parsing checks them.
@@ -86,7 +89,8 @@ class Arguments(Options, Inputs):
         """The format for this choice of family. It needs no dataset, so it can be had before the files are there."""
         if str(family) not in self._chat_formats:
             chosen = family_of(self.processor, self.model_config, family)
-            self._chat_formats[str(family)] = ChatFormat(chosen, self.options.template, self.options.codec)
+            options = self.options
+            self._chat_formats[str(family)] = ChatFormat(chosen, options.template, options.codec, options.own_prompts)
         return self._chat_formats[str(family)]
 
 
@@ -108,7 +112,9 @@ def taking_fields_of(
         def __init__(self: Owner, *positional: Any, **keywords: Any) -> None:
             for name in keywords:
                 check_choice("data option", name, names)
-            start(self, record(*positional, **keywords))
+            arguments = record(*positional, **keywords)
+            vars(arguments)["unnamed"] = frozenset(names) - keywords.keys()
+            start(self, arguments)
 
         __init__.__module__, __init__.__qualname__ = start.__module__, start.__qualname__
         __init__.__doc__ = "\n".join([f"{start.__doc__}\n\nArgs:", *_sentences(Inputs), *_sentences(Options)])

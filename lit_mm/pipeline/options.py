@@ -23,9 +23,11 @@ class Options:
     num_workers: Whole | None = setting(None, SPEED)
     """The processes that make each loader's batches, on each rank. They change no batch. Default: one for each CPU that
     this rank has to spare, up to 8."""
-    max_length: Count = 2048
-    """The most tokens in a row, image tokens included. A longer sample is shortened; in evaluation its question is
-    never cut."""
+    max_length: Count | None = None
+    """The most tokens of a training sample, image tokens included, and those of a packed row. A longer sample is bad.
+    Evaluation cuts nothing. Default: the family's own, with packed rows of 2,048."""
+    truncate: Flag = setting(False, TRAINING)
+    """Cut a training sample that is longer than `max_length`, and train on what is left."""
     packing: Flag | None = setting(False, TRAINING)
     """Put several training samples in each row."""
     seed: Whole = 0
@@ -36,22 +38,28 @@ class Options:
     template: str | None = setting(None, FORM)
     """The chat template: `plain`, `vicuna_v1.1`, `llama2`, `llama3`, `mistral`, `chatml`, or a Jinja file. Default: the
     model's own."""
-    codec: str | Mapping[str, Any] | Codec | type[Codec] | None = setting("plain", FORM)
-    """How boxes and points are written. None (`null`) takes the form that the model was trained on."""
+    codec: str | Mapping[str, Any] | Codec | type[Codec] | None = setting(None, FORM)
+    """How boxes and points are written. Default: the form that the model was trained on."""
     prompts: str | os.PathLike | None = None
     """A YAML or JSON file of prompt lists by task. Default: the built-in lists."""
+    own_prompts: Flag = setting(True, FORM)
+    """Ask the model as its makers do: in their words where a task's `prompts` are not set, and with all that its
+    template adds to a generation prompt."""
     max_tiles: Count | None = setting(None, SCORED_AS_TRAINED)
     """The most tiles in an image's grid; a thumbnail comes on top. Default: the model's own limit."""
+    image_tokens: Count | None = setting(None, SCORED_AS_TRAINED)
+    """The tokens that a sample's images and clips share, in every stage. Default: the family's own, and at most three
+    quarters of `max_length`."""
     max_row_tiles: Count | None = setting(None, TRAINING)
     """With packing, the most tiles in a row."""
-    video: Literal["frames", "native"] = setting("frames", FORM)
-    """A video goes in as `frames`, which are images, or in the model's `native` form."""
+    video: Literal["frames", "native"] | None = setting(None, FORM)
+    """A video goes in as `frames`, which are images, or in the model's `native` form. Default: that, if it has one."""
     exact_pixels: Flag | None = False
     """Resize with the model's own image processor, at its speed."""
     resize_on_device: Flag | None = setting(False, SPEED)
     """Make tiles that are larger than their image where the batch lands, and not in a worker."""
     pad_to: Count | Literal["max_length"] = 8
-    """Rows are padded to a multiple of this, or to `max_length`."""
+    """Rows are padded to a multiple of this, or to `max_length`, which is then 2,048 by default."""
     group_by_length: Flag | None = setting(True, TRAINING)
     """Without packing, give each step rows of like length. `lit-mm train` also groups its evaluation batches."""
     temperature: Positive = setting(1.0, TRAINING)
@@ -61,7 +69,7 @@ class Options:
     on_error: Literal["skip", "raise"] = "skip"
     """`skip` bad samples, or `raise` at the first."""
     error_budget: Share = 0.01
-    """Training stops when more than this share of an entry, rounded up, is bad."""
+    """A run stops when more than this share of a train, val or test entry, rounded up, is bad."""
     allow_changed_data: Flag | None = setting(False, INCIDENTAL)
     """Resume though the datasets or the mix differ from the checkpoint's."""
     run_dir: str | os.PathLike | None = setting(None, INCIDENTAL)
@@ -84,6 +92,8 @@ class Options:
         return self.max_length or 2048
 
     def __post_init__(self) -> None:
+        if self.pad_to == "max_length":
+            object.__setattr__(self, "max_length", self.row_length)
         if self.resize_on_device and self.exact_pixels:
             raise ConfigError("exact_pixels needs the model's processor to resize. Set resize_on_device=false.")
         if self.max_row_tiles and not self.packing:

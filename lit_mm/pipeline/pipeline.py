@@ -25,6 +25,7 @@ from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.counts import SampleCounts
 from lit_mm.pipeline.datasets import Datasets, show_entries, warn_of_half_exclusions
 from lit_mm.pipeline.entry import STAGES
+from lit_mm.pipeline.lengths import check_lengths
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.overlap import refuse_large_overlap, warn_of_overlap
 from lit_mm.pipeline.phases import Phase
@@ -111,6 +112,9 @@ class Pipeline:
     def _take(self, arguments: Arguments, state: State | None = None, strict: bool = True) -> None:
         self._arguments, self.options = arguments, arguments.options
         self._strict = strict
+        self._option_defaults: dict[str, Any] = {}
+        if state:
+            self._keep_options(state)
         self._split(migrations.entry_defaults(state) if state else {})
         self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
@@ -134,6 +138,14 @@ class Pipeline:
         pipeline._take(arguments, state, strict)
         return pipeline
 
+    def _keep_options(self, state: State) -> bool:
+        """Take the state's values for the options that the user has not named. False if there are none to take."""
+        kept = {name: value for name, value in migrations.option_defaults(state).items() if name in self._arguments.unnamed}
+        if kept:
+            self._arguments, self._option_defaults = replace(self._arguments, **kept), kept
+            self.options = self._arguments.options
+        return bool(kept)
+
     def _split(self, defaults: Mapping[str, Any]) -> None:
         """Open the entries and choose their samples. `defaults` are a state's values for keys of the train entries."""
         self._defaults, entries = dict(defaults), self._arguments.entries
@@ -149,6 +161,9 @@ class Pipeline:
         phase = Phase.without_leaks(self._opened, self._fewshot, shots)
         self.entries = open_entries(phase, self.options, lambda: self.chat_format)
         """By stage, then by name."""
+        for entry in self.entries["train"].values():
+            if self._strict and entry.producer.has_tokens:
+                check_lengths(entry, self.options, self.chat_format)
         self._phase = phase
         self.stream = TrainingStream.of(self.entries["train"], self.options) if self.entries["train"] else None
         """The mix of the train entries, if there are any."""
@@ -333,8 +348,8 @@ class Pipeline:
         stream = self._place if self._loader is None else self._loader.state_dict()
         family = self.chat_format.family.name if self._has_tokens else None
         shots = self.fewshot and self.fewshot.details
-        splits = {"entry_defaults": self._defaults, "val": self._val_fingerprints()}
-        return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **splits}
+        kept = {"entry_defaults": self._defaults, "option_defaults": self._option_defaults, "val": self._val_fingerprints()}
+        return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **kept}
 
     def _val_fingerprints(self) -> dict[str, str]:
         return {name: dataset.fingerprint for name, dataset in self.datasets["val"].items()}
@@ -380,7 +395,7 @@ class Pipeline:
         self._place = place
 
     def follow(self, state: State, *, resumes: bool = False) -> None:
-        """Take a state's few-shot shots, its family and its defaults for entries, and leave its place in the stream."""
+        """Take a state's few-shot shots, its family and its defaults, and leave its place in the stream."""
         shots, choice = self._shots_to_use(state), self._family_to_use(state)
         new_shots = shots and self.fewshot and shots not in (self._phase.stored, self.fewshot.details)
         new_family = self._has_tokens and _is_another(self.chat_format.family, choice)
@@ -389,7 +404,9 @@ class Pipeline:
         if new_defaults := (defaults := migrations.entry_defaults(state)) != self._defaults:
             self._split(defaults)
             self._done.discard("entries")
-        if new_shots or new_family or new_defaults:
+        family = self.chat_format.family if self._has_tokens else None
+        new_options = family and (family.codec != "plain" or family.video) and self._keep_options(state)
+        if new_shots or new_family or new_defaults or new_options:
             self._open(shots if new_shots else self._phase.stored)
         if not resumes:  # The loader says it in a resume.
             self._warn_of_other_splits(state)

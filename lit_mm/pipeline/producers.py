@@ -26,6 +26,8 @@ from lit_mm.tasks.traits import Traits, traits_of, warn_of_near_misses
 from lit_mm.vision.augmentation import Augmentation
 
 _LEAST_NEW_TOKENS_IN_PREDICTION = 256
+_LEAST_NEW_TOKENS_OF_A_PRETRAINED_MODEL = 128
+"""It answers in sentences, however short the true answers are."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class OpenEntry:
 
     dataset: Dataset
     producer: Producer[Any, Any, Any]
+    least_new_tokens: int = 0
 
     @cached_property
     def visited(self) -> Dataset | BundledDataset:
@@ -47,7 +50,7 @@ class OpenEntry:
         if self.dataset.config.max_new_tokens:
             return self.dataset.config.max_new_tokens
         longest = self.producer.longest_answer(self.dataset.probes())
-        least = _LEAST_NEW_TOKENS_IN_PREDICTION if self.dataset.stage == "predict" else 0
+        least = _LEAST_NEW_TOKENS_IN_PREDICTION if self.dataset.stage == "predict" else self.least_new_tokens
         return max(least, longest + longest // 4 + 8)
 
     @property
@@ -73,7 +76,7 @@ def open_entries(
             setups.append((with_every_question(dataset, setup.task), setup))
     entries: dict[str, dict[str, OpenEntry]] = {stage: {} for stage in phase.datasets}
     for dataset, setup in setups:
-        entries[dataset.stage][dataset.name] = _open_entry(dataset, setup, chat_format)
+        entries[dataset.stage][dataset.name] = _open_entry(dataset, setup, options, chat_format)
     _check_mix(list(entries["train"].values()))
     return entries
 
@@ -85,7 +88,7 @@ def as_val_entry(dataset: Dataset, phase: Phase, options: Options, chat_format: 
     task = _build_task(as_val, prompts, references)
     if isinstance(task, Episodes):  # A query that is a shot needs training's guard against giving its category away.
         task = _build_task(dataset, prompts, references)
-    return _open_entry(as_val, _setup(as_val, task, options, references), chat_format)
+    return _open_entry(as_val, _setup(as_val, task, options, references), options, chat_format)
 
 
 def _build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: components.Lazy) -> object:
@@ -136,7 +139,9 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
         novel=dataset.novel,
         report_by=config.reported_fields,
         template=config.template or traits.template,
-        max_length=options.max_length,
+        max_length=options.row_length,
+        truncate=options.truncate,
+        image_tokens=options.image_tokens,
         max_tiles=config.max_tiles or options.max_tiles,
         video=options.video,
         exact_pixels=bool(options.exact_pixels),
@@ -155,11 +160,18 @@ def _augmentation(dataset: Dataset, traits: Traits, framing: Augmentation, refer
     return replace(drawn, geometry=drawn.geometry or framing.geometry)
 
 
-def _open_entry(dataset: Dataset, setup: EntrySetup, chat_format: Callable[[], ChatFormat]) -> OpenEntry:
+def _open_entry(
+    dataset: Dataset, setup: EntrySetup, options: Options, chat_format: Callable[[], ChatFormat]
+) -> OpenEntry:
     with located(dataset.label):
         kind = components.factory_of(setup.traits.batch_kind, PRODUCERS, "kind of batch")
+    least_new_tokens = 0
     if kind.has_tokens:
-        chat_format()  # A processor that cannot be loaded is no fault of this entry.
+        family = chat_format().family  # A processor that cannot be loaded is no fault of this entry.
+        setup = replace(
+            setup, task=chat_format().worded(setup.task), max_length=options.max_length or family.max_length
+        )
+        least_new_tokens = 0 if family.processor is None else _LEAST_NEW_TOKENS_OF_A_PRETRAINED_MODEL
     with located(dataset.label):
         if setup.packing and not kind.has_tokens:
             raise ConfigError(f"{setup.traits.batch_kind} batches have no tokens to pack. Set packing=false.")
@@ -169,7 +181,7 @@ def _open_entry(dataset: Dataset, setup: EntrySetup, chat_format: Callable[[], C
         producer = kind(setup, chat_format)
         if producer.bundles:
             dataset = replace(dataset, rows=producer.bundles.rows)
-        entry = OpenEntry(dataset, producer)
+        entry = OpenEntry(dataset, producer, least_new_tokens)
         entry.producer.check(dataset.probes(first_too=True))
         if dataset.stage in ("val", "test"):
             entry.new_metrics()

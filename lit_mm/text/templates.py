@@ -203,14 +203,6 @@ class ChatTemplate:
         return {name for name, (text, expected) in examples.items() if expected in text}
 
     @cached_property
-    def drops_earlier_reasoning(self) -> bool:
-        """Whether reasoning is left out once a later question follows, as Qwen3's template does."""
-        thinking = Said[Content]("assistant", [f"<think>{REASONING}</think>{ANSWER}"])
-        if "reasoning" in self._shown:
-            thinking = ANSWERED._replace(reasoning=REASONING)
-        return REASONING not in self.probe([ASKED, thinking, ASKED, ANSWERED])
-
-    @cached_property
     def openings(self) -> tuple[str, str]:
         """What stands between a question and its answer: as the template writes it, and as a model is to be prompted.
 

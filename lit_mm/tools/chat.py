@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from lit_mm.batches.batch import Collator, Encoded
-from lit_mm.batches.encoder import Encoder
+from lit_mm.batches.encoder import LONGEST_EVALUATED, Encoder
 from lit_mm.batches.views import ViewChooser
 from lit_mm.conversation import Boxes, Conversation, Part, Picture, Points, Turn, Verbatim, assistant, user
 from lit_mm.errors import ConfigError, check_choice
@@ -22,6 +22,7 @@ from lit_mm.sources.headers import sized
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.export.processor import budget_of
 from lit_mm.vision.augmentation import Augmentation
 from lit_mm.vision.drawing import marked, upright
 
@@ -55,11 +56,16 @@ class ChatSession:
         """
         check_choice("task", task, TASKS)
         restored = restore(checkpoint, trust, [base] if isinstance(base, str) else base)
-        framing = Augmentation.of(traits_of(TASKS[task]).framing)
+        traits, data = traits_of(TASKS[task]), restored.data
         self._chat_format = restored.chat_format
         self._model = restored.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        limits = {name: restored.data[name] for name in ("max_length", "max_tiles", "exact_pixels")}
-        self._encoder = Encoder(self._chat_format, ViewChooser(self._chat_format.family, framing, framing), **limits)
+        taught = list(restored.lessons.values())
+        lessons = [lesson for lesson in taught if lesson.task == task] or taught
+        budget, framing = budget_of(self._chat_format.family, lessons, data), Augmentation.of(traits.framing)
+        has_boxes = "objects" in traits.needs or all(lesson.has_boxes for lesson in lessons)
+        views = ViewChooser(budget, framing, framing, may_crop=not has_boxes)
+        max_length = max(data["max_length"] or 0, LONGEST_EVALUATED)
+        self._encoder = Encoder(self._chat_format, views, max_length, exact_pixels=data["exact_pixels"])
         self._turns: list[Turn] = []
         self._image: ImageRef | None = None
 
@@ -96,8 +102,7 @@ class ChatSession:
         parts += [next(regions[piece]) if piece in regions else piece for piece in re.split("(<box>|<point>)", text)]
         conversation = Conversation(*self._turns, user(*parts), assistant("?"))
         chat_format = self._chat_format
-        plan = self._encoder.draft(conversation, conversation.turns, self._encoder.max_tiles, 0)
-        self._encoder.check_prompt(plan)
+        plan = self._encoder.plan(conversation, 0)
         sample = Encoded(
             "chat/", "chat", plan.tokens, self._encoder.render(plan), [framed.tiling for framed in plan.pictures]
         )

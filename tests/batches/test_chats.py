@@ -1,12 +1,11 @@
 """Chats with tools, reasoning and loss flags, and texts that are too long, in real batches."""
 
 import json
-import warnings
 
 import pytest
 
 from lit_mm.batches import encoder
-from lit_mm.errors import ConfigError, DataError
+from lit_mm.errors import ConfigError
 from tests.support import answers, batches, module, perfect, picture, supervised, warm_python, write_json
 from tests.text.test_spans import AGENT, CALL, TEMPLATES, TOOLS, calls, replies, says
 
@@ -82,15 +81,10 @@ def test_a_template_that_would_drop_a_part_is_refused_at_set_up_and_its_advice_w
     assert "Too small." in first(path, template="chatml")[1][0]
 
 
-def test_reasoning_that_the_template_drops_is_warned_of_once(tmp_path):
+def test_training_keeps_the_reasoning_that_a_template_drops_from_earlier_rounds(tmp_path):
     thinking = says("assistant", "a", reasoning_content="because")
     path = written(tmp_path, [says("user", "q"), thinking] * 2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _, labels = first(path, template=TEMPLATES["qwen3.jinja"])
-        assert "".join(first(path, template="chatml")[1]).count("because") == 2
-    assert labels == ["a<|im_end|>", "<think>\nbecause\n</think>\n\na<|im_end|>"]
-    assert sum("leaves out reasoning" in str(warning.message) for warning in caught) == 1
+    assert first(path, template=TEMPLATES["qwen3.jinja"])[1] == ["<think>\nbecause\n</think>\n\na<|im_end|>"] * 2
 
 
 def test_a_reply_may_hold_an_image(tmp_path):
@@ -118,10 +112,10 @@ def test_an_answer_that_is_not_meant_never_stands_in_for_one_that_does_not_fit(t
     path = written(tmp_path, messages, images=["a.png"])
     entry = {} if by_flag else {"task": {"_target_": "lit_mm.tasks.chat.Chat", "supervise": "last"}}
     if long_turn:
-        with pytest.raises(DataError, match="max_length is 64"):
-            first(path, entry, max_length=64)
+        with pytest.raises(ConfigError, match="more than 64 tokens"):
+            first(path, entry, max_length=64, truncate=True)
     else:
-        text, labels = first(path, entry, max_length=64)
+        text, labels = first(path, entry, max_length=64, truncate=True)
         assert labels == ["yes<|im_end|>"] and "<image>" in text and "one" not in text
     batch = next(iter(module(test={"c": {"path": path, **entry}}, max_length=64).test_dataloader()[0]))
     assert batch.targets[0].prompt.startswith("two") and batch.targets[0].answers[0].text == "yes"
@@ -130,7 +124,7 @@ def test_an_answer_that_is_not_meant_never_stands_in_for_one_that_does_not_fit(t
 def test_a_long_reply_goes_with_the_turns_after_it_but_is_not_cut_in_evaluation(tmp_path):
     messages = [says("user", "q"), says("assistant", tool_calls=calls("x")), replies(LONG), says("assistant", "yes")]
     path = written(tmp_path, messages)
-    assert first(path, max_length=100)[1] == [f"{CALL % 'x'}<|im_end|>"]
+    assert first(path, max_length=100, truncate=True)[1] == [f"{CALL % 'x'}<|im_end|>"]
     batch = next(iter(module(test={"c": {"path": path}}, max_length=100).test_dataloader()[0]))
     assert batch.targets[0].answers[0].text == "yes"
 
@@ -143,7 +137,7 @@ def test_a_last_answer_without_loss_is_never_the_truth_and_its_image_is_never_cu
         says("assistant", "no", loss=False),
     ]
     path = written(tmp_path, messages, images=["a.png"])
-    text, labels = first(path, max_length=18)
+    text, labels = first(path, max_length=18, truncate=True)
     assert labels == ["yes<|im_end|>"] and "<image>" not in text
     batch = next(iter(module(test={"c": {"path": path}}).test_dataloader()[0]))
     assert batch.targets[0].answers[0].text == "yes"
@@ -161,15 +155,15 @@ def test_a_last_answer_without_loss_is_never_the_truth_and_its_image_is_never_cu
 )
 def test_a_huge_answer_gives_the_ids_that_cutting_it_afterwards_gives(tmp_path, monkeypatch, answer):
     path = written(tmp_path, [says("user", "q"), answer])
-    afterwards = first(path, max_length=200)
+    afterwards = first(path, max_length=200, truncate=True)
     monkeypatch.setattr(encoder, "HUGE_TEXT", 1000)
-    assert first(path, max_length=200) == afterwards
+    assert first(path, max_length=200, truncate=True) == afterwards
 
 
 def test_a_huge_question_is_a_bad_sample_in_evaluation_too(tmp_path):
     path = written(tmp_path, [says("user", LONG * 600), says("assistant", "yes")])
     (batch,) = module(test={"c": {"path": path}}).test_dataloader()[0]
-    assert "a text of more than 200,000 characters" in str(batch.skipped) and not batch.targets
+    assert "max_length is 32768" in str(batch.skipped) and not batch.targets
 
 
 @pytest.mark.slow
@@ -181,7 +175,7 @@ import json, resource, sys
 from tests.support import batches, module
 peaks = []
 for path in sys.argv[1:]:
-    batches(module(train={"c": {"path": path, "format": "captions"}}, batch_size=1), 1)
+    batches(module(train={"c": {"path": path, "format": "captions"}}, batch_size=1, truncate=True), 1)
     peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 print(json.dumps(peaks))
 """

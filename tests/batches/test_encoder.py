@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_mm import ModelSpec
-from lit_mm.errors import BadSample, DataError
+from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.spec import nearest_grid, tiny_spec
 from tests.support import batches, chat, module, picture, rendered, supervised, write_json
 
@@ -22,14 +22,14 @@ def first(entry, **options):
     return batches(module(train=entry, batch_size=1, pad_to=1, **options), 1)[0]
 
 
-def test_a_sample_that_cannot_fit_is_refused_by_its_key(entry):
-    with pytest.raises(DataError, match=r"c/k.*max_length"):
-        first(entry, processor=tiny_spec(32, 16, max_tiles=4), max_length=5)
+def test_a_sample_that_cannot_fit_even_when_cut_is_refused_by_its_key(entry):
+    with pytest.raises(ConfigError, match=r"c/k.*max_length=64"):
+        first(entry, processor=tiny_spec(32, 16, max_tiles=4), max_length=5, truncate=True)
 
 
-def test_at_every_length_the_surviving_answer_keeps_its_labels_and_no_image_is_cut(entry):
+def test_under_truncate_the_surviving_answer_keeps_its_labels_and_no_image_changes(entry):
     spec, seen = tiny_spec(32, 16, max_tiles=4), []
-    opened = module(train=entry, processor=spec, pad_to=1).pipeline.entry("c", "train")
+    opened = module(train=entry, processor=spec, pad_to=1, truncate=True).pipeline.entry("c", "train")
     producer = opened.producer
     for limit in range(1, len(rendered(opened, 0).tokens.ids) + 1):
         producer.encoder = replace(producer.encoder, max_length=limit)
@@ -42,27 +42,18 @@ def test_at_every_length_the_surviving_answer_keeps_its_labels_and_no_image_is_c
         assert batch.input_ids.shape[1] <= limit
         assert int((batch.image_pos_index >= 0).sum()) == 4 * len(batch.images)
         assert "a red box and a blue box<|im_end|>no<|im_end|>".startswith("".join(answers)) and answers
-        assert bool(batch.truncated) == (len(answers) == 1)
+        assert bool(batch.truncated) == (not answers[-1].endswith("no<|im_end|>"))
         seen.append((len(answers), batch.num_tiles.tolist(), answers[-1].endswith("<|im_end|>")))
     stages = [stage for n, stage in enumerate(seen) if stage not in seen[:n]]
-    assert stages == [
-        (1, [1], False),
-        (1, [1], True),
-        (1, [3], True),
-        (1, [4], True),
-        (1, [5], True),
-        (2, [5, 5], True),
-    ]
+    assert stages == [(1, [5], False), (1, [5], True), (2, [5, 5], True)]
 
 
-def test_in_evaluation_the_question_is_never_cut(entry):
-    data = module(test=entry, max_length=5)
+@pytest.mark.parametrize("truncate", [False, True])
+def test_evaluation_cuts_nothing(entry, truncate):
+    data = module(test=entry, max_length=5, truncate=truncate)
     batch = next(iter(data.test_dataloader()[0]))
-    assert data.tokenizer.decode(batch.generation_inputs()["input_ids"][0]).endswith(
-        "What?<|im_end|>\n<|im_start|>assistant\n"
-    )
-    assert batch.truncated == ["c/k"]
-    assert [answer.text for answer in batch.targets[0].answers] == ["a red box and a blue box"]
+    assert supervised(data.tokenizer, batch.labels[0]) == ["a red box and a blue box<|im_end|>", "no<|im_end|>"]
+    assert not batch.truncated and [answer.text for answer in batch.targets[0].answers] == ["no"]
 
 
 @pytest.mark.parametrize(

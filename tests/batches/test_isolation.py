@@ -10,9 +10,8 @@ from lit_mm import ModelSpec
 from lit_mm.batches import isolation
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.models.recipes import Composed, processor_of
-from tests.families.zoo import all_models
 from tests.families.zoo.released import llava, text_config
-from tests.support import captions, coco, from_hub, module
+from tests.support import captions, from_hub, module
 
 
 def llava_with(language, **more):
@@ -85,12 +84,3 @@ def test_the_composed_preset_is_checked_and_packed_without_a_warning(packed):
     for name in names:
         from_hub("AutoConfig", name)
     assert "packed" not in warnings_of(**packed, processor=processor_of(Composed(*names)))
-
-
-def test_a_codec_that_the_model_has_not_learnt_gets_a_warning(tmp_path):
-    processor, config = all_models()["qwen2_vl"]()
-    model = {"processor": processor, "model_config": config}
-    boxes = {"train": {"a": coco(tmp_path, {1: [("cat", [1, 2, 30, 20])]})}}
-    assert "codec=null" in warnings_of(**boxes, **model)
-    assert "codec" not in warnings_of(**boxes, **model, codec=None)
-    assert "codec" not in warnings_of(train={"a": captions(tmp_path, 2)}, **model)

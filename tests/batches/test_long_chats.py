@@ -5,6 +5,7 @@ import random
 import pytest
 
 from lit_mm.batches import encoder as encoding
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.encoder import Encoder
 from lit_mm.batches.views import ViewChooser
 from lit_mm.conversation import Boxes, Conversation, Turn, assistant, system, user
@@ -23,9 +24,9 @@ def chat_format(request):
     return format_of(request.param)
 
 
-def encoder_of(chat_format, max_length, **options):
-    views = ViewChooser(chat_format.family, Augmentation(), Augmentation())
-    return Encoder(chat_format, views, max_length, **options)
+def encoder_of(chat_format, max_length):
+    views = ViewChooser(ImageBudget(chat_format.family, 100), Augmentation(), Augmentation())
+    return Encoder(chat_format, views, max_length, truncate=True)
 
 
 def random_chat(rng):
@@ -59,8 +60,7 @@ def test_counting_words_first_changes_no_plan(chat_format, monkeypatch):
     rng = random.Random(0)
     for _ in range(18):
         conversation = random_chat(rng)
-        options = {"training": rng.random() < 0.7, "fixed_tiles": rng.random() < 0.1}
-        encoder = encoder_of(chat_format, rng.choice([20, 100, 200, 400]), **options)
+        encoder = encoder_of(chat_format, rng.choice([20, 100, 200, 400]))
         monkeypatch.setattr(encoding, "MANY_TURNS", 0)
         counted = outcome(encoder, conversation)
         monkeypatch.setattr(encoding, "MANY_TURNS", 10**9)

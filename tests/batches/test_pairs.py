@@ -9,7 +9,7 @@ from PIL import Image
 
 from lit_mm import ModelSpec, Pipeline
 from lit_mm.conversation import Boxes, Conversation, assistant, picture_of, user
-from lit_mm.errors import BadSample, ConfigError, LitMMWarning
+from lit_mm.errors import ConfigError, DataError, LitMMWarning
 from lit_mm.pipeline.pipeline import Process
 from tests.families.zoo import all_models
 from tests.support import assert_same_batches, captions, coco, command, keys_of, picture, supervised, write_json
@@ -100,13 +100,14 @@ def test_no_max_length_makes_the_prompts_differ_or_cuts_an_answer_that_a_shorter
         for _ in range(24)
     ]
     entry, prompts, cut = entry_of(tmp_path, records, (200, 200), augment=True), set(), 0
+    cutting = {"truncate": True, "image_tokens": 4, "on_error": "raise"}
     for max_length in (40, 64, 110, 400):
         spec = ModelSpec(template="chatml", image_size=32, tokens_per_tile=4, max_tiles=4)
-        pipeline = pipeline_of(**{stage: {"a": entry}}, processor=spec, max_length=max_length, on_error="raise")
+        pipeline = pipeline_of(**{stage: {"a": entry}}, processor=spec, max_length=max_length, **cutting)
         for batch in pipeline.train_loader() if stage == "train" else pipeline.eval_loaders("val")["a"]:
             assert_one_prompt(batch)
             for side, field in ((batch.chosen, "response"), (batch.rejected, "rejected_response")):
-                assert max(length for (length,) in side.lengths) <= max_length
+                assert stage == "val" or max(length for (length,) in side.lengths) <= max_length
                 for row, ((key,), answer) in enumerate(zip(side.keys, answers_in(pipeline, side), strict=True)):
                     whole = records[int(key[2:])][field] + "<|im_end|>"
                     assert whole.startswith(answer) and (answer == whole or key in batch.truncated)
@@ -114,13 +115,16 @@ def test_no_max_length_makes_the_prompts_differ_or_cuts_an_answer_that_a_shorter
                         assert side.num_image_chunks[row] == 1 and side.prompt_len[row][0] < 24
                     cut += answer != whole
                     prompts.add((key, side.prompt_len[row][0]))
-    assert cut > 10 and len(prompts) > 2 * len(records) - 10
+    if stage == "train":
+        assert cut > 10 and len(prompts) > len(records) + 10
+    else:
+        assert cut == 0 and len(prompts) == len(records)
 
 
 def test_answers_that_differ_only_beyond_the_cut_are_a_bad_sample(tmp_path):
     entry = entry_of(tmp_path, [{"prompt": "?", "chosen": "box " * 60 + "red", "rejected": "box " * 60 + "blue"}])
-    with pytest.raises(BadSample, match="differ only beyond max_length=40"):
-        list(pipeline_of(val={"a": entry}, max_length=40, on_error="raise").eval_loaders("val")["a"])
+    with pytest.raises(DataError, match="differ only beyond max_length=40"):
+        list(pipeline_of(train={"a": entry}, max_length=40, truncate=True, error_budget=1).train_loader())
 
 
 def test_white_space_or_a_thought_before_one_answer_belongs_to_that_answer(tmp_path):

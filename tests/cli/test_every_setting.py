@@ -33,6 +33,9 @@ OTHER = {
     "data.eval_batch_size": 3,
     "data.num_workers": 1,
     "data.max_length": 192,
+    "data.truncate": True,
+    "data.image_tokens": 100,
+    "data.own_prompts": False,
     "data.packing": True,
     "data.seed": 6,
     "data.family": "generic",
@@ -116,7 +119,7 @@ OWN_TESTS = {
 
 SHAPE = {f"model.{key}" for key in ("kind", "image_size", "patch_size", "width", "vision_layers", "language_layers")}
 ADAPTERS = {"model.lora_rank", "model.lora_alpha"}
-FORM = {f"data.{key}" for key in ("template", "codec", "family", "video")}
+FORM = {f"data.{key}" for key in ("template", "codec", "family", "video", "own_prompts")}
 OPTIMIZER = {f"optimizer.{key}" for key in ("_target_", "betas", "eps", "fused")}
 GLOBAL_BATCH = {"data.batch_size", "trainer.accumulate_grad_batches"}
 REFUSED = {

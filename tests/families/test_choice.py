@@ -95,8 +95,7 @@ def test_entries_whose_clips_cannot_share_a_batch_are_refused_at_set_up(tmp_path
 def test_a_new_run_from_earlier_weights_takes_the_native_form_and_the_models_own_codec(tmp_path):
     model = "model=llava", f"model.name={saved('qwen2_vl', tmp_path / 'm')}", "data=custom"
     options = *model, f"+data.train.c.path={clips(tmp_path)}"
-    with pytest.warns(LitMMWarning, match="Set video=native"):
-        train(tmp_path / "first", *options)
+    train(tmp_path / "first", *options, "data.video=frames", "data.codec=plain")
     later = f"init_from={tmp_path / 'first/checkpoints/last.ckpt'}", "data.video=native", "data.codec=null"
     train(tmp_path / "second", *options, *later)
     recorded = (tmp_path / "second/config.yaml").read_text()

@@ -36,8 +36,8 @@ def test_a_family_that_cannot_pack_is_refused_packing_with_its_reason(tmp_path):
         module(**options, packing=True)
 
 
-@pytest.mark.parametrize(("options", "start"), [({}, "cat [0.000,"), ({"codec": None}, '[{"bbox_2d"')])
-def test_the_familys_codec_is_used_when_it_is_asked_for(tmp_path, options, start):
+@pytest.mark.parametrize(("options", "start"), [({"codec": "plain"}, "cat [0.000,"), ({}, '[{"bbox_2d"')])
+def test_the_familys_codec_is_the_default(tmp_path, options, start):
     entry = coco(tmp_path, {1: [("cat", [0, 0, 20, 20])]})
     data = module(test={"a": entry}, processor=spec_with(codec="pixels"), **options)
     ((_, _, answer),) = answers(data, data.test_dataloader()[0])

@@ -1,4 +1,4 @@
-import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import transformers
 from PIL import Image
 
 from lit_mm.conversation import Picture
-from lit_mm.errors import BadSample, ConfigError, LitMMWarning
+from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.generic import Generic
 from lit_mm.families.tiny import tiny_tokenizer
 from lit_mm.samples import ImageRef
@@ -150,16 +150,16 @@ def test_images_in_a_row_are_bad_where_the_processor_merges_their_tokens():
 
 
 @pytest.mark.parametrize(
-    ("make", "changes"),
+    ("make", "change"),
     [
-        *((lambda name=name: MODELS[name]()[0], []) for name in ("glm4v", "mistral3", "lfm2_vl")),
-        (lambda: MODELS["vipllava"]()[0], ["crops"]),
-        (llava_next, ["pads"]),
+        *((lambda name=name: MODELS[name]()[0], None) for name in ("glm4v", "mistral3", "lfm2_vl")),
+        (lambda: MODELS["vipllava"]()[0], "crops"),
+        (llava_next, "pads"),
     ],
 )
-def test_boxes_get_one_warning_where_the_processor_changes_the_frame(tmp_path, make, changes):
+def test_boxes_are_refused_where_the_processor_crops(tmp_path, make, change):
     entry = coco(tmp_path, {number: [("square", [4, 4, 20, 20])] for number in (1, 2)})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", LitMMWarning)
-        list(module(test={"c": entry}, processor=make(), family="generic", template="chatml").test_dataloader()[0])
-    assert [str(item.message).split()[1] for item in caught if "boxes are written" in str(item.message)] == changes
+    data = module(test={"c": entry}, processor=make(), family="generic", template="chatml", on_error="raise")
+    assert data.pipeline.chat_format.family.change_of_frame == change
+    with pytest.raises(BadSample, match="crops images") if change == "crops" else nullcontext():
+        assert len(next(iter(data.test_dataloader()[0])).targets) == 2

@@ -156,17 +156,17 @@ def test_frames_of_one_clip_that_differ_in_size_are_a_bad_sample(tmp_path, model
 
 
 @pytest.mark.parametrize("stage", ["train", "test"])
-def test_a_clip_that_is_too_long_keeps_as_many_frames_as_fit_and_all_its_turns(folder, model, stage):
+def test_a_clip_has_as_many_frames_as_its_budget_holds_unless_the_task_counts_them(folder, model, stage):
     record = chat("<video>What happens?", "It gets lighter.", "And then?", "Nothing.", video="long.mp4")
-    five = first(native(folder, model, [record], stage, {"frames": 5}), stage)
-    fitted = first(native(folder, model, [record], stage, max_length=len(five.tokens.ids) + 2), stage)
-    assert fitted.truncated and not five.truncated
+    five = first(native(folder, model, [record], stage, {"frames": 5}, image_tokens=8), stage)
+    fitted = first(native(folder, model, [record], stage, image_tokens=22), stage)
+    assert len(five.tiles) == 5 and not fitted.truncated
     assert fitted.tokens.ids.tolist() == five.tokens.ids.tolist() and numbers(fitted.tiles) == numbers(five.tiles)
 
 
-def test_a_clip_of_which_no_frame_fits_is_a_bad_sample(folder, model):
-    with pytest.raises(BadSample, match="the prompt alone"):
-        first(native(folder, model, [asking("long.mp4")], max_length=16))
+def test_a_clip_of_which_no_frame_fits_stops_the_set_up(folder, model):
+    with pytest.raises(ConfigError, match="more than 16 tokens"):
+        native(folder, model, [asking("long.mp4")], max_length=16)
 
 
 def test_all_frames_share_one_augmentation(folder, model):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.families.zoo import all_models
 from tests.released.cases import CASES, FIXTURES, WITHOUT_IDS, datamodule, described, read_as_released, recorded
-from tests.support import answers, batches
+from tests.support import answers, batches, coco, module
 
 FEWSHOT = CASES["fewshot"].data["fewshot"]
 
@@ -92,3 +93,19 @@ def test_a_manifest_over_records_without_ids_gives_the_same_shots_whatever_the_s
 
     manifest = str(FIXTURES / "fewshot_2/novel_sample_dict.json")
     assert shots(seed=9) != shots(seed=9, manifest=manifest) == [1, 2, 4, 8]
+
+
+def test_an_earlier_state_keeps_the_form_of_boxes_that_was_the_default_unless_one_is_named(tmp_path):
+    processor, config = all_models()["qwen3_vl"]()
+    given = {"train": {"a": coco(tmp_path, {1: [("cat", [0, 0, 32, 24])]})}, "processor": processor}
+
+    def after(state, **named):
+        data = module(**given, model_config=config, batch_size=1, **named)
+        data.load_state_dict(state)
+        return data.state_dict(), next(answers(data, batches(data, 1)))[2]
+
+    state = module(**given, model_config=config).state_dict()
+    earlier = {name: state[name] for name in ("version", "stream", "fewshot", "family")}
+    later, answer = after(earlier)
+    assert answer.startswith("cat [0.000,") and after(later)[1] == answer
+    assert after(state)[1] == after(earlier, codec=None)[1] and "bbox_2d" in after(state)[1]

@@ -101,7 +101,7 @@ class PairProducer(Producer[PlannedPair, EncodedPair, PairBatch]):
 
 
 def plan_pair(encoder: Encoder, chosen: Conversation, rejected: Conversation, seed: int) -> tuple[Plan, Plan]:
-    """Fit both answers into `max_length` behind one prompt, whose turns, frames and tiles the longer one decides."""
+    """Fit both answers into `max_length` behind one prompt, whose turns the longer one decides."""
     first = encoder.plan(chosen, seed)
     second = _behind_prompt(encoder, first, rejected)
     if encoder.fits(second):
@@ -134,9 +134,10 @@ def _answer_start(encoder: Encoder, *plans: Plan) -> int:
     alike = int(np.append(ours[:length] != theirs[:length], True).argmax())
     own_starts = [int(plan.tokens.supervised.argmax()) for plan in plans]
     start = min(alike, *own_starts)
+    written, prompted = encoder.text.template.openings
     for plan, own_start in zip(plans, own_starts, strict=True):
-        between = plan.tokens.ids[start:own_start].tolist()
-        if between and THINK_TAG.sub("", encoder.chat_format.family.text_of(between)).strip():
+        between = encoder.chat_format.family.text_of(plan.tokens.ids[start:own_start].tolist())
+        if THINK_TAG.sub("", between.replace(prompted.removeprefix(written), "")).strip():
             raise BadSample("the template writes the prompt differently before the two answers. Try template=chatml.")
     return start
 

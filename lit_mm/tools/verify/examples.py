@@ -176,4 +176,5 @@ def _with_end_tokens(text: str, chat_format: ChatFormat, example: Example) -> st
     for answer in example.answers:
         if not text.partition(answer)[2].lstrip().startswith((endings.last, endings.earlier)):
             text = text.replace(answer, answer + endings.last)
-    return text
+    before, answer, after = text.rpartition(example.answers[-1])
+    return chat_format.encoder().opened(before) + answer + after

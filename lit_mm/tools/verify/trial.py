@@ -62,7 +62,8 @@ class Trial:
         self.refused: dict[str, str] = {}
         """By the example's name: why the pipeline refuses it, as it would in a run."""
         self.examples = list(EXAMPLES)
-        if options.get("video") == "native":  # As frames, a clip is several images to the model.
+        # As frames, a clip is several images to the model.
+        if options.get("video") == "native" or (self.family.video and not options.get("video")):
             try:
                 form_of(self.family)
                 self.examples.append(VIDEO)
@@ -71,6 +72,7 @@ class Trial:
         chats = {"path": write_chats(folder, self.examples), "task": "chat", "frames": FRAMES_TAKEN, "augment": False}
         # No example is to be shortened, and the check of packing makes its own rows.
         fixed = {"max_length": 2**16, "pad_to": 8, "max_tiles": None, "packing": False, "max_row_tiles": None}
+        fixed["image_tokens"] = 2**15
         self.pipeline = Pipeline(
             train={"uncapped": chats, "capped": {**chats, "max_tiles": self.cap or _TILES_FOR_THE_MODEL}},
             test={"box": {"path": write_box(folder), "task": "detection", "max_tiles": self.cap, "metrics": []}},

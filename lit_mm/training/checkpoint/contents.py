@@ -20,7 +20,7 @@ from lit_mm.training.checkpoint.stored_weights import (
     vocabulary_weights,
 )
 from lit_mm.training.config.settings import Keywords, Settings, rule_of
-from lit_mm.training.export.processor import lesson_of
+from lit_mm.training.export.processor import budget_of, lesson_of
 
 
 def stored_sections(settings: Settings) -> Keywords:
@@ -94,11 +94,13 @@ class RecordRun(Callback):
         from_base, tensors = self._from_base(pl_module.model), checkpoint["state_dict"]
         for key in [key for key in tensors if plain_name(key.removeprefix("model.")) in from_base]:
             del tensors[key]
+        data, chat_format = self._stored["data"], trainer.datamodule.pipeline.chat_format  # type: ignore[attr-defined]
         checkpoint["lit_mm"] = {
             "version": VERSION,
             **self._stored,
+            "data": data | {"image_tokens": budget_of(chat_format.family, (), data).tokens},
             "base": {key: asdict(model) for key, model in (self._base or {}).items()},
             "from_base": sorted(from_base),
             "adapted": sorted(adapted_layers(pl_module.model)),
-            "added_tokens": dict(trainer.datamodule.tokenizer.get_added_vocab()),  # type: ignore[attr-defined]
+            "added_tokens": dict(chat_format.tokenizer.get_added_vocab()),
         }

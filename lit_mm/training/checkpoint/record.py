@@ -11,7 +11,7 @@ from lit_mm.models.options import TuningOptions
 from lit_mm.pipeline.options import Options
 from lit_mm.runtime import components
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def untrained(checkpoint: Checkpoint, trust: bool, base: Sequence[str]) -> Resto
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", LitMMWarning)  # Of added tokens, which the next line makes room for.
         family = family_of(data["processor"] or processor_of(recipe), choice=data["family"])
-        chat_format = ChatFormat(family, data["template"], data["codec"])
+        chat_format = ChatFormat(family, data["template"], data["codec"], data["own_prompts"])
     built = fit_vocabulary(opened(recipe), chat_format.tokenizer).eval()
     return Restored(built, chat_format, recipe, data, checkpoint.lessons)
 

@@ -94,8 +94,6 @@ class Inheritance:
         replaced: list[Key] = [*_LENGTH] if self._has_new_length() else []
         if "data" in self.request.groups:
             replaced += [("data", stage) for stage in STAGES]
-            if self._start != Start.RESUME:  # Other samples may be longer.
-                replaced.append(("data", "max_length"))
         return {
             key: value for key, value in stored.items() if self._start in rule_of(key).taken and key not in replaced
         }

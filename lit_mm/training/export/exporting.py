@@ -40,7 +40,7 @@ class Adapter:
 def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None) -> None:
     """With an `adapter`, that is saved in place of the model."""
     chat_format = restored.chat_format
-    inputs = ServedInputs(chat_format, restored.lessons, restored.data["max_tiles"], restored.recipe)
+    inputs = ServedInputs(chat_format, restored.lessons, restored.data, restored.recipe)
     templates = None, *(lesson.template for lesson in restored.lessons.values())
     stops = dict.fromkeys(stop for template in templates for stop in chat_format.stop_ids(template))
     restored.model.generation_config.update(eos_token_id=list(stops), pad_token_id=chat_format.pad_id)

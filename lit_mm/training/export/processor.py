@@ -4,18 +4,22 @@ import copy
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from jinja2 import Template
 
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.errors import warn
 from lit_mm.families.chat_format import ChatFormat
+from lit_mm.families.family import Family
 from lit_mm.families.spec import ModelSpec
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.tasks.detection import Detection
 from lit_mm.tasks.pretrain import Pretrain
+from lit_mm.text.masking import TextEncoder
 from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said, template_source
 from lit_mm.training.checkpoint.record import Lesson
 
@@ -43,6 +47,9 @@ def lesson_of(entry: OpenEntry) -> Lesson:
         prompts = entry.dataset.config.prompt or ()
     if isinstance(setup.task, Pretrain) and not setup.task.chat_format:
         prompts = [""]
+    if isinstance(setup.task, Detection):  # Evaluation names all categories, so those questions come first.
+        slot, names = "{categories}", setup.task.separator.join(setup.task.categories)
+        prompts = [*(prompt.replace(slot, names) for prompt in prompts if slot in prompt), *prompts]
     return Lesson(
         task=setup.task_name,
         prompts=[prompts] if isinstance(prompts, str) else list(map(str, prompts)),
@@ -77,11 +84,11 @@ def _source(template: ChatTemplate) -> str:
     return _AS_TEXT.replace("MARKER", json.dumps(template.image_token)) + template.source
 
 
-def _opening(template: ChatTemplate) -> tuple[str, str] | None:
+def _opening(encoder: TextEncoder) -> tuple[str, str] | None:
     """A template may prompt for an answer in other words than it writes before one, as with an open think tag."""
-    asked = Said("user", [None, QUESTION])
+    template, asked = encoder.template, Said("user", [None, QUESTION])
     written = template.probe([asked], prompting=True)
-    trained = template.render([asked, Said("assistant", [ANSWER])]).partition(ANSWER)[0].rstrip(" ")
+    trained = encoder.opened(template.render([asked, Said("assistant", [ANSWER])]).partition(ANSWER)[0].rstrip(" "))
     (start, _, end), (trained_start, _, trained_end) = written.partition(QUESTION), trained.partition(QUESTION)
     # One that differs before the question too, as PaliGemma's, leaves the rest of the prompt to its processor.
     return (end, trained_end) if start == trained_start and end != trained_end else None
@@ -91,6 +98,12 @@ def _shared(values: Iterable[Value], default: Value) -> Value:
     """What all entries agree on, or else the run's setting."""
     distinct = set(values)
     return distinct.pop() if len(distinct) == 1 else default
+
+
+def budget_of(family: Family, lessons: Iterable[Lesson], data: Mapping[str, Any]) -> ImageBudget:
+    """The image budget with which a run has taught these lessons, given its data options."""
+    max_tiles = _shared((lesson.max_tiles for lesson in lessons), data["max_tiles"])
+    return ImageBudget.of(family, data["max_length"], data["image_tokens"], max_tiles)
 
 
 class Usage(TypedDict, total=False):
@@ -115,13 +128,18 @@ class ServedInputs:
     """Splits what training did to an input into the processor's settings, the card's lines, and gaps."""
 
     def __init__(
-        self, chat_format: ChatFormat, lessons: Mapping[str, Lesson], max_tiles: int | None, recipe: Any = None
+        self, chat_format: ChatFormat, lessons: Mapping[str, Lesson], data: Mapping[str, Any], recipe: Any = None
     ) -> None:
+        """`data` holds the run's data options."""
         family = chat_format.family
-        self._format, self._family = chat_format, family
+        self._format, self._family, self._budget = chat_format, family, budget_of(family, lessons.values(), data)
+        lessons = {
+            name: replace(lesson, max_tiles=replace(self._budget, max_tiles=lesson.max_tiles).cap())
+            for name, lesson in lessons.items()
+        }
         self.processor = _llava_processor(family) if isinstance(family, ModelSpec) else family.processor
         self.processor = self.processor or recipe.processor
-        self.serving = family.serving(_shared((one.max_tiles for one in lessons.values()), max_tiles))
+        self.serving = family.serving(self._budget.cap())
         self.template = self._template(_shared((one.template for one in lessons.values()), None))
         self.template_files: dict[str, str] = {}
         self._in_card: list[str] = []
@@ -153,7 +171,7 @@ class ServedInputs:
             usage["template"] = f"templates/{len(self.template_files) + 1}.jinja"
             self.template_files[usage["template"]] = _source(template)
             self._in_card.append(f"the chat template of {name}")
-        if opening := _opening(template):
+        if opening := _opening(self._format.encoder(lesson.template)):
             usage["opening"] = opening
             self._in_card.append("the words before an answer")
         return usage
@@ -196,6 +214,8 @@ class ServedInputs:
         processor.chat_template = _source(self.template)
         for key, value in (self.serving.settings or {}).items():
             setattr(processor.image_processor, key, value)
+        if self._family.video:
+            vars(processor.video_processor).update(self._family.video.serving(self._budget.tokens))
         processor.save_pretrained(folder)
 
     def save_card(self, folder: Path, adapter: object = None) -> None:
@@ -224,7 +244,7 @@ def _plain(setting: Any) -> object:
 def save_processor(pipeline: Pipeline, folder: Path) -> None:
     """An export's processor, without the README that makes up for what it cannot express."""
     lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
-    inputs = ServedInputs(pipeline.chat_format, lessons, pipeline.options.max_tiles)
+    inputs = ServedInputs(pipeline.chat_format, lessons, vars(pipeline.options))
     inputs.save_processor(folder)
     if missing := inputs.left_to_the_card:
         warn(f"the saved processor cannot express {missing}. `PipelineTrainer.predict` uses training's own code.")

@@ -6,16 +6,19 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lit_mm import migrations
 from lit_mm.runtime.cache import write_text
 from lit_mm.training.checkpoint.contents import stored_sections
 from lit_mm.training.config.settings import Key, Settings, leaves, rule_of
 
-VERSION = 1
+VERSION = 2
 FILE = ".unfinished.json"
 _ORIGIN = ("ckpt", "init_from")
 
 Flat = dict[str, str]
 """Each setting as JSON, by its dotted key."""
+_CHOSEN_BY_US = ("data.family", "data.image_tokens")
+"""Where nobody names these, only a checkpoint says which they are."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Unfinished:
     """The number of the run that this one moved aside."""
     completed: Flat = field(default_factory=dict)
     """As the run uses them. They tell another spelling of the command, such as the run's config.yaml."""
+    not_compared: list[str] = field(default_factory=list)
+    """The keys whose defaults have changed since the record was written."""
     version: int = VERSION
 
     @staticmethod
@@ -36,8 +41,8 @@ class Unfinished:
     def read(folder: Path) -> "Unfinished | None":
         """A run whose record cannot be read is not resumed, but moved aside."""
         try:
-            record = Unfinished(**json.loads((folder / FILE).read_text(encoding="utf-8")))
-        except (FileNotFoundError, ValueError, TypeError):
+            record = Unfinished(**migrations.unfinished(json.loads((folder / FILE).read_text(encoding="utf-8"))))
+        except (FileNotFoundError, KeyError, ValueError, TypeError):
             return None
         return record if record.version == VERSION else None
 
@@ -45,7 +50,7 @@ class Unfinished:
         write_text(folder / FILE, json.dumps(asdict(self), indent=1) + "\n")
 
     def was_started_by(self, given: Settings) -> bool:
-        return not _differences(self.settings, _flat(given.values()))
+        return set(_differences(self.settings, _flat(given.values()))) <= set(self.not_compared)
 
     def is_meant_by(self, given: Settings, completed: Settings) -> bool:
         return self.was_started_by(given) or not self.changes(completed)
@@ -53,9 +58,8 @@ class Unfinished:
     def changes(self, completed: Settings) -> list[str]:
         """The keys in which a run with these settings differs from this one."""
         now = _in_one_spelling(completed)
-        # A family that nobody named is chosen by us, and only a checkpoint says which.
-        has_chosen_family = "data.family" not in now or "data.family" not in self.completed
-        return [key for key in _differences(self.completed, now) if not (key == "data.family" and has_chosen_family)]
+        chosen = {key for key in _CHOSEN_BY_US if key not in now or key not in self.completed}
+        return [key for key in _differences(self.completed, now) if key not in (*chosen, *self.not_compared)]
 
 
 def after_resume(record: Unfinished | None, given: Settings, completed: Settings) -> Unfinished:

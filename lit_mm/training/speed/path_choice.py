@@ -92,7 +92,7 @@ class ChoosePath(Callback):
         module = self._module
         self._tell("Compiling the model's blocks, which can take a minute. model.compile=false skips it.")
         if uncompiled.flat and self._graphs_pay():
-            yield module.new_path(varlen=True, compiler=Compiler(), graphs_up_to=module.data.options.max_length)
+            yield module.new_path(varlen=True, compiler=Compiler(), graphs_up_to=module.data.options.row_length)
             torch.compiler.reset()  # The graphs have not held, and their memory is needed.
         if uncompiled.uses:
             yield module.new_path(varlen=True, compiler=Compiler())

@@ -140,7 +140,9 @@ class Pipeline:
 
     def _keep_options(self, state: State) -> bool:
         """Take the state's values for the options that the user has not named. False if there are none to take."""
-        kept = {name: value for name, value in migrations.option_defaults(state).items() if name in self._arguments.unnamed}
+        kept = {
+            name: value for name, value in migrations.option_defaults(state).items() if name in self._arguments.unnamed
+        }
         if kept:
             self._arguments, self._option_defaults = replace(self._arguments, **kept), kept
             self.options = self._arguments.options
@@ -348,7 +350,11 @@ class Pipeline:
         stream = self._place if self._loader is None else self._loader.state_dict()
         family = self.chat_format.family.name if self._has_tokens else None
         shots = self.fewshot and self.fewshot.details
-        kept = {"entry_defaults": self._defaults, "option_defaults": self._option_defaults, "val": self._val_fingerprints()}
+        kept = {
+            "entry_defaults": self._defaults,
+            "option_defaults": self._option_defaults,
+            "val": self._val_fingerprints(),
+        }
         return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **kept}
 
     def _val_fingerprints(self) -> dict[str, str]:

@@ -181,7 +181,7 @@ def test_ranks_score_each_episode_once_with_the_interval_over_episodes(letters):
 
 @pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")  # It tests on its training images.
 def test_a_study_trains_on_base_categories_then_on_its_shots_and_tests_on_novel_ones(scenes):
-    entry, split = {**scenes, "n_way": 2}, {"novel": ["cat", "dog"], "novel_in_base": "black_out"}
+    entry, split = {**scenes, "n_way": 2, "overlap": "keep"}, {"novel": ["cat", "dog"], "novel_in_base": "black_out"}
     assert {name for _, name, _ in shown(drawn(entry, fewshot=split))} == {"bus", "car"}
     novel = {**split, "phase": "novel", "k_shot": 5, "unit": "image"}
     pipeline = Pipeline(train={"e": entry}, test={"e": entry}, fewshot=novel, num_workers=0)
@@ -203,7 +203,7 @@ def test_entries_over_one_folder_overlap_only_in_the_categories_that_both_show(l
     with warnings.catch_warnings():
         warnings.simplefilter("error", LitMMWarning)
         open_with("b/0", "b/1")
-    with pytest.warns(LitMMWarning, match="shares 6 images"):
+    with pytest.raises(ConfigError, match=r"6 samples.*also in val\.e"):
         open_with("b/0", "a/1")
 
 

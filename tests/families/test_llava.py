@@ -48,6 +48,7 @@ def test_a_llava_checkpoint_trains_by_name(tmp_path, checkpoint):
         "model.lr=1e-2",
         "data=custom",
         *entry,
+        "+data.val.c.overlap=keep",
         "data.steps_per_epoch=8",
         "validate_first=true",
     )

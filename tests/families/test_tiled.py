@@ -161,6 +161,7 @@ def test_a_checkpoint_trains_through_its_preset(tmp_path, name):
     picture(tmp_path / "a.png", (192, 96))
     path = write_json(tmp_path / "chat.json", [chat("<image>What is it?", "A box.", image="a.png")])
     model = f"model={name}", f"model.name={saved(name, tmp_path / 'model')}", "model.lr=1e-2"
-    data = "data=custom", f"+data.train.c.path={path}", f"+data.val.c.path={path}", "data.batch_size=2"
+    data = "data=custom", f"+data.train.c.path={path}", f"+data.val.c.path={path}", "+data.val.c.overlap=keep"
+    data += ("data.batch_size=2",)
     results = train(tmp_path / "run", *model, *data, "data.steps_per_epoch=4", "validate_first=true")
     assert results["val/c/loss"] < results["before/c/loss"] - 0.3

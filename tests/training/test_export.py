@@ -169,7 +169,7 @@ def test_a_checkpoint_without_lessons_gives_those_that_its_settings_name(tmp_pat
 
 
 def real_entries(data):
-    coco, sample = data / "coco/annotations", {"limit": 1, "max_new_tokens": 8}
+    coco, sample = data / "coco/annotations", {"limit": 1, "max_new_tokens": 8, "overlap": "keep"}
     return {
         "caption": {"path": str(coco / "captions_val2017.json"), **sample},
         "detection": {"path": str(coco / "instances_val2017.json"), **sample},

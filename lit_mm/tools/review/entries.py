@@ -61,7 +61,7 @@ def review_entry(
         exclude_setting=exclude_setting(dataset),
         skipped=tuple(skipped),
     )
-    notes = _notes(reviewed, len(samples), len(judge.shortened))
+    notes = _notes(reviewed, len(samples))
     return reviewed, [*caveats(reviewed, entry.producer.setup.task), *notes]
 
 
@@ -119,11 +119,9 @@ def _with_outcome(sample: ReviewedSample, outcome: Outcome) -> ReviewedSample:
     return replace(sample, predicted_boxes=tuple(boxes), predicted_points=said.points)
 
 
-def _notes(entry: ReviewedEntry, generated: int, shortened: int) -> Iterator[str]:
+def _notes(entry: ReviewedEntry, generated: int) -> Iterator[str]:
     if generated < len(entry.samples):
         yield f"{entry.label}: the worst {generated:,} of {len(entry.samples):,} samples have a prediction and scores."
-    if shortened:
-        yield f"{entry.label}: {shortened:,} samples were shortened to fit max_length. What was cut off has no loss."
     if entry.skipped:
         first = entry.skipped[0]
         yield f"{entry.label}: {len(entry.skipped):,} bad samples are not ranked, such as {first.key}: {first.cause}"

@@ -38,8 +38,6 @@ class Judge(ABC, Generic[RowT, ScoredT]):
 
     def __init__(self, ranked_by: str) -> None:
         self.ranked_by = ranked_by
-        self.shortened: set[str] = set()
-        """The keys of the samples that were shortened to fit."""
 
     @abstractmethod
     def rows(self, number: int) -> list[RowT]:
@@ -84,9 +82,7 @@ class Conversations(Judge[QuestionRow, ScoredRow]):
         return [QuestionRow(question, self._producer.render(question.whole)) for question in questions]
 
     def score(self, model: Any, rows: Sequence[QuestionRow]) -> list[ScoredRow]:
-        batch = self._collated(row.encoded for row in rows)
-        self.shortened.update(batch.truncated)
-        return scored_rows(model, batch)
+        return scored_rows(model, self._collated(row.encoded for row in rows))
 
     def _collated(self, encoded: Iterable[Encoded]) -> Batch:
         return self._producer.collate([[item] for item in encoded], (), 1)
@@ -212,7 +208,6 @@ class Pairs(Judge[PairRow, ScoredPair]):
 
     def score(self, model: Any, rows: Sequence[PairRow]) -> list[ScoredPair]:
         batch = self._collated(rows)
-        self.shortened.update(batch.truncated)
         return list(map(ScoredPair, scored_rows(model, batch.chosen), scored_rows(model, batch.rejected)))
 
     def sample(self, number: int, scored: Sequence[tuple[PairRow, ScoredPair]]) -> tuple[ReviewedSample, Place]:

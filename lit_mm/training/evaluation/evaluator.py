@@ -49,8 +49,8 @@ class Evaluation:
             predictions = self.predictions(model, name, batch) if generate else []
         for at, target in enumerate(batch.targets):
             loss, terms, scores = losses[at] if losses else (0.0, 0, {})
-            said, truncated = predictions[at] if predictions else None, target.key in batch.truncated
-            yield Outcome(batch.numbers[at], target, loss, terms, said, truncated, scores=scores)
+            said = predictions[at] if predictions else None
+            yield Outcome(batch.numbers[at], target, loss, terms, said, scores=scores)
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)
 
@@ -141,7 +141,7 @@ def _entry_scores(
         own = _scores([outcome for outcome in good if group in outcome.target.groups], new_metrics())
         label = f"{report_by[0]}={group}" if clashes else group
         scores |= {f"{name}/{label}": value for name, value in own.items() if "/" not in name}
-    scores |= {"bad_samples": len(outcomes) - len(good), "truncated": sum(outcome.truncated for outcome in good)}
+    scores |= {"bad_samples": len(outcomes) - len(good), "truncated": 0}  # metrics.json never loses a key.
     if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
         scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)
         if any(outcome.target.objects for outcome in good):

@@ -36,7 +36,6 @@ class Outcome:
     """Summed over its supervised tokens."""
     tokens: int = 0
     prediction: Prediction | None = None
-    truncated: bool = False
     error: str | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
     """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""

@@ -67,12 +67,10 @@ def test_each_distinct_answer_to_a_question_is_scored_once(model, tmp_path):
     assert sorted(texts(sample)) == ["blue", "red"]
 
 
-def test_boxes_that_max_length_cuts_off_have_no_suspicion_and_a_note_says_so(model, tmp_path):
+def test_boxes_that_training_cuts_off_are_judged_too(model, tmp_path):
     many = [("cat", [2, y, 30, y + 8]) for y in range(0, 40, 2)]
-    entry, notes = reviewed(model, coco(tmp_path, {0: many}), max_length=128)
-    scored = [box.suspicion is not None for box in entry.samples[0].true_boxes]
-    assert scored[0] and not scored[-1] and scored == sorted(scored, reverse=True)
-    assert any("1 samples were shortened" in note for note in notes)
+    entry, _ = reviewed(model, coco(tmp_path, {0: many}), max_length=128, truncate=True)
+    assert [box.suspicion is not None for box in entry.samples[0].true_boxes] == [True] * 20
 
 
 def test_a_diverged_model_ranks_all_as_worst(tmp_path):

@@ -215,12 +215,13 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, str]:
-    """The values of keys that a loader state's train entries keep, unless the user sets them.
+    """The values of keys that a loader state's train entries and tasks keep, unless the user sets them.
 
     Up to release 0.2.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
-    drawn from all splits.
+    drawn from all splits. A question about all objects named no categories.
     """
-    earlier = {"overlap": "keep"} | ({"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {})
+    of_shots = {"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {}
+    earlier = {"overlap": "keep", "name_all": False, **of_shots}
     return state.get("entry_defaults", earlier)
 
 

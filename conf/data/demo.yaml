@@ -22,7 +22,11 @@ data:
       path: ${demo:vqa_train.json}
       ignore: [kind]
       weight: 5
-    detection: {path: "${demo:instances_train.json}", weight: 0.01, ignore: [annotations.id, annotations.area]}
+    detection:
+      path: ${demo:instances_train.json}
+      ignore: [annotations.id, annotations.area]
+      weight: 0.01
+      name_all: false  # the list of names would fill most of a row
     rec: {path: "${demo:instances_train.json}", task: rec, weight: 0.01, ignore: [annotations.id, annotations.area]}
     reg: {path: "${demo:instances_train.json}", task: reg, weight: 0.01, ignore: [annotations.id, annotations.area]}
     ocr: {path: "${demo:signs/train}", task: ocr, weight: 0.02}

@@ -152,7 +152,9 @@ class Pipeline:
         """Open the entries and choose their samples. `defaults` are a state's values for keys of the train entries."""
         self._defaults, entries = dict(defaults), self._arguments.entries
         train = {
-            name: replace(entry, **{key: getattr(entry, key) or value for key, value in defaults.items()})
+            name: replace(
+                entry, **{key: getattr(entry, key) or defaults[key] for key in defaults if hasattr(entry, key)}
+            )
             for name, entry in entries["train"].items()
         }
         open_stages = [stage for stage in ("val", "test") if not getattr(self._arguments, stage)]
@@ -161,7 +163,7 @@ class Pipeline:
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""
         phase = Phase.without_leaks(self._opened, self._fewshot, shots)
-        self.entries = open_entries(phase, self.options, lambda: self.chat_format)
+        self.entries = open_entries(phase, self.options, lambda: self.chat_format, self._defaults)
         """By stage, then by name."""
         for entry in self.entries["train"].values():
             if self._strict and entry.producer.has_tokens:
@@ -332,7 +334,9 @@ class Pipeline:
 
     def validating_on(self, name: str) -> "Pipeline":
         """A pipeline whose only val entry has the samples of the train entry `name`, without augmentation."""
-        entry = as_val_entry(self.entry(name, "train").dataset, self._phase, self.options, lambda: self.chat_format)
+        entry = as_val_entry(
+            self.entry(name, "train").dataset, self._phase, self.options, lambda: self.chat_format, self._defaults
+        )
         other = copy.copy(self)
         other.entries = {**self.entries, "val": {name: entry}}
         return other

@@ -63,14 +63,14 @@ class OpenEntry:
 
 
 def open_entries(
-    phase: Phase, options: Options, chat_format: Callable[[], ChatFormat]
+    phase: Phase, options: Options, chat_format: Callable[[], ChatFormat], defaults: Mapping[str, Any]
 ) -> dict[str, dict[str, OpenEntry]]:
     """By stage, then by name. All tasks are built first, so that a mistake in one shows before any download."""
     prompts, references = load_prompts(options.prompts), components.Lazy(lambda: phase.references)
     setups = []
     for dataset in (dataset for named in phase.datasets.values() for dataset in named.values()):
         with located(dataset.label):
-            setup = _setup(dataset, _build_task(dataset, prompts, references), options, references)
+            setup = _setup(dataset, _build_task(dataset, prompts, references, defaults), options, references)
             dataset = replace(dataset, seed=options.seed if dataset.stage == "train" else 0)
             dataset = usable_part(dataset, setup.task, setup.traits.usable)
             setups.append((with_every_question(dataset, setup.task), setup))
@@ -81,22 +81,28 @@ def open_entries(
     return entries
 
 
-def as_val_entry(dataset: Dataset, phase: Phase, options: Options, chat_format: Callable[[], ChatFormat]) -> OpenEntry:
+def as_val_entry(
+    dataset: Dataset, phase: Phase, options: Options, chat_format: Callable[[], ChatFormat], defaults: Mapping[str, Any]
+) -> OpenEntry:
     """The samples of an open train entry, asked about as they would be in validation."""
     references, as_val = components.Lazy(lambda: phase.references), replace(dataset, stage="val", seed=0)
     prompts = load_prompts(options.prompts)
-    task = _build_task(as_val, prompts, references)
+    task = _build_task(as_val, prompts, references, defaults)
     if isinstance(task, Episodes):  # A query that is a shot needs training's guard against giving its category away.
-        task = _build_task(dataset, prompts, references)
+        task = _build_task(dataset, prompts, references, defaults)
     return _open_entry(as_val, _setup(as_val, task, options, references), options, chat_format)
 
 
-def _build_task(dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: components.Lazy) -> object:
+def _build_task(
+    dataset: Dataset, prompts: Mapping[str, Sequence[str]], references: components.Lazy, defaults: Mapping[str, Any]
+) -> object:
+    """`defaults` are a stored state's, for the options that the entry does not set."""
     spec, config = dataset.task, dataset.config
     if components.is_built(spec):
         return spec
     factory, name = components.factory_of(spec, TASKS, "task"), components.name_of(spec)
-    offered = {"stage": dataset.stage, "categories": dataset.categories, "references": references}
+    offered = {key: value for key, value in defaults.items() if not hasattr(config, key)}
+    offered |= {"stage": dataset.stage, "categories": dataset.categories, "references": references}
     prompt_list = traits_of(factory).prompt_list
     if config.prompt:
         offered["prompts"] = [config.prompt]

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, Listing, assistant, picture_of, user
 from lit_mm.runtime.seeding import pick
-from lit_mm.runtime.validation import Count, Share, Text, checked
+from lit_mm.runtime.validation import Count, Flag, Share, Text, checked
 from lit_mm.samples import Sample
 from lit_mm.tasks.prompts import Prompted, default_prompts
 
@@ -36,7 +36,7 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 @dataclass
 @checked
 class Detection(Prompted):
-    """List objects with their boxes. Training asks for all objects or for a few categories; evaluation names all.
+    """List objects with their boxes. Evaluation names all categories. Training names all, a few or none.
 
     Crowd and difficult objects are left out of the answer, and ignored in scoring.
     """
@@ -56,6 +56,8 @@ class Detection(Prompted):
     stage: str = "train"
     separator: Text = ", "
     """What stands between the names in a prompt."""
+    name_all: Flag = True
+    """False names no categories where all are meant: neither in evaluation nor in training."""
 
     needs: ClassVar = ("objects",)
     metrics: ClassVar = ("map",)
@@ -69,8 +71,11 @@ class Detection(Prompted):
         if self.stage == "train" and naming and rng.random() < self.named:
             few = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
         asked = few or list(self.categories)
-        names_all = self.stage != "train" and self.named > 0 and 0 < len(asked) <= _MOST_NAMED
-        prompt = pick(rng, (naming or general) if few or names_all else (general or naming))
+        names_all = self.name_all and self.named > 0 and 0 < len(asked) <= _MOST_NAMED
+        if few or (names_all and self.stage != "train"):
+            prompt = pick(rng, naming or general)
+        else:
+            prompt = pick(rng, self.prompts if names_all else general or naming)
         # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
         covered = asked if prompt in naming else [*asked, *(item.category for item in sample.unlisted)]
         return Conversation(

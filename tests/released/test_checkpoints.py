@@ -14,8 +14,8 @@ from tests.released import cases
 from tests.released.cases import CASES, FIXTURES, read_as_released, recorded
 from tests.support import command
 
-ASKED_OTHERWISE = {("grouped", "boxes"), ("fewshot", "shapes")}
-"""Cases and entries whose release named no categories in a test's prompt, or asked about one object of each image."""
+ASKED_OTHERWISE = {("fewshot", "shapes")}
+"""Cases and entries whose release asked about one object of each image."""
 
 
 def shared_part(found, released):
@@ -71,6 +71,7 @@ def test_a_checkpoint_tests_to_the_same_scores_and_predictions(name, root):
             assert list(samples) == [line["key"] for line in lines]
             continue
         scores = {key: value for key, value in released["scores"].items() if key.split("/")[1] == entry}
+        scores.pop(f"test/{entry}/unparsed", None)  # The releases took an answer without any box for a parsed one.
         assert scores and shared_part(found["scores"], scores) == pytest.approx(scores, rel=2e-3)
         assert [shared_part(*pair) for pair in zip(found["predictions"][entry], lines, strict=True)] == lines
 

@@ -27,6 +27,7 @@ def test_detection_lists_in_reading_order_without_crowds_and_knows_what_is_absen
     expected = {
         (): f"{cats}\n{dog}",
         ("cat", "dog"): f"{cats}\n{dog}",
+        ("bird", "cat", "dog", "fish"): f"{cats}\n{dog}",
         ("cat",): cats,
         ("dog",): dog,
         ("fish",): "There is none.",
@@ -112,6 +113,9 @@ def test_evaluation_names_all_categories_unless_there_are_very_many(tmp_path, co
     assert [named_in(target.prompt) for target in targets] == [kinds[:named]] * 12
 
 
-def test_with_only_naming_prompts_training_also_asks_what_evaluation_asks(tmp_path):
+@pytest.mark.parametrize(
+    ("options", "counts"), [({}, {0, 1, 5}), ({"prompt": "detect {categories}"}, {1, 5}), ({"name_all": False}, {0, 1})]
+)
+def test_training_also_asks_what_evaluation_asks(tmp_path, options, counts):
     entry = coco(tmp_path, {1: [("kind1", LEFT)]}, categories=[f"kind{number}" for number in range(5)])
-    assert {len(named_in(prompt)) for prompt, _ in rows(entry | {"prompt": "detect {categories}"})} == {1, 5}
+    assert {len(named_in(prompt)) for prompt, _ in rows(entry | options)} == counts

@@ -110,3 +110,13 @@ def test_a_note_says_when_rare_categories_fill_the_top_of_the_ranking():
     (note,) = notes(range(10, 130))
     assert "90 of the 100 most suspect boxes" in note and "only 12% of all boxes (rare)" in note
     assert notes(range(0, 1000, 8)) == notes(range(20)) == notes(range(500)) == []
+
+
+def test_each_question_of_a_test_sample_has_a_card_with_its_own_box(model, tmp_path):
+    objects = [("cat", [0, 0, 20, 20]), ("dog", [30, 0, 50, 20])]
+    pipeline = Pipeline(test={"e": coco(tmp_path, {7: objects}) | {"task": "rec"}}, processor="tiny", num_workers=0)
+    entry, _ = review_entry(model, pipeline, "test", "e", 0)
+    assert {sample.key: [(box.category, box.number) for box in sample.true_boxes] for sample in entry.samples} == {
+        "e/7#q1": [("cat", 0)],
+        "e/7#q2": [("dog", 1)],
+    }

@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.fewshot.copies import find_near_copies, places_in, same_bytes, stamps_of
-from lit_mm.fewshot.likeness import clusters
+from lit_mm.fewshot.likeness import VERSION, clusters
 from lit_mm.fewshot.pools import Pool
+from lit_mm.runtime.cache import cache_key
 from lit_mm.sources import storage
 from lit_mm.sources.images import original_of
+from lit_mm.sources.memo import recall, remember
+from lit_mm.sources.storage.local import LOOKUPS, recording
 
 _MOST_SEARCHED_IMAGES, _MOST_SEARCHED_BYTES = 10_000, 1 << 30
 """The search for near copies decodes each image once. Beyond these, that would hold up a first run for minutes."""
@@ -39,7 +42,19 @@ def things_shown(ours: Sequence[Pool], theirs: Sequence[Pool], *, at_any_cost: b
     """What each of `ours`, and then each of `theirs`, shows. Copies are looked for between the two sides.
 
     Remote files are compared by their names alone. The search for near copies is bounded, unless `at_any_cost`.
+    The result is remembered, so a later call only checks each file's size and time.
     """
+    sides = [[(pool.index.version, pool.rows.tobytes()) for pool in side] for side in (ours, theirs)]
+    key = cache_key(VERSION, sides, at_any_cost, _MOST_SEARCHED_IMAGES, _MOST_SEARCHED_BYTES)
+    if (known := recall(key)) is not None:
+        return [Shown(np.array(rows, np.int64), np.array(things, np.uint64)) for rows, things in known]
+    with recording(*LOOKUPS) as recorded:
+        found = _compared(ours, theirs, at_any_cost)
+    remember(key, [(rows.tolist(), things.tolist()) for rows, things in found], recorded)
+    return found
+
+
+def _compared(ours: Sequence[Pool], theirs: Sequence[Pool], at_any_cost: bool) -> list[Shown]:
     listed = {pool: places_in(pool) for pool in dict.fromkeys([*ours, *theirs])}
     numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
     places = dict.fromkeys(place for _, found in listed.values() for place in found)

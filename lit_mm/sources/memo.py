@@ -1,6 +1,6 @@
-"""Remember how a source was opened, for as long as the disk looks the same.
+"""Remember the outcome of a step of set-up, such as how a source was opened, for as long as the disk looks the same.
 
-A source's format and files depend only on the settings, the code, and what `storage` looked up. A memo lists those
+An outcome depends only on the settings, the code, and what `storage` looked up. A memo lists those
 look-ups, with a hash of their results. Repeating them costs a listing per folder and at most a `stat` per file.
 """
 
@@ -10,31 +10,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any
 
 from lit_mm.runtime.cache import Store, remove_drafts
 from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, names_in
 
 
-class Outcome(NamedTuple):
-    format: str
-    index_file: str
-    """Its name in the cache. Empty if the files were not read, as they hold several splits."""
-    splits: list[str]
-    warnings: list[str]
-    """Those that came before the index was built. The index keeps its own."""
-
-
-def recall(key: str) -> Outcome | None:
+def recall(key: str) -> Any:
     """The outcome under this key. None if there is none, or if a look-up that led to it now gives another result."""
     if (content := Store("setups").read(key)) is None:
         return None
     outcome, lookups, digest = json.loads(content)
     results = (look_up_each(lookup, folder, names) for lookup, folder, names in lookups)
-    return Outcome(*outcome) if _digest(results) == digest else None
+    return outcome if _digest(results) == digest else None
 
 
-def remember(key: str, outcome: Outcome, recorded: Recording) -> None:
+def remember(key: str, outcome: object, recorded: Recording) -> None:
+    """The outcome is kept as JSON."""
     groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for lookup, results in _without_implied(recorded.results).items():
         for path, result in results.items():

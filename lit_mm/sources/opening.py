@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.runtime import components
@@ -16,7 +17,7 @@ from lit_mm.sources.formats.llava import is_surely_chat, shows_media
 from lit_mm.sources.formats.preferences import Preferences
 from lit_mm.sources.index.build import current_index, open_index, readers_hash
 from lit_mm.sources.index.table import Index, Summary
-from lit_mm.sources.memo import Outcome, recall, remember
+from lit_mm.sources.memo import recall, remember
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
@@ -30,6 +31,15 @@ _NO_PAIRS = (
     "holds no rejected answers. Name the two fields with `columns: {chosen: FIELD, rejected: FIELD}`. "
     "Single answers with a label, as KTO has them, are no pairs: `task: chat` trains on the desirable ones."
 )
+
+
+class Outcome(NamedTuple):
+    format: str
+    index_file: str
+    """Its name in the cache. Empty if the files were not read, as they hold several splits."""
+    splits: list[str]
+    warnings: list[str]
+    """Those that came before the index was built. The index keeps its own."""
 
 
 def _fields(source: Source, file: str) -> str:
@@ -120,7 +130,8 @@ def open_source(
     source.wants_pairs = "rejected" in needs or (names_pairs and not needs)
     hold(Path(source.path))  # A resumed run of the demo names its files in the cache.
     memo = _memo_key(source, named, needs, bare_images)
-    outcome = recall(memo) if memo else None
+    recalled = recall(memo) if memo else None
+    outcome = Outcome(*recalled) if recalled else None
     if outcome and one_split and are_several(outcome.splits):
         raise SeveralSplits(outcome.splits)
     index = current_index(cache_folder("index") / outcome.index_file) if outcome and outcome.index_file else None

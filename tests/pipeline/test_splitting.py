@@ -243,6 +243,8 @@ def test_what_is_in_evaluation_leaves_training_and_is_counted(tmp_path):
     with pytest.warns(LitMMWarning, match="train.e: 5 samples.* test.t or test.two.*left out of training"):
         data.train_loader()
     assert images(data, "train") == set(numbered(range(4, 49))) and len(images(data, "test", "t")) == 5
+    picture(tmp_path / "1.png", seed=1)  # Only the file's own size and time tell of this.
+    assert "1.png" in images(pipeline(train={"e": train}, test={"t": test | {"limit": 5}, "two": two}), "train")
 
 
 def test_the_same_bytes_in_two_parquet_files_are_found(tmp_path, monkeypatch):

@@ -117,6 +117,11 @@ class Index:
         _, metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1)
         return Summary(**json.loads(metadata[b"summary"]))
 
+    @property
+    def version(self) -> str:
+        """Text that changes when the index is built again, as when an image was renamed."""
+        return f"{self.path} {storage.stamp(str(self.path))}"
+
     def is_whole(self) -> bool:
         try:
             return sum(batch.num_rows for batch in self._batches) == self.summary.size

@@ -34,14 +34,17 @@ data:
   val:
     vqa:
       path: ${demo:vqa_val.json}
+      overlap: drop  # A few scenes were drawn twice by chance.
       ignore: [kind]
   test:
     captions:
       path: ${demo:captions_test.json}
+      overlap: drop
       ignore: [annotations.id]
       metrics: [exact_match]
       limit: 100
     vqa:
       path: ${demo:vqa_test.json}
+      overlap: drop
       report_by: kind
       limit: 600

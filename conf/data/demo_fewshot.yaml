@@ -11,6 +11,7 @@ data:
   train:
     shapes:
       path: ${demo:instances_train.json}
+      overlap: drop  # A few scenes were drawn twice by chance.
       ignore: [annotations.id, annotations.area]
       task: {name: fewshot_classification, n_way: 3, anonymous: true}
   val:

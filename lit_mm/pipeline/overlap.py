@@ -10,6 +10,7 @@ from lit_mm.fewshot.kinship import Shown, things_shown
 from lit_mm.fewshot.pools import Pool
 from lit_mm.pipeline.datasets import Dataset, Datasets, Fate, Overlap
 from lit_mm.runtime import components
+from lit_mm.runtime.console import show
 from lit_mm.stream.selection import Rows, field_hashes
 
 _MOST_UNASKED = 0.1
@@ -131,9 +132,17 @@ def refuse_large_overlap(datasets: Datasets) -> None:
             )
 
 
-def warn_of_overlap(datasets: Datasets) -> None:
+def show_overlap(datasets: Datasets) -> None:
+    """Count what left training: in one line if the user asked for that, and else in a warning for each entry."""
+    asked = {own.label for named in datasets.values() for own in named.values() if own.config.overlap == "drop"}
+    counts = []
     for dataset in datasets["train"].values():
-        if len(rows_of(dataset.overlaps, "drop")):
-            warn(f"{_described(dataset, 'drop')} They are left out of training.")
+        if dropped := [item for item in dataset.overlaps if item.fate == "drop"]:
+            if dataset.label in asked or all(item.other in asked for item in dropped):
+                counts.append(f"{len(rows_of(dropped, 'drop')):,} of {dataset.label}")
+            else:
+                warn(f"{_described(dataset, 'drop')} They are left out of training.")
         if len(rows_of(dataset.overlaps, "keep")):
             warn(f"{_described(dataset, 'keep')} They are kept, so the scores may flatter the model.")
+    if counts:
+        show(f"Samples that are left out of training, as evaluation has their like: {', '.join(counts)}.")

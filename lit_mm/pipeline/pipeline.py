@@ -27,7 +27,7 @@ from lit_mm.pipeline.datasets import Datasets, show_entries, warn_of_half_exclus
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.lengths import check_lengths
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
-from lit_mm.pipeline.overlap import refuse_large_overlap, warn_of_overlap
+from lit_mm.pipeline.overlap import refuse_large_overlap, show_overlap
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.progress import Progress
@@ -459,7 +459,7 @@ class Pipeline:
                 if bundles := stream.entries[0].producer.bundles:
                     samples *= bundles.samples
             show_entries(self.datasets, shares, samples, span)
-            warn_of_overlap(self.datasets)
+            show_overlap(self.datasets)
             warn_of_half_exclusions(self.datasets)
         if self.fewshot and self._first_time("audit", process):
             audit(self.fewshot).show()

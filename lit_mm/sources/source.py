@@ -24,6 +24,7 @@ T = TypeVar("T")
 SHARD_SUFFIXES = (".tar", ".tgz")
 _MOST_PLACES = 10_000
 _MOST_WATCHED = 256
+_MOST_OTHER_SPLITS = 5
 _NOTE = re.compile(
     r"(readme|licen[cs]e|copying|source|citation|changelog|notice|authors|terms)\b.*|.*\.(md|rst|pdf|html?|py|sh|ipynb)",
     re.IGNORECASE,
@@ -179,13 +180,17 @@ class Source:
         return chosen
 
     def _splits_of(self, files: Sequence[str]) -> set[str]:
-        """Those that the files' paths name. Beside a val or test file, those that name none are for training."""
-        counts = Counter(path_split(self.relative(file)) for file in files)
-        names = set(filter(None, counts))
+        """Those that the files' paths name. Beside a val or test file, files of records that name none are to train."""
+        named = {path: path_split(path) for path in map(self.relative, files)}
+        names, rest = set(filter(None, named.values())), [path for path, name in named.items() if name is None]
+        has_train = not names.isdisjoint(("train", "trainval"))
         is_one_per_image = any(is_image(file) or file not in self.record_files for file in files[:1])
-        if is_one_per_image and 2 * counts[None] > len(files):
-            return set()  # A class called `train`, or a photo called `test.jpg`.
-        return names | {"train"} if names and counts[None] and "trainval" not in names else names
+        if is_one_per_image and rest and (2 * len(rest) > len(files) or not has_train):
+            return set()  # A class called `train` or `test_tube`, or a photo called `test.jpg`.
+        if names and rest and not has_train:
+            return names | {"train"}
+        others = sorted({storage.stem(path.partition("/")[0]) for path in rest}) if len(names) > 1 else []
+        return names | set(others[:_MOST_OTHER_SPLITS])
 
     def roots(self, file: str, *usual: str) -> tuple[str, ...]:
         """The folders in which the images of an annotation file may be, the likeliest first."""

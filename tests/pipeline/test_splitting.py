@@ -147,6 +147,10 @@ def test_what_the_user_gives_outranks_the_datasets_splits(tmp_path):
     assert sizes({"split": "train"}) == {"train.e": 6}
     assert sizes({"split": "all"}) == {"train.e": 11}
     assert sizes({"exclude": ["train/class0/0", "e/valid/class1/7"]}) == {"train.e": 5, "val.e": 2, "test.e": 2}
+    picture(root / "extra/class0/x.png", seed=99)
+    with pytest.warns(LitMMWarning, match="not used: the splits extra"):
+        assert sizes({})["train.e"] == 6
+    shutil.rmtree(root / "extra")
     shutil.rmtree(root / "train")
     with pytest.raises(ConfigError, match="has the splits test, val"):
         sizes({})
@@ -166,6 +170,9 @@ def test_names_that_only_sound_like_splits_divide_nothing(tmp_path):
     for n, name in enumerate(["bus/1", "bus/test_2", "car/3", "car/4", "car/5", "train/6"]):
         picture(tmp_path / f"vehicles/{name}.png", seed=n)
     assert len(images(pipeline(train={"e": tmp_path / "vehicles"}), "train")) == 6
+    for n, name in enumerate(["beaker/1", "test_tube/2", "test_tube/3"]):
+        picture(tmp_path / f"glass/{name}.png", seed=n)
+    assert len(images(pipeline(train={"e": tmp_path / "glass"}), "train")) == 3
     yolo(root := tmp_path / "yolo")
     (root / "data.yaml").write_text("train: train/images\nval: train/images\nnames: [cat]")
     assert not pipeline(train={"e": root}).names("val")

@@ -1,6 +1,7 @@
 """Keep what is in evaluation out of training."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -68,7 +69,9 @@ def _overlaps(datasets: Datasets, rows: Mapping[str, Rows], at_any_cost: bool = 
     if not trained or not scored:
         return {}
     sides = ([Pool(dataset.label, dataset.index, dataset.rows) for dataset in side] for side in (trained, scored))
-    shown = list(map(_with_groups, (*trained, *scored), things_shown(*sides, at_any_cost=at_any_cost)))
+    fields = [field for dataset in (*trained, *scored) if (field := dataset.config.group_by)]
+    pictures = things_shown(*sides, at_any_cost=at_any_cost)
+    shown = [_with_groups(dataset, own, fields) for dataset, own in zip((*trained, *scored), pictures, strict=True)]
     found: dict[str, list[Overlap]] = {}
     for train, ours in zip(trained, shown, strict=False):
         for other, theirs in zip(scored, shown[len(trained) :], strict=True):
@@ -78,13 +81,17 @@ def _overlaps(datasets: Datasets, rows: Mapping[str, Rows], at_any_cost: bool = 
     return found
 
 
-def _with_groups(dataset: Dataset, shown: Shown) -> Shown:
-    """A value of `group_by`, such as a patient, is one more thing that a sample shows."""
-    if (field := dataset.config.group_by) is None:
-        return shown
-    with located(dataset.label):
-        values = field_hashes(dataset.index, dataset.rows, field)
-    return Shown(np.concatenate([shown.rows, dataset.rows]), np.concatenate([shown.things, values]))
+def _with_groups(dataset: Dataset, shown: Shown, fields: Sequence[str]) -> Shown:
+    """A value of `group_by`, such as a patient, is one more thing that a sample shows.
+
+    An entry without a `group_by` goes by the first of the other entries' `fields` that all its samples have.
+    """
+    own = dataset.config.group_by
+    for field in [own] if own else fields:
+        with located(dataset.label), nullcontext() if own else suppress(ConfigError):
+            values = field_hashes(dataset.index, dataset.rows, field)
+            return Shown(np.concatenate([shown.rows, dataset.rows]), np.concatenate([shown.things, values]))
+    return shown
 
 
 def _classes(dataset: Dataset) -> set[str] | None:

@@ -20,7 +20,8 @@ _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")
 _EXPORTED = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))?\.rf\.[0-9a-z]+$", re.IGNORECASE)
 """What Roboflow puts after the name of each version of an image."""
 _DERIVED = re.compile(
-    r"(?<=[^/])([ _-]+(aug(mented)?[_-]?\d*|[hv]?flip(ped)?|mirror(ed)?|rot(ated?)?[_-]?\d+|copy ?\(?\d*\)?)"
+    r"(?<=[^/])([ _-]+(aug(mented)?[_-]?\d*|[hv]?flip(ped)?|mirror(ed)?|copy ?\(?\d*\)?)"
+    r"|[ _-]+(rotated?[_-]?\d+|rot[_-]?(90|180|270))|(?<=\d)[ _-]+rot[_-]?\d+"  # Not `black_rot_12`.
     r"|__[\d.]+__\d+___\d+)+$",
     re.IGNORECASE,
 )

@@ -174,8 +174,9 @@ def _open_anew(
         files = reader.files(source)
         for file in files if memo and not recorded.saw_remote else ():
             storage.stamp(file)
-    index = None if one_split and are_several(source.splits) else open_index(reader, source, files)
-    splits = source.splits if are_several(source.splits) or index is None else index.summary.splits
+    of_files, source.splits = source.splits, set()
+    index = None if one_split and are_several(of_files) else open_index(reader, source, files)
+    splits = of_files if index is None or are_several(of_files) else index.summary.splits
     outcome = Outcome(name, "" if index is None else index.path.name, sorted(splits), list(recorded.warnings))
     if memo and not recorded.saw_remote:
         remember(memo, outcome, recorded)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,8 +16,9 @@ from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
-from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, peek, read_records
-from lit_mm.sources.splits import folder_split, in_split, path_split, split_name
+from lit_mm.sources.parsing.jsonfiles import first_key
+from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, is_json, peek, read_records
+from lit_mm.sources.splits import folder_split, in_split, is_split, path_split, split_name
 from lit_mm.sources.textfiles import check_encoding, read_lines
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ SHARD_SUFFIXES = (".tar", ".tgz")
 _MOST_PLACES = 10_000
 _MOST_WATCHED = 256
 _MOST_OTHER_SPLITS = 5
+_LIKE_SPLIT = frozenset(("subset", "set", "partition", "dataset", "datasplit", "splitname"))
+"""Fields, by their folded names, that give a record's split where their value is the name of one."""
 _NOTE = re.compile(
     r"(readme|licen[cs]e|copying|source|citation|changelog|notice|authors|terms)\b.*|.*\.(md|rst|pdf|html?|py|sh|ipynb)",
     re.IGNORECASE,
@@ -83,7 +86,9 @@ class Source:
         self.left_out: dict[str, list[str]] = {}
         """For notes of `leave_out`: where each thing was."""
         self.splits: set[str] = set()
-        """Without a `split`: those that the dataset has."""
+        """Those that the dataset has been seen to have."""
+        self.is_split_by_record = False
+        """Whether the files were chosen because their records may name the `split`, and not by their paths."""
         self.where = self.path
         """The file and the record that are being read."""
         self.unused = UnusedFields(self.ignored)
@@ -98,6 +103,7 @@ class Source:
         self._found: dict[Hashable, object] = {}
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._peeked: dict[str, Record] = {}
+        self._named_splits: defaultdict[str, set[str | None]] = defaultdict(set)
 
     def _refuse_only_zips(self, files: Sequence[str]) -> None:
         zips = [file for file in files if file.lower().endswith(".zip")]
@@ -168,16 +174,26 @@ class Source:
             self.splits |= self._splits_of(files)
             return list(files)
         chosen = [file for file in files if in_split(self.relative(file), self.split)]
-        if not chosen and len(files) <= 2048:
-            chosen = [file for file in files if not is_image(file) and self.peek(file).has("split")]
         is_the_rest = self.split == "train" and "train" in self._splits_of(files)
         if not chosen and (is_the_rest or in_split(posixpath.basename(self.folder), self.split)):
             chosen = [file for file in files if not path_split(self.relative(file))]
+        if not chosen and len(files) <= 2048:
+            chosen = [file for file in files if not is_image(file) and self._may_name_splits(file)]
+            self.is_split_by_record = True
         if files and not chosen:
-            known = sorted({name for file in files if (name := path_split(self.relative(file)))})
-            fix = f"It has: {', '.join(known)}." if known else "It has no splits: remove `split`, or use `holdout`."
-            raise ConfigError(f"{self.path} has no split {self.split!r}. {fix}")
+            raise self.lacking_split(files)
         return chosen
+
+    def lacking_split(self, files: Sequence[str]) -> ConfigError:
+        known = sorted({name for file in files if (name := path_split(self.relative(file)))})
+        fix = f"It has: {', '.join(known)}." if known else "It has no splits: remove `split`, or use `holdout`."
+        return ConfigError(f"{self.path} has no split {self.split!r}. {fix}")
+
+    def _may_name_splits(self, file: str) -> bool:
+        record = self.peek(file)
+        if record.has("split") or record.has_any(_LIKE_SPLIT) or storage.stem(file) == "metadata":
+            return True
+        return is_json(file) and first_key(file, ("split", *_LIKE_SPLIT)) is not None
 
     def _splits_of(self, files: Sequence[str]) -> set[str]:
         """Those that the files' paths name. Beside a val or test file, files of records that name none are to train."""
@@ -310,7 +326,7 @@ class Source:
         """`parse` of each record of the file that is in the split. `parsed` is as for `read_records`."""
 
         def if_in_split(record: Record) -> T | None:
-            if self._in_split(file, record):
+            if self.takes(file, record):
                 return parse(record)
             use_whole(record.values)  # What the other splits hold is not this entry's to name.
             return None
@@ -328,20 +344,44 @@ class Source:
             if (result := self.attempt(f"{file}, line {number}", parse, line)) is not None:
                 yield result
 
-    def _in_split(self, file: str, record: Record) -> bool:
-        if not record.has("split"):
+    def takes(self, file: str, record: Record) -> bool:
+        """Whether the record is in the `split`. Without one, all are. The splits that records name are noted.
+
+        A record that names none is in its file's split, or else in the train split.
+        """
+        of_file = self.once(_split_of_file, file)
+        own = self._split_of(record, file, of_file)
+        if own and of_file and not split_name(own) and is_split(self.split or of_file):
+            own = of_file  # In `train.json`, `easy` and `hard` are parts of the train split.
+        if own not in (named := self._named_splits[file]):
+            named.add(own)
+            self.splits.update(name or of_file or "train" for name in named if name != "" and any(named))
+        if self.split is None:
             return True
-        own = record.get("split") if self.split else record.look("split")
-        if not self.split:
-            if own and isinstance(own, str) and self.peek(file).has("split"):
-                self.splits.add(own)
-            return True
-        if own := as_text(own, "split"):
-            return in_split(own, self.split)
-        if not in_split(self.relative(file), self.split):
+        if own is None:
+            return not self.is_split_by_record or in_split(of_file or "train", self.split)
+        if not own and not in_split(self.relative(file), self.split):
             self.notes["records with an empty split are left out"] += 1
             return False
-        return True
+        return not own or in_split(own, self.split)
+
+    def _split_of(self, record: Record, file: str, of_file: str | None) -> str | None:
+        """None if the record has no field for it."""
+        read = record.get if self.split else record.look
+        if record.has("split"):
+            own = read("split")
+            return as_text(own, "split") if self.split or isinstance(own, str) else ""
+        if of_file:
+            return None
+        for name in sorted(_LIKE_SPLIT) if record.has_any(_LIKE_SPLIT) else ():
+            if is_split(str(record.look(name))):
+                return str(read(name))
+        image = record.look("image") if storage.stem(file) == "metadata" else None  # Hugging Face's image folders.
+        return path_split(posixpath.dirname(image) + "/") if isinstance(image, str) else None
+
+
+def _split_of_file(source: Source, file: str) -> str | None:
+    return path_split(source.relative(file))
 
 
 class Reader:

@@ -7,8 +7,16 @@ from lit_mm.errors import ConfigError
 
 ALL = "all"
 """The `split` that reads all of them as one."""
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|eval|test|dev)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])")
-_SERVING = {"train": ("train", "trainval"), "val": ("val", "dev", "eval"), "test": ("test",)}
+_SPLIT = re.compile(
+    r"(?<![a-z])(train[_-]?val|test[_-]?(?:dev|mini)|devtest|minival|holdout|train|val|eval|test|dev)"
+    r"(?:ing|id|idate|idation|uation)?(?:set|data)?(?![a-z])"
+)
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_SERVING = {
+    "train": ("train", "trainval"),
+    "val": ("val", "dev", "eval", "minival", "holdout"),
+    "test": ("test", "testdev", "devtest", "testmini"),
+}
 """For each stage, the splits that can serve it, the best first."""
 
 
@@ -21,9 +29,9 @@ class SeveralSplits(ConfigError):
 
 
 def split_name(text: str) -> str | None:
-    """The split that a file or folder name speaks of: `val` for `captions_val2017.json` and for `validation`."""
-    found = _SPLIT.findall(text.lower())
-    return found[-1] if found else None
+    """The split that a name speaks of: `val` for `captions_val2017.json`, `validation` and `ValImages`."""
+    found = _SPLIT.findall(_WORD_BREAK.sub(" ", text).lower())
+    return re.sub("[_-]", "", found[-1]) if found else None
 
 
 def is_split(name: str) -> bool:
@@ -37,7 +45,9 @@ def folder_split(name: str) -> str | None:
 
 def path_split(path: str) -> str | None:
     """A folder named for a split outranks the names inside it: `val/train_007.jpg` is validation data."""
-    return next(filter(None, map(folder_split, path.split("/")[:-1])), None) or split_name(path)
+    named = [name for name in map(folder_split, path.split("/")[:-1]) if name]
+    narrower = [name for name in named if name != "trainval"]
+    return next(iter(narrower or named), None) or split_name(path)
 
 
 def in_split(text: str, split: str) -> bool:

@@ -42,10 +42,27 @@ def one_per_image(source: Source, found: Iterable[tuple[str, Sample | None]]) ->
 
 
 def split_by_list(source: Source, files: Sequence[str], suffix: str) -> list[str]:
-    """The split's list in `ImageSets` and the annotation files that it names; without a list, the split's files."""
-    listing = _split_list(source, files, suffix)
-    if listing is None:
+    """The split's lists in `ImageSets` and the annotation files that they name; without a list, the split's files."""
+    if source.is_file and storage.suffix(source.path) == ".txt" != suffix:
+        return _listed(source.path, files, suffix)
+    lists = _split_lists(source, files)
+    names = sorted({name for own in lists.values() for name in own})
+    if source.split is None:
+        source.splits.update(filter(is_split, () if source.is_file else names))
         return list(files) if source.splits else source.of_split(files)
+    if not lists:
+        return source.of_split(files)
+    if source.split not in names:
+        known = ", ".join(name for name in names if "_" not in name) or ", ".join(names)
+        raise ConfigError(f"{source.path} has no split {source.split!r}. It has: {known}.")
+    chosen = []
+    for root, own in lists.items():
+        if source.split in own:
+            chosen += _listed(own[source.split], [file for file in files if file.startswith(f"{root}/")], suffix)
+    return chosen
+
+
+def _listed(listing: str, files: Sequence[str], suffix: str) -> list[str]:
     by_stem: dict[str, list[str]] = {}
     for file in files:
         by_stem.setdefault(storage.stem(file), []).append(file)
@@ -59,24 +76,21 @@ def split_by_list(source: Source, files: Sequence[str], suffix: str) -> list[str
     return [listing, *dict.fromkeys(chosen)]
 
 
-def _split_list(source: Source, files: Sequence[str], suffix: str) -> str | None:
-    if source.is_file and storage.suffix(source.path) == ".txt" != suffix:
-        return source.path
+def _split_lists(source: Source, files: Sequence[str]) -> dict[str, dict[str, str]]:
+    """The lists by name, for each folder that has an `ImageSets`. A VOCdevkit has one for each year."""
     above = storage.parent(source.folder)
-    homes = {storage.parent(storage.parent(file)) for file in (*files[:1], *files[-1:])}
-    for root in (source.folder, above, storage.parent(above), *(homes if len(homes) == 1 else ())):
-        for folder in (f"{root}/ImageSets/Main", f"{root}/ImageSets"):
-            names = {storage.stem(name): name for name in storage.list_folder(folder).files}
-            if not names:
-                continue
-            if source.split is None:
-                source.splits.update(filter(is_split, () if source.is_file else names))
-                return None
-            if source.split in names:
-                return f"{folder}/{names[source.split]}"
-            known = ", ".join(name for name in names if "_" not in name) or ", ".join(names)
-            raise ConfigError(f"{folder} has no split {source.split!r}. It has: {known}.")
-    return None
+    for root in (source.folder, above, storage.parent(above)):
+        if lists := _lists_in(root):
+            return {root: lists}
+    homes = dict.fromkeys(storage.parent(folder) for folder in dict.fromkeys(map(storage.parent, files)))
+    return {home: lists for home in homes if (lists := _lists_in(home))}
+
+
+def _lists_in(root: str) -> dict[str, str]:
+    for folder in (f"{root}/ImageSets/Main", f"{root}/ImageSets"):
+        if names := storage.list_folder(folder).files:
+            return {storage.stem(name): f"{folder}/{name}" for name in names}
+    return {}
 
 
 def _stem(path: str) -> str:

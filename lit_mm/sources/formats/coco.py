@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Sample, hull
 from lit_mm.sources import storage
+from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.shapes import make_object, stated_size, turned_object
 from lit_mm.sources.headers import upright_size
 from lit_mm.sources.parsing import jsonfiles
@@ -140,11 +141,16 @@ def annotated_images(
     if not isinstance(document.look("images"), list):
         raise DataError(f"{file}: a COCO file needs a list of `images`. Check `format`.")
     images: dict[str, tuple[ImageRef, list[T], dict[str, Any]]] = {}
+    of_other_splits: set[str] = set()
 
     def add_image(record: Record) -> None:
         key = as_id(record.need("id"))
         if key in images:
             raise DataError(f"two images have the id {key}.")
+        if not source.takes(file, record):
+            of_other_splits.add(key)
+            use_whole(record.values)
+            return
         name = record.need("image") if "image" in source.columns else record.get("file_name") or record.need("image")
         image = source.image(name, file, stated_size(record.get("width"), record.get("height")))
         images[key] = image, [], record.others("id", "image", "width", "height", "coco_url", "flickr_url")
@@ -152,8 +158,10 @@ def annotated_images(
     def add_annotation(record: Record) -> None:
         key = as_id(record.need("image_id"))
         if key not in images:
-            raise DataError(f"no image has the id {key}.")
-        if (parsed := parse(record, images[key][0])) is not None:
+            if key not in of_other_splits:
+                raise DataError(f"no image has the id {key}.")
+            use_whole(record.values)
+        elif (parsed := parse(record, images[key][0])) is not None:
             images[key][1].append(parsed)
 
     for number, values in enumerate(document.whole("images"), 1):

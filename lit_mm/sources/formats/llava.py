@@ -44,7 +44,8 @@ class Llava(Reader):
             _note_mixed_layouts(source, files)
         for file in files:
             is_text = storage.suffix(file) not in columnar.SUFFIXES
-            if source.columns or not (source.allows_short_ways and is_text and is_json(file)):
+            is_plain = is_text and not source.columns and not source.is_split_by_record
+            if not (source.allows_short_ways and is_plain and is_json(file)):
                 yield from _samples(source, file)
                 continue
             for place, value in jsonfiles.read_values(file):

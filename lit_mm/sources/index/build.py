@@ -164,6 +164,8 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
             with pa.ipc.new_stream(spool, SCHEMA) as writer:
                 for batch in _with_progress(rows.batches(reader.read(source, files)), source.path):
                     writer.write_batch(batch)
+            if source.is_split_by_record and not (source.splits or source.problems):
+                raise source.lacking_split(files)
             stored = [str(blob)] if images.tell() else []
             images.flush()
             if blob.exists() and filecmp.cmp(blob, blob_draft, shallow=False):

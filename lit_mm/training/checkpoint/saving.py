@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 import signal
 from pathlib import Path
 from typing import Any, Literal
@@ -225,13 +226,20 @@ class BestCheckpoint(ModelCheckpoint):
         raise ConfigError(f"{fault} Resume with ckpt={self._last} and another checkpoint.monitor.")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        score, path = state_dict["best_model_score"], str(self._earlier)
+        score = state_dict["best_model_score"]
         if (score is None and not self._is_outdated) or self._earlier is None or not self._earlier.is_file():
             return
-        self.best_model_path = path
-        if self._earlier == self._own and not self._is_outdated:  # Else the first validation writes a best.ckpt.
+        self.best_model_path = str(self._earlier)
+        if not self._is_outdated:  # Else the first validation writes a best.ckpt.
             self.best_model_score = self.kth_value = score
-            self.kth_best_model_path, self.best_k_models = path, {path: score}
+            self.kth_best_model_path, self.best_k_models = str(self._own), {str(self._own): score}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A resume in another folder takes the best so far along."""
+        super().on_train_start(trainer, pl_module)
+        if self._earlier not in (None, self._own) and self.best_model_score is not None and trainer.is_global_zero:
+            with replacing(self._own) as draft:
+                shutil.copyfile(self.best_model_path, draft)
 
 
 def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:

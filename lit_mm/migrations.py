@@ -31,7 +31,7 @@ from lit_mm.sources.formats.shikra import Shikra, with_box_markers
 from lit_mm.sources.formats.vqa import as_written
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.sources.index.build import open_index
-from lit_mm.sources.index.serialise import content_tag, has_tag, pack
+from lit_mm.sources.index.serialise import content_tag, has_tag, name_of, pack
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.parsing.records import Record, as_list, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
@@ -214,15 +214,28 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
-def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, str]:
+def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """The values of keys that a loader state's train entries and tasks keep, unless the user sets them.
 
     Up to release 0.2.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
-    drawn from all splits. A question about all objects named no categories.
+    drawn from all splits. A question about all objects named no categories. A holdout went by `first_groups`.
     """
     of_shots = {"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {}
-    earlier = {"overlap": "keep", "name_all": False, **of_shots}
+    earlier = {"overlap": "keep", "name_all": False, "first_groups": True, **of_shots}
     return state.get("entry_defaults", earlier)
+
+
+def first_groups(index: Index) -> NDArray[np.uint64]:
+    """The groups of a holdout up to release 0.2.0, as any other holdout would have samples that the weights know.
+
+    Images went by file name, or by their whole name where one file name served several. Without an image, preference
+    pairs went by their prompt, and other samples by their key.
+    """
+    files, places = index.numbers("file_hash"), index.numbers("path_hash")
+    if len(np.unique(files)) < len(np.unique(places)):
+        files = np.array([stable_hash(name_of(sample)) for sample in index], np.uint64)
+    without_image = index.numbers("group_hash" if "rejected" in index.summary.provides else "key_hash")
+    return np.where(places == 0, without_image, files)
 
 
 def option_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:

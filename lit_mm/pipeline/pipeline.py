@@ -158,7 +158,9 @@ class Pipeline:
             for name, entry in entries["train"].items()
         }
         open_stages = [stage for stage in ("val", "test") if not getattr(self._arguments, stage)]
-        self._opened = open_datasets(entries | {"train": train}, open_stages, strict=self._strict)
+        self._opened = open_datasets(
+            entries | {"train": train}, open_stages, strict=self._strict, first_groups="first_groups" in defaults
+        )
 
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""

@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from lit_mm import migrations
 from lit_mm.errors import ConfigError, DataError, located, warn
 from lit_mm.fewshot.kinship import groups_of
 from lit_mm.pipeline.datasets import Dataset, Datasets, NoLabels, open_dataset
@@ -16,12 +18,16 @@ from lit_mm.stream.selection import field_hashes, hold_out, limited
 
 
 def open_datasets(
-    configs: Mapping[str, Mapping[str, Entry]], open_stages: Collection[str] = (), *, strict: bool = True
+    configs: Mapping[str, Mapping[str, Entry]],
+    open_stages: Collection[str] = (),
+    *,
+    strict: bool = True,
+    first_groups: bool = False,
 ) -> Datasets:
     """Every entry with its samples, none of which depends on the run's seed.
 
     A train entry's other splits become entries of the `open_stages`. `exclude` and the overlap come last, so that they
-    move no other sample into an entry or out of it.
+    move no other sample into an entry or out of it. `first_groups` holds out what an earlier release did.
     """
     opened: Datasets = {stage: {} for stage in STAGES}
     for stage, entries in configs.items():
@@ -31,8 +37,10 @@ def open_datasets(
                 excluded = excluded_rows(config.exclude, name, [dataset.earlier_keys for dataset in splits])
             for dataset, rows in zip(splits, excluded, strict=True):
                 opened[dataset.stage][name] = replace(dataset, excluded=rows)
-    for trained, held in _held_out([dataset for dataset in opened["train"].values() if dataset.config.holdout]):
-        opened["train"][trained.name], opened["val"][held.name] = trained, held
+    holding = [dataset for dataset in opened["train"].values() if dataset.config.holdout]
+    masks = map(_held_out_at_first, holding) if first_groups else _held_out(holding)
+    for dataset, out in zip(holding, masks, strict=True):
+        opened["train"][dataset.name], opened["val"][dataset.name] = _parted(dataset, out)
     chosen = {stage: {name: _narrowed(dataset) for name, dataset in named.items()} for stage, named in opened.items()}
     return without_overlap(chosen, strict)
 
@@ -76,26 +84,35 @@ def _other_split(trained: Dataset, stage: str, split: str, strict: bool) -> Data
     return replace(dataset, from_train_entry=True, is_own_split=True)
 
 
-def _held_out(datasets: Sequence[Dataset]) -> list[tuple[Dataset, Dataset]]:
-    """The train and the val part of each entry. A group that one of them holds out is held out of all."""
+def _held_out(datasets: Sequence[Dataset]) -> list[NDArray[np.bool_]]:
+    """For each entry, which of its rows are held out. A group that one of them holds out is held out of all."""
     if not datasets:
         return []
-    named = []
-    for dataset in datasets:
-        with located(dataset.label):
-            field = dataset.config.group_by
-            named.append(None if field is None else field_hashes(dataset.index, dataset.rows, field))
-    groups, held = groups_of([dataset.as_pool() for dataset in datasets], named), []
+    groups, held = groups_of([dataset.as_pool() for dataset in datasets], list(map(_named_groups, datasets))), []
     for dataset, own in zip(datasets, groups, strict=True):
         with located(dataset.label):
             held.append(own.numbers[hold_out(own.hashes, dataset.config.holdout or 0)])
-    parts = []
-    for dataset, own in zip(datasets, groups, strict=True):
-        if (out := np.isin(own.numbers, np.concatenate(held))).all():
-            raise ConfigError(f"{dataset.label}: the other entries hold out all its samples. Lower their `holdout`.")
-        val = replace(dataset, stage="val", rows=dataset.rows[out], from_train_entry=True)
-        parts.append((replace(dataset, rows=dataset.rows[~out]), replace(val, config=replace(val.config, limit=None))))
-    return parts
+    return [np.isin(own.numbers, np.concatenate(held)) for own in groups]
+
+
+def _held_out_at_first(dataset: Dataset) -> NDArray[np.bool_]:
+    named = _named_groups(dataset)
+    return hold_out(migrations.first_groups(dataset.index) if named is None else named, dataset.config.holdout or 0)
+
+
+def _named_groups(dataset: Dataset) -> NDArray[np.uint64] | None:
+    with located(dataset.label):
+        field = dataset.config.group_by
+        return None if field is None else field_hashes(dataset.index, dataset.rows, field)
+
+
+def _parted(dataset: Dataset, out: NDArray[np.bool_]) -> tuple[Dataset, Dataset]:
+    """The entry's train part and its val part."""
+    if out.all():
+        raise ConfigError(f"{dataset.label}: the other entries hold out all its samples. Lower their `holdout`.")
+    unlimited = replace(dataset.config, limit=None)
+    val = replace(dataset, stage="val", config=unlimited, rows=dataset.rows[out], from_train_entry=True)
+    return replace(dataset, rows=dataset.rows[~out]), val
 
 
 def _narrowed(dataset: Dataset) -> Dataset:

@@ -39,6 +39,18 @@ def test_val_rows_that_are_added_before_a_resume_choose_the_best_anew(tmp_path):
     assert after["val/loss"] > before["val/loss"] and steps == {"best": 4, "best-before-4": 3}
 
 
+def test_a_resume_in_another_folder_keeps_a_best_that_it_does_not_beat(tmp_path):
+    given = described(tmp_path, "a", range(4)), f"data.val={described(tmp_path, 'val', [8])}", *QUICK
+    train(tmp_path / "first", *given, "trainer.max_steps=1")
+    stored = torch.load(last := tmp_path / "first/checkpoints/last.ckpt")
+    best = next(state for state in stored["callbacks"].values() if "best_model_score" in state)
+    best["best_model_score"] = torch.tensor(0.0)
+    torch.save(stored, last)
+    train(tmp_path / "second", f"ckpt={last}", "trainer.max_steps=2")
+    steps = {path.stem: torch.load(path)["global_step"] for path in (tmp_path / "second/checkpoints").glob("*.ckpt")}
+    assert steps == {"best": 1, "last": 2}
+
+
 def test_a_validation_beyond_the_error_budget_saves_the_run_and_stops_it(tmp_path, capsys):
     run, val = tmp_path / "run", described(tmp_path / "v", "val", range(10, 20))
     for n in range(11, 20):

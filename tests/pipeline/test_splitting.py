@@ -78,6 +78,61 @@ def field(root):
     return write_json(root / "all.json", records)
 
 
+def named_records(root, key, names):
+    return [
+        {"image": picture(root / f"{n}.png", seed=n).name, "caption": "a"} | ({key: name} if name else {})
+        for name, numbers in zip(names, SPLITS.values(), strict=True)
+        for n in numbers
+    ]
+
+
+def field_of_some(root):
+    return write_json(root / "all.json", named_records(root, "split", [None, "VALIDATE", "testA"]))
+
+
+def chats_with_a_field_of_some(root):
+    records = named_records(root, "split", ["train", "val", "test"])
+    del records[0]["split"]
+    chats = [chat("<image>?", record.pop("caption"), **record) for record in records]
+    return write_json(root / "all.json", chats)
+
+
+def other_field(root):
+    return write_json(root / "all.json", named_records(root, "subset", ["training", "dev", "testing"]))
+
+
+def field_of_another_meaning(root):
+    records = named_records(root, "split", ["easy", "hard", "hard"])
+    for name, numbers in zip(("train_val", "myHoldout", "test-dev"), SPLITS.values(), strict=True):
+        write_json(root / f"{name}.json", [records[n] for n in numbers])
+
+
+def one_metadata_file(root):
+    described(root, "metadata.jsonl", [f"{split}/{n}.png" for split, numbers in SPLITS.items() for n in numbers])
+
+
+def coco_field(root):
+    listed = [
+        {"id": n, "file_name": record["image"], "split": record["split"]}
+        for n, record in enumerate(named_records(root, "split", SPLITS))
+    ]
+    boxes = [{"image_id": image["id"], "category_id": 1, "bbox": BOX} for image in listed]
+    return write_json(root / "a.json", {"images": listed, "annotations": boxes, "categories": [{"id": 1, "name": "a"}]})
+
+
+def voc_years(root):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    for split, numbers in SPLITS.items():
+        for n in numbers:
+            year = root / ("VOC2012" if n % 2 and split != "test" else "VOC2007")
+            picture(year / f"JPEGImages/{n}.jpg", seed=n)
+            for folder in ("Annotations", "ImageSets/Main"):
+                (year / folder).mkdir(parents=True, exist_ok=True)
+            (year / f"Annotations/{n}.xml").write_text(f"<annotation><object><name>a</name>{box}</object></annotation>")
+            with open(year / f"ImageSets/Main/{split}.txt", "a") as listing:
+                print(n, file=listing)
+
+
 def yolo(root, lists=False):
     for split, folder in (("train", "train"), ("val", "valid"), ("test", "test")):
         home = root if lists else root / folder
@@ -115,7 +170,13 @@ def numbers_in(data, stage):
     return sorted(int(Path(sample.image.path).stem) for sample in samples(data, stage))
 
 
-@pytest.mark.parametrize("write", [class_folders, files, field, yolo, darknet, zipped, dataset_dict])
+@pytest.mark.parametrize(
+    "write",
+    [
+        *(class_folders, files, field, field_of_some, chats_with_a_field_of_some, other_field),
+        *(field_of_another_meaning, one_metadata_file, coco_field, voc_years, yolo, darknet, zipped, dataset_dict),
+    ],
+)
 def test_a_datasets_own_splits_go_to_their_stages(tmp_path, write):
     entry = {"e": {"path": write(tmp_path / "set") or tmp_path / "set"}}
     for data in (pipeline(train=entry), pipeline(train=entry, val=entry, test=entry)):
@@ -176,6 +237,45 @@ def test_names_that_only_sound_like_splits_divide_nothing(tmp_path):
     yolo(root := tmp_path / "yolo")
     (root / "data.yaml").write_text("train: train/images\nval: train/images\nnames: [cat]")
     assert not pipeline(train={"e": root}).names("val")
+
+
+def test_a_field_that_names_no_split_gives_none(tmp_path):
+    path = write_json(tmp_path / "a.json", named_records(tmp_path, "dataset", ["coco", "gqa", "gqa"]))
+    assert len(images(pipeline(train={"e": path}), "train")) == 11
+    with pytest.raises(ConfigError, match="It has no splits"):
+        pipeline(train={"e": {"path": path, "split": "train"}})
+
+
+def test_a_disease_is_no_rotation():
+    assert original_of("black_rot_12.jpg") != original_of("black_rot_13.jpg")
+    assert original_of("leaf7_rot_12.jpg") == original_of("leaf7.jpg")
+
+
+def test_a_patient_who_is_tested_leaves_training_though_only_the_train_entry_groups(tmp_path):
+    records = [{"image": picture(tmp_path / f"{n}.png", seed=n).name, "caption": "a", "who": n // 2} for n in range(12)]
+    train = {"path": write_json(tmp_path / "a.json", records[:11]), "holdout": 1, "group_by": "who", "overlap": "drop"}
+    test = {"t": write_json(tmp_path / "b.json", records[11:]), "other": described(tmp_path, "c.json", ["x.png"])}
+    data = pipeline(train={"e": train}, test=test)
+    assert len(numbers_in(data, "val")) == 2
+    assert sorted(numbers_in(data, "train") + numbers_in(data, "val")) == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("folders", "held"),
+    [
+        (["a"], ["a/10.png", "a/13.png", "a/2.png", "a/7.png"]),
+        (["a", "b"], ["a/2.png", "a/8.png", "b/0.png", "b/1.png"]),
+    ],
+)
+def test_an_earlier_state_keeps_its_holdout(tmp_path, folders, held):
+    """`held` is what release 0.2.0 holds out."""
+    names = [f"{folders[n % len(folders)]}/{n // len(folders)}.png" for n in range(20)]
+    entries = {"e": described(tmp_path, "a.json", names, holdout=4)}
+    data, later = pipeline(train=entries), pipeline(train=entries)
+    assert sorted(images(data, "val")) != held
+    data.load_state_dict({name: data.state_dict()[name] for name in ("version", "stream", "fewshot", "family")})
+    later.load_state_dict(data.state_dict())
+    assert sorted(images(data, "val")) == sorted(images(later, "val")) == held
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from lit_mm import ChatSession, ModelSpec, Pipeline
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.training.export.processor import save_processor
 from tests.families.real_sizes import at_real_size
@@ -147,6 +148,18 @@ def test_the_exported_video_processor_gives_the_frames_of_training(preset, folde
     assert list(made["input_ids"][0]) == plan.tokens.ids[: plan.tokens.answer_start].tolist()
 
 
+@pytest.mark.parametrize("preset", ["qwen2_5_vl", "qwen3_vl", "internvl", "llava_onevision", "smolvlm2"])
+@pytest.mark.parametrize("seconds", [30, 600])
+def test_the_exported_video_processor_chooses_the_frames_of_training(preset, seconds, folder, tmp_path):
+    pipeline, total = in_every_stage(preset, folder), 5 * seconds
+    save_processor(pipeline, tmp_path)
+    videos = AutoProcessor.from_pretrained(tmp_path).video_processor
+    theirs = videos.sample_frames(VideoMetadata(total_num_frames=total, fps=5, duration=seconds))
+    most = 256 if preset.startswith("qwen") and seconds == 600 else None
+    ours = pipeline.chat_format.family.video.sample(total, 5, most, None)
+    assert videos.do_sample_frames and tuple(map(int, theirs)) == ours.indexes
+
+
 @pytest.mark.parametrize("preset", ["qwen3_vl", "internvl", "smolvlm", "llava_next", "perception_lm"])
 def test_several_images_share_the_budget(preset, folder):
     counts = [1, 2, 3, 12]
@@ -167,6 +180,28 @@ def test_set_up_names_a_max_length_under_which_all_answers_are_whole(preset, fol
     enough = int(re.search(r"max_length=(\d+)", str(error.value))[1])
     longest = max(len(plan.tokens.ids) for plan in plans(opened(preset, train=entry, max_length=enough), "train"))
     assert enough - 128 < longest <= enough
+
+
+@pytest.mark.parametrize(("images", "words"), [(1, 5000), (9, 1)])
+def test_set_up_finds_long_prompts_behind_short_answers(images, words, folder):
+    records = [record("small", "a red box") for _ in range(30)]
+    for more in range(4):
+        question = "<image>" * (images + more) + " box" * words
+        records.append(chat(question, "red", image=["small.jpg"] * (images + more)))
+    entry = {"c": write_json(folder / "prompts.json", [one | {"id": key} for key, one in enumerate(records)])}
+    with pytest.raises(ConfigError, match="4 of the 34 samples") as error:
+        opened("llava", train=entry)
+    enough = int(re.search(r"max_length=(\d+)", str(error.value))[1])
+    longest = max(len(plan.tokens.ids) for plan in plans(opened("llava", train=entry, max_length=enough), "train"))
+    assert enough - 128 < longest <= enough
+
+
+@pytest.mark.parametrize("preset", ["perception_lm", "internvl", "smolvlm", "llava_next", "qwen3_vl"])
+def test_an_image_of_any_shape_keeps_within_the_budget(preset):
+    family = opened(preset).chat_format.family
+    for tokens in (2400, 3328, 5000):
+        cap = ImageBudget(family, tokens).cap()
+        assert max(family.tokens_of(family.tiling((4000, height), cap)) for height in range(200, 9000, 150)) <= tokens
 
 
 def test_a_rare_long_sample_counts_against_the_error_budget_and_is_whole_in_evaluation(folder, tmp_path):
@@ -209,6 +244,11 @@ def answer_on_the_screen(preset, folder, question, answer):
         ("Give the bounding box of the button.", "[{},{},{},{}]"),
         ("Press its corners.", "click(x={}, y={}) click({}, {})"),
         ("Point at its corners.", '<points x1="{}" y1="{}" x2="{}" y2="{}">corners</points>'),
+        ("Its corners?", '{{"point_2d": [[{}, {}], [{}, {}]]}}'),
+        ("Its corners?", '{{"start_coordinate": [{}, {}], "coordinate2": [{}, {}]}}'),
+        ("Drag over it.", "drag(start_box='({},{})', end_box='({},{})')"),
+        ("Click its corners.", '[{{"x": {}, "y": {}}}, {{"point": [{}, {}]}}]'),
+        ("Locate it.", '{{"xmin": {}, "ymin": {}, "xmax": {}, "ymax": {}}}'),
     ],
 )
 def test_pixels_that_are_written_in_a_text_move_with_the_image(question, form, folder):
@@ -224,11 +264,19 @@ def test_pixels_that_are_written_in_a_text_move_with_the_image(question, form, f
     [
         ("qwen2_5_vl", "The bars are [100, 200, 300, 400], and the line meets (30, 40)."),
         ("qwen2_5_vl", '{"bbox_2d": [0.5, 0.25, 0.75, 0.5]}'),
+        ("qwen2_5_vl", "Sales by region are [120, 180, 250, 310]."),
+        ("qwen2_5_vl", '[{"x": 2019, "y": 40}, {"x": 30, "y": 50}]'),
+        ("qwen2_5_vl", '<point x="45.2" y="33.1">button</point>'),
         ("qwen3_vl", '{"bbox_2d": [500, 250, 750, 500]}'),
     ],
 )
 def test_numbers_that_are_no_pixels_stay(preset, answer, folder):
     assert answer_on_the_screen(preset, folder, "What is there?", answer)[0] == answer
+
+
+def test_a_box_that_starts_just_outside_the_image_moves_too(folder):
+    answer, tile = answer_on_the_screen("qwen2_5_vl", folder, "What is there?", '{"bbox_2d": [-1, 0, 1932, 1092]}')
+    assert json.loads(answer)["bbox_2d"] == [-1, 0, *tile.shape[1::-1]]
 
 
 def test_pixels_are_refused_for_a_model_that_counts_in_thousandths(folder):

@@ -14,14 +14,18 @@ from lit_mm.samples import ImageRef, Object, Polygon, Size, hull
 from lit_mm.sources.headers import sized
 from lit_mm.text.codecs import NOTHING, Codec, Group, Pixels, Plain
 from lit_mm.text.masking import Text
-from lit_mm.text.written_boxes import has_coordinates, has_location_tokens, speaks_of_boxes, with_pixels_moved
+from lit_mm.text.written_boxes import (
+    has_coordinates,
+    has_location_tokens,
+    is_within,
+    shapes_spoken_of,
+    with_pixels_moved,
+)
 from lit_mm.vision.augmentation import Augmentation, speaks_of_sides
 from lit_mm.vision.geometry import Tiling, Timing, View, object_view, transform
 
 Region = Boxes | Points | Listing
 _DRAWS = 20
-_SLACK = 1.05
-"""How far written coordinates may reach, in sides of the image."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +41,8 @@ class PictureView:
     seed: int
     frames: Sequence[ImageRef] = ()
     """Of a clip. They share the view and the seed, and `picture.image` is the first."""
-    has_boxes: bool = False
-    """Whether the conversation speaks of boxes, so that four bare numbers in it are one."""
+    bare_shapes: tuple[int, ...] = ()
+    """How many bare numbers make a place in the conversation's text, going by its words."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class ViewChooser:
         """`sharing` is the number of images and clips that share the budget."""
         parts = [part for turn in turns for part in turn.parts]
         self.budget.family.check(parts)
-        text = " ".join(_words(parts))
+        text = " ".join(words for turn in turns for words in _words(turn))
         regions = regions_by_picture(parts)
         pictures = [part for part in parts if isinstance(part, Picture)]
         several = sum(picture.clip is None for picture in pictures) > 1
@@ -82,7 +86,7 @@ class ViewChooser:
             view = object_view(size, picture.crop, natural.canvas, generator(seed) if picture.vary else None)
             return PictureView(picture, view, natural, view, seed)
         chain, may_flip, has_places = self.augmentation, self.may_flip, has_coordinates(text)
-        has_boxes = has_places and speaks_of_boxes(text)
+        bare_shapes = shapes_spoken_of(text) if has_places else ()
         if chain.geometry:
             may_flip = may_flip and not speaks_of_sides(text)
             # Coordinates in the text may be in a form that we cannot move, so the image is only fitted.
@@ -97,7 +101,7 @@ class ViewChooser:
                 tiling = replace(tiling, fit="stretch" if has_location_tokens(text) else "pad")
             view = staged.fitted(tiling.canvas, tiling.fit, tiling.zoom)
             if view.window and _keeps(view, picture, regions) and (may_flip or not view.mirrored):
-                return PictureView(picture, view, tiling, staged, seed, frames, has_boxes)
+                return PictureView(picture, view, tiling, staged, seed, frames, bare_shapes)
         raise OutsideImage(f"a box or point lies outside the image {picture.image}.")
 
     def _tiling(self, sharing: int, several: bool, picture: Picture, timing: Timing | None, size: Size) -> Tiling:
@@ -115,8 +119,10 @@ class ViewChooser:
         return family.among_others(tiling) if several else tiling
 
 
-def _words(parts: Sequence[Part]) -> Iterator[str]:
-    for part in parts:
+def _words(turn: Turn) -> Iterator[str]:
+    yield turn.reasoning
+    yield from (f"{call.name} {call.arguments}" for call in turn.calls)
+    for part in turn.parts:
         if isinstance(part, str):
             yield part
         elif isinstance(part, Listing):
@@ -182,9 +188,9 @@ def placed_text(text: str, seen: PictureView, codec: Codec) -> str:
         return text
     view = seen.view
     if type(codec) is Pixels:
-        text = with_pixels_moved(text, seen.picture.image.size, partial(transform, view.matrix), seen.has_boxes)
+        text = with_pixels_moved(text, seen.picture.image.size, partial(transform, view.matrix), seen.bare_shapes)
     for _, shape in codec.scan(text, view.size, 4):
-        if any(value > _SLACK * view.size[axis % 2] for axis, value in enumerate(shape)):
+        if not is_within(shape, view.size):
             raise BadSample(
                 f"its text has coordinates that lie outside the image {seen.picture.image} as this model counts "
                 "them. If they are pixels, write them as `bbox_2d` or `point_2d` and set codec=pixels."

@@ -276,10 +276,13 @@ class Family:
         def most_tokens(cap: int | None) -> int:
             return max(self.tokens_of(self.tiling(size, cap)) for size in LARGE_IMAGES)
 
+        def most_tiles(cap: int | None) -> int:
+            return max(self.tiling(size, cap).budget for size in LARGE_IMAGES)
+
         if most_tokens(max_tiles) <= tokens or most_tokens(max_tiles) == most_tokens(1):
             return max_tiles
-        caps = range(1, max(self.tiling(size, max_tiles).budget for size in LARGE_IMAGES))
-        return max(1, bisect_right(caps, tokens, key=most_tokens))
+        cap = max(1, bisect_right(range(1, most_tiles(max_tiles)), tokens, key=most_tokens))
+        return min(cap, most_tiles(cap))  # An image of another shape could use the tiles that these leave.
 
     def tokens_of(self, tiling: Tiling) -> int:
         """How many image tokens an image or a clip takes."""

@@ -38,7 +38,7 @@ class _Video(VideoForm):
         vars(self.videos).update(self._as_images)
 
     def serving(self, tokens: int) -> dict[str, object]:
-        return self._as_images
+        return super().serving(tokens) | self._as_images
 
     def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
         return self._tile
@@ -58,7 +58,6 @@ class InternVL(Family):
     packs_with = ("qwen2", "qwen3")
     processors = ("InternVLProcessor",)
     max_length = 16384
-    image_tokens = 13 * 256
 
     def __init__(self, processor: Any, config: Any = None) -> None:
         super().__init__(processor, config)

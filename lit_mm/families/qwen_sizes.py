@@ -104,6 +104,10 @@ class QwenVideo(VideoForm):
         self.videos = copy.copy(self.videos)
         self.videos.num_frames = None  # It would overrule the task's `fps`.
 
+    def serving(self, tokens: int) -> dict[str, object]:
+        most_frames = max(1, tokens // _FEWEST_TOKENS) * self.step
+        return super().serving(tokens) | {"max_frames": min(self.videos.max_frames, most_frames)}
+
     def by_rate(self, clip: Any, fps: float | None) -> Sequence[int]:
         """The processor steps through the clip in floats, and may land on its end."""
         return [index for index in map(int, super().by_rate(clip, fps)) if index < clip.total_num_frames]
@@ -129,7 +133,8 @@ class Qwen2Video(QwenVideo):
     def serving(self, tokens: int) -> dict[str, object]:
         least = min(self.sizing.least, int(_FEWEST_TOKENS * self.sizing.unit**2 / _LEAST_MARGIN))
         size = {"shortest_edge": least, "longest_edge": self.sizing.most}
-        return {"size": size, "cap_pixels_per_frame": True, "max_video_tokens": math.ceil(tokens / _FILLED)}
+        cap = {"cap_pixels_per_frame": True, "max_video_tokens": math.ceil(tokens / _FILLED)}
+        return super().serving(tokens) | cap | {"size": size}
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         return ImageText(self.token, (math.ceil(tiling.count / self.step) * self.sizing.tokens(tiling),))
@@ -151,7 +156,7 @@ class Qwen3Video(QwenVideo):
 
     def serving(self, tokens: int) -> dict[str, object]:
         most = min(self.sizing.most, tokens * self.step * self.sizing.unit**2)
-        return {"size": {"shortest_edge": min(self.sizing.least, most), "longest_edge": most}}
+        return super().serving(tokens) | {"size": {"shortest_edge": min(self.sizing.least, most), "longest_edge": most}}
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         times = timing.times

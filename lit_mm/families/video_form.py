@@ -51,8 +51,10 @@ class VideoForm:
         raise NotImplementedError
 
     def serving(self, tokens: int) -> dict[str, object]:
-        """The settings with which an exported video processor keeps a clip within so many tokens."""
-        return {}
+        """The settings with which an exported video processor takes our frames, within so many tokens."""
+        if self.default_frames and not self.default_fps:
+            return {"do_sample_frames": True, "num_frames": self.default_frames, "fps": None}
+        return {"do_sample_frames": True} | ({"fps": self.default_fps} if self.default_fps else {})
 
     def exact_frames(self, frames: Sequence[Pixels], tiling: Tiling) -> list[Pixels]:
         """The frames as the model's own processor resizes them."""

@@ -1,9 +1,13 @@
 """Before training, look whether an entry's samples fit `max_length`."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow.compute as pc
 
 from lit_mm.batches.producer import Visit
 from lit_mm.errors import BadSample, ConfigError, TooLong
@@ -11,8 +15,9 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.producers import OpenEntry
 
+_LARGEST = 8
 _SURVEYED = 1024
-_TRIED_AGAIN = 32
+_ENOUGH_EXAMPLES = 32
 _LENGTHS = range(64, 2**17 + 1, 64)
 """Those that the error may suggest."""
 
@@ -20,30 +25,55 @@ _LENGTHS = range(64, 2**17 + 1, 64)
 def check_lengths(entry: OpenEntry, options: Options, chat_format: ChatFormat) -> None:
     """Stop if more samples are too long than the error budget allows, and name the `max_length` that would do.
 
-    The samples with the longest answers and the first ones are planned. If all of those fit, no other is.
+    The samples that are likely to be the longest are planned. If all of those fit, no other is.
     """
     dataset, setup = entry.dataset, entry.producer.setup
-    if not (longest := list(_too_long(entry, dataset.probes(first_too=True)))):
+    suspects = [*_visits(entry, _largest_records(entry)), *dataset.probes(first_too=True)]
+    if not any(_is_too_long(entry, visit) for visit in suspects):
         return
     numbers = range(0, len(dataset), max(1, len(dataset) // _SURVEYED))
-    found = list(_too_long(entry, _visits(entry, numbers)))
-    if options.on_error == "skip" and len(found) <= options.error_budget * len(numbers):
+    allowed = options.error_budget * len(numbers) if options.on_error == "skip" else -1
+    found, looked_at = list[Visit](), 0
+    for visit in _visits(entry, numbers):
+        looked_at += 1
+        if _is_too_long(entry, visit):
+            found.append(visit)
+        if len(found) > max(allowed, _ENOUGH_EXAMPLES):
+            break
+    if len(found) <= allowed:
         return
-    examples = longest + found[:_TRIED_AGAIN]
-
-    def would_do(max_length: int) -> bool:
-        """A larger `max_length` may also give larger images, so the samples are planned anew."""
-        longer = type(entry.producer)(replace(setup, max_length=max_length), lambda: chat_format)
-        return not any(_too_long(replace(entry, producer=longer), examples))
-
-    lengths = [length for length in _LENGTHS if length > setup.max_length]
-    enough = lengths[bisect_left(lengths, True, key=would_do) :]
-    raising = f"Set max_length={enough[0]}" if enough else "Shorten them"
+    example = next(visit for visit in (*found, *suspects) if _is_too_long(entry, visit))
+    enough = _length_for([*suspects, *found], entry, chat_format)
+    raising = f"Set max_length={enough}" if enough else "Shorten them"
     other = "lower n_references or n_way" if setup.traits.must_fit else "set truncate=true to cut their text"
     raise ConfigError(
-        f"{dataset.label}: {max(1, len(found)):,} of the {len(numbers):,} samples that were looked at have more than "
-        f"{setup.max_length:,} tokens, such as {examples[0].key}. {raising}, lower image_tokens, or {other}."
+        f"{dataset.label}: {max(1, len(found)):,} of the {looked_at:,} samples that were looked at have more than "
+        f"{setup.max_length:,} tokens, such as {example.key}. {raising}, lower image_tokens, or {other}."
     )
+
+
+def _largest_records(entry: OpenEntry) -> Iterator[int]:
+    """The numbers of the samples with the most text, and of those that name the most files."""
+    for column in ("content", "locations"):
+        sizes = pc.binary_length(entry.dataset.index.column(column)).to_numpy()[entry.dataset.rows]
+        yield from np.argsort(-sizes, kind="stable")[:_LARGEST].tolist()
+
+
+def _length_for(visits: Sequence[Visit], entry: OpenEntry, chat_format: ChatFormat) -> int | None:
+    """The least `max_length` that holds them all. A larger one may give larger images, so they are planned anew."""
+
+    def fits(visit: Visit, max_length: int) -> bool:
+        longer = type(entry.producer)(replace(entry.producer.setup, max_length=max_length), lambda: chat_format)
+        return not _is_too_long(replace(entry, producer=longer), visit)
+
+    enough = entry.producer.setup.max_length
+    while too_long := next((visit for visit in visits if not fits(visit, enough)), None):
+        lengths = [length for length in _LENGTHS if length > enough]
+        first = bisect_left(lengths, True, key=partial(fits, too_long))
+        if first == len(lengths):
+            return None
+        enough = lengths[first]
+    return enough
 
 
 def _visits(entry: OpenEntry, numbers: Iterable[int]) -> Iterator[Visit]:
@@ -52,11 +82,10 @@ def _visits(entry: OpenEntry, numbers: Iterable[int]) -> Iterator[Visit]:
             yield entry.dataset.visit(number)
 
 
-def _too_long(entry: OpenEntry, visits: Iterable[Visit]) -> Iterator[Visit]:
-    for visit in visits:
-        try:
-            entry.producer.plan(visit)
-        except TooLong:
-            yield visit
-        except BadSample:  # The batch that gets it reports it.
-            continue
+def _is_too_long(entry: OpenEntry, visit: Visit) -> bool:
+    """Any other fault is reported by the batch that gets the sample."""
+    try:
+        entry.producer.plan(visit)
+    except BadSample as fault:
+        return isinstance(fault, TooLong)
+    return False

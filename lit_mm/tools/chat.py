@@ -49,7 +49,8 @@ class ChatSession:
         """Load the checkpoint.
 
         Args:
-            task: The training task whose framing of the image to use; `ocr` and `extract` have their own.
+            task: The training task whose framing of the image to use; `ocr` and `extract` have their own. A
+                checkpoint that was trained only on those uses theirs.
             device: Where the model runs, such as `cpu`.
             trust: Import the classes outside lit_mm that the checkpoint names.
             base: Where the checkpoint's base is now, if it has moved: one model, or a composed model's two.
@@ -61,7 +62,9 @@ class ChatSession:
         self._model = restored.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         taught = list(restored.lessons.values())
         lessons = [lesson for lesson in taught if lesson.task == task] or taught
-        budget, framing = budget_of(self._chat_format.family, lessons, data), Augmentation.of(traits.framing)
+        keeps_shape = all(lesson.framing == "identity" for lesson in lessons)
+        framing = Augmentation.of(traits.framing or ("identity" if lessons and keeps_shape else None))
+        budget = budget_of(self._chat_format.family, lessons, data)
         has_boxes = "objects" in traits.needs or all(lesson.has_boxes for lesson in lessons)
         views = ViewChooser(budget, framing, framing, may_crop=not has_boxes)
         max_length = max(data["max_length"] or 0, LONGEST_EVALUATED)

@@ -306,6 +306,18 @@ def test_a_checkpoint_keeps_its_image_size_for_chat_and_under_another_max_length
 
 
 @pytest.mark.slow
+def test_chat_keeps_the_shape_of_a_page_as_a_run_of_ocr_did(folder, tmp_path):
+    path = write_json(folder / "ocr.json", [{"image": "small.jpg", "caption": "red"}])
+    train(tmp_path, path, "model=tiny", "data.task=ocr", "trainer.max_steps=1")
+    shown = []
+    for named in ({}, {"task": "ocr"}):
+        session = ChatSession(tmp_path / "checkpoints/last.ckpt", **named)
+        session._model.model.vision_tower.register_forward_pre_hook(lambda _, given: shown.append(given[0]))
+        session.ask("Read it.", folder / "small.jpg", max_new_tokens=1)
+    assert torch.equal(*shown)
+
+
+@pytest.mark.slow
 def test_smolvlm_sees_a_page_of_2500_words_alike_in_training_and_testing(folder):
     words = " ".join(f"{word}{end}" for word, end in zip(["Invoice", "total", "is", "due"] * 625, cycle(["", "", ","])))
     entry = {"c": write_json(folder / "words.json", [record("page", words)])}

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -79,16 +79,18 @@ def as_images(conversation: Conversation, budget: ImageBudget) -> Conversation:
     smallest = budget.family.tokens_of(frame_tiling(budget, LARGE_IMAGES[0], math.inf))
     most = budget.most_frames(whole_pictures(conversation.turns), smallest)
 
-    def frames(clip: Clip) -> list[Picture]:
+    def frames(part: Part) -> Sequence[Part]:
+        if not isinstance(part, Picture) or (clip := part.clip) is None:
+            return [part]
         count = clip.frames or min(most, _FRAMES if clip.fps is None else _MOST_FRAMES)
         return [Picture(frame, in_video=True) for frame in frames_of(clip.video, count, clip.fps)]
 
-    def with_frames(turn: Turn) -> Turn:
-        parts: list[Part] = []
-        for part in turn.parts:
-            parts += frames(part.clip) if isinstance(part, Picture) and part.clip else [part]
-        return replace(turn, parts=tuple(parts))
+    return with_parts_replaced(conversation, frames)
 
+
+def with_parts_replaced(conversation: Conversation, change: Callable[[Part], Iterable[Part]]) -> Conversation:
     changed = copy.copy(conversation)
-    vars(changed)["turns"] = tuple(map(with_frames, conversation.turns))
+    vars(changed)["turns"] = tuple(
+        replace(turn, parts=tuple(new for part in turn.parts for new in change(part))) for turn in conversation.turns
+    )
     return changed

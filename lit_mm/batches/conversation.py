@@ -1,6 +1,5 @@
 """The producer of conversation batches: a task makes turns of a sample, and the encoder tokens and tiles of those."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from functools import partial
 from lit_mm.batches.batch import Batch, Collator, Encoded, stand_in
 from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.cards import Card
-from lit_mm.batches.clips import as_images, check_native
+from lit_mm.batches.clips import as_images, check_native, with_parts_replaced
 from lit_mm.batches.encoder import LONGEST_EVALUATED, Encoder, Plan
 from lit_mm.batches.isolation import require_isolation
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
@@ -224,12 +223,7 @@ def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
     parts = (part for turn in conversation.turns for part in turn.parts)
     if not sample.hidden and not any(isinstance(part, str) and "<" in part for part in parts):
         return conversation
-    guarded = copy.copy(conversation)
-    vars(guarded)["turns"] = tuple(
-        replace(turn, parts=tuple(safe for part in turn.parts for safe in _safe_parts(part, sample)))
-        for turn in conversation.turns
-    )
-    return guarded
+    return with_parts_replaced(conversation, partial(_safe_parts, sample=sample))
 
 
 def _safe_parts(part: Part, sample: Sample) -> Iterator[Part]:

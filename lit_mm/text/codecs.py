@@ -253,7 +253,7 @@ class Pixels(Codec):
         keys = "|".join(self._keys.values())
         for item in re.findall(r'\{(?:"(?:[^"\\\n]|\\.)*"|[^{}])*', text):
             shape = re.search(rf"""\b(?:{keys})["']?\s*:\s*\[([^\[\]]*)(\]?)""", item)
-            named = re.search(r"""label["']?\s*:\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)')""", item)
+            named = re.search(r"""\blabel["']?\s*:\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)')""", item)
             values = self._ordered(_whole(_counts(shape[1]), bool(shape[2]), numbers)) if shape else []
             label = _label(named[1] or named[2]) if named else ""
             yield label, _pixels([value / self._steps for value in values], size) if self._steps else tuple(values)

@@ -13,7 +13,7 @@ _NUMBER = r"-?\d+(?:\.\d+)?"
 _PAIR = rf"\s*(?:x ?= ?)?{_NUMBER}\s*,\s*(?:y ?= ?)?{_NUMBER}\s*"
 _LIST = rf"[\[(]{_PAIR}(?:,{_PAIR})*[\])]"
 _KEY_OF_A_PLACE = r"\b(?:\w+_2d|(?:b|\w+_|bounding )?box(?:es)?|(?:\w+_)?coordinate\d?)[\"']?\s*[:=]\s*[\"']?"
-_ACTION = r"\b(?:\w*click\w*|tap|move_?to|drag_?to)"
+_ACTION = r"\b(?:\w{0,20}click\w{0,20}|tap|move_?to|drag_?to)"
 _X_AND_Y = rf"\bx(?:\d|_?min|_?max)?[\"']?\s*[:=]\s*{_NUMBER}\s*,\s*[\"']?y\w*[\"']?\s*[:=]\s*{_NUMBER}"
 _PIXELS = re.compile(
     rf"(?:{_KEY_OF_A_PLACE}|{_ACTION}[\"']?(?: at| on)?:?\s*)(?P<named>(?:\[\s*)?{_LIST}(?:\s*,\s*{_LIST})*)"

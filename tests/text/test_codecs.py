@@ -185,3 +185,8 @@ def test_an_answer_without_a_box_is_unparsed_unless_it_says_that_there_is_none(c
     assert not parsed("I see a cat.", "There is none.")
     assert all(parsed(text, text_of(codec, GROUPS), cat) for text in ("There is none.", "```json\n[]\n```"))
     assert parsed("I see a cat.", "A cat on a mat.")
+
+
+def test_a_key_that_only_ends_in_label_is_not_the_label():
+    text = '[{"bbox_2d": [1, 2, 3, 4], "sub_label": "helmet", "label": "rider"}]'
+    assert Pixels().parse(text, SIZE) == ([("rider", (1, 2, 3, 4))], True)

@@ -222,6 +222,12 @@ def test_a_centre_crop_hides_no_object_where_the_answer_is_not_known(tmp_path):
     assert np.array_equal(tested, predicted)
 
 
+def test_a_question_for_a_box_sees_the_whole_image_whatever_its_answer(folder):
+    answers = "[0.5, 0.25, 0.75, 0.5]", "There is none."
+    tiles = [answer_on_the_screen("llava", folder, "Give the bounding box of it.", answer)[1] for answer in answers]
+    assert np.array_equal(*tiles)
+
+
 @pytest.mark.parametrize(
     ("preset", "box"),
     [("qwen2_5_vl", '"bbox_2d": [322, 119, 483, 238]'), ("qwen3_vl", '"bbox_2d": [500, 250, 750, 500]')],

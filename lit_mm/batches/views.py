@@ -15,6 +15,7 @@ from lit_mm.sources.headers import sized
 from lit_mm.text.codecs import NOTHING, Codec, Group, Pixels, Plain
 from lit_mm.text.masking import Text
 from lit_mm.text.written_boxes import (
+    asks_for_coordinates,
     has_coordinates,
     has_location_tokens,
     is_within,
@@ -91,12 +92,13 @@ class ViewChooser:
             may_flip = may_flip and not speaks_of_sides(text)
             # Coordinates in the text may be in a form that we cannot move, so the image is only fitted.
             chain = self.framing if has_places else chain
+        shows_all = not self.may_crop or regions or picture.keep or has_places
         start = View.of(size, natural.canvas, may_flip)
         _check_listings(start, picture, regions)
         for draw, steps in enumerate([chain] * _DRAWS * bool(chain.geometry) + [self.framing]):
             staged = steps.move(start, generator(seed, draw)) if steps.geometry else start
             tiling = natural if staged.size in (size, natural.canvas) else tiling_of(staged.size)
-            if tiling.fit == "crop" and (not self.may_crop or regions or picture.keep or has_places):
+            if tiling.fit == "crop" and (shows_all or asks_for_coordinates(text)):
                 # A centre crop would hide what the text is about.
                 tiling = replace(tiling, fit="stretch" if has_location_tokens(text) else "pad")
             view = staged.fitted(tiling.canvas, tiling.fit, tiling.zoom)

@@ -41,6 +41,10 @@ def has_coordinates(text: str) -> bool:
     return _COORDINATES.search(text) is not None
 
 
+def asks_for_coordinates(text: str) -> bool:
+    return re.search(r"\b(?:bbox|bounding box|coordinates)", text, re.IGNORECASE) is not None
+
+
 def shapes_spoken_of(text: str) -> tuple[int, ...]:
     """How many bare numbers make a place in a chat with these words: 4 for a box, and 2 for a point."""
     if _SPEAKS_OF_POINTS.search(text):

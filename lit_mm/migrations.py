@@ -217,7 +217,7 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
     """The values of keys that a loader state's train entries and tasks keep, unless the user sets them.
 
-    Up to release 0.2.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
+    In release 0.1.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
     drawn from all splits. A question about all objects named no categories. A holdout went by `first_groups`.
     """
     of_shots = {"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {}
@@ -226,7 +226,7 @@ def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def first_groups(index: Index) -> NDArray[np.uint64]:
-    """The groups of a holdout up to release 0.2.0, as any other holdout would have samples that the weights know.
+    """The groups of a holdout in release 0.1.0, as any other holdout would have samples that the weights know.
 
     Images went by file name, or by their whole name where one file name served several. Without an image, preference
     pairs went by their prompt, and other samples by their key.
@@ -244,7 +244,7 @@ def option_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def val_fingerprints(state: Mapping[str, Any]) -> dict[str, str]:
-    """By val entry. Up to release 0.2.0 a state has none, and its run's scores were computed in another way."""
+    """By val entry. In release 0.1.0 a state has none, and its run's scores were computed in another way."""
     return dict(state.get("val", {}))
 
 
@@ -332,7 +332,7 @@ class EarlierKeys:
 
 
 def _by_numbered_key(index: Index) -> dict[str, str]:
-    """The keys with two tags, by what they were up to release 0.2.0: the first tag, numbered in the file's order."""
+    """The keys with two tags, by what they were in release 0.1.0: the first tag, numbered in the file's order."""
     keys, seen, found = index.column("key"), Counter[str](), {}
     for key in keys.filter(pc.match_substring_regex(keys, r"(#[0-9a-f]{16}){2}(-\d+)?$")).to_pylist():
         shared = key.rpartition("#")[0]

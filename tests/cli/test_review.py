@@ -24,7 +24,7 @@ def write_data(folder):
     images = [{"id": n, "file_name": picture(folder / f"p{n}.png", seed=n).name} for n in range(12)]
     said = [(n, text) for n in range(12) for text in ("a red box", "a blue box")] + [(7, "zzz qqq")]
     annotations = [{"id": at, "image_id": n, "caption": text} for at, (n, text) in enumerate(said)]
-    chats = [chat("one?", "no no" if n == 3 else "yes", "two?", "red", id=n) for n in range(12)]
+    chats = [chat("one?", "no no" if n == 4 else "yes", "two?", "red", id=n) for n in range(12)]
     scored = captions(folder, 7, "scored")
     return {
         "train": {
@@ -97,7 +97,7 @@ def test_every_caption_is_scored_and_the_odd_one_puts_its_sample_first(run):
 
 def test_a_wrong_earlier_round_is_the_one_that_is_shown_and_predicted(run):
     first = review(run, "--entry", "train.chats")["samples"][0]
-    assert (first["key"], first["prompt"], first["truths"]) == ("chats/3", "one?", ["no no"])
+    assert (first["key"], first["prompt"], first["truths"]) == ("chats/4", "one?", ["no no"])
     assert first["prediction"] == "yes" and [answer["prompt"] for answer in first["answers"]] == ["one?", "two?"]
 
 

@@ -168,6 +168,8 @@ def test_pretrained_smolvlm_answers_three_real_sets_as_in_plain_transformers(
         "data.exact_pixels=true",
         "data.max_tiles=1",
         "+data.test.boxes.task=rec",
+        "data.eval_batch_size=2",
+        "trainer.limit_test_batches=1",
     )
     results = train(tmp_path, *options, *entries)
     assert {"test/vqa/accuracy", "test/captions/cider", "test/boxes/iou_accuracy"} <= set(

@@ -256,6 +256,7 @@ def test_a_preset_learns_from_packed_rows(tmp_path, preset, name):
         "model.lr=3e-2",
         "data=custom",
         *(f"+data.{stage}.c.path={tmp_path / 'c.json'}" for stage in ("train", "val")),
+        "+data.val.c.overlap=keep",
         "data.packing=true",
         "data.max_length=256",
         "data.batch_size=2",

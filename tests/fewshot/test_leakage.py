@@ -153,7 +153,7 @@ def test_an_episode_that_cannot_fit_fails_at_set_up_with_the_length_it_needs(tmp
             "n_references": 3,
         }
     }
-    with pytest.raises(ConfigError, match=r"train\.e: an episode needs max_length=\d+") as error:
+    with pytest.raises(ConfigError, match=r"train\.e: 4 of the 4 .* max_length=\d+.* lower n_references") as error:
         module(train=train, max_length=30)
     assert not batches(module(train=train, max_length=int(re.search(r"=(\d+)", str(error.value))[1])), 1)[0].truncated
 

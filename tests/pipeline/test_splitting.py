@@ -416,7 +416,7 @@ def test_questions_that_differ_only_in_their_options_keep_their_keys_in_any_orde
         return {sample.options[0]: sample.key for sample in samples(pipeline(train={"e": entry}), "train")}
 
     assert keys(records) == keys(records[::-1]) and len(set(keys(records).values())) == 3
-    alone = keys(records[1:2])["y"]  # Release 0.2.0 gave the three this key, and numbered them.
+    alone = keys(records[1:2])["y"]  # Release 0.1.0 gave the three this key, and numbered them.
     assert set(keys(records, exclude=write_json(tmp_path / "x", {"version": 2, "keys": [f"{alone}-2"]}))) == {"x", "z"}
     assert set(keys(records, exclude=[alone, keys(records)["z"]])) == {"y"}
 

@@ -38,8 +38,9 @@ class Tiles(Callback):
 def common(tmp_path, monkeypatch):
     """Two epochs on four images. Validation and the test have those, and two more."""
     monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path / "cache"))
-    few, more = captions(tmp_path, 4, "few")["path"], captions(tmp_path, 6, "more")["path"]
+    few, more = captions(tmp_path / "few", 4)["path"], captions(tmp_path / "more", 6)["path"]
     entries = f"+data.train.c.path={few}", f"+data.val.c.path={more}", f"+data.test.c.path={more}"
+    entries += ("+data.train.c.overlap=keep",)
     lengths = "+data.test.c.max_new_tokens=2", "+data.val.c.metrics=[]", "trainer.max_steps=4"
     return "data=custom", *entries, *lengths, "data.batch_size=2", "data.max_tiles=1", "optimizer=sgd", "model.lr=0.1"
 

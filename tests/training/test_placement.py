@@ -34,7 +34,7 @@ class Sizes(Callback):
         ]
         if trainer.is_global_zero:
             with open(f"{trainer.default_root_dir}/sizes.json", "w") as file:
-                json.dump([astuple(module.memory), real], file)
+                json.dump([astuple(module.memory)[:3], real], file)
 
 
 def assert_estimate_is_right(folder):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
 from lit_mm import ModelSpec
+from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.encoder import Encoder
 from lit_mm.batches.views import ViewChooser
 from lit_mm.conversation import Boxes, Conversation, assistant, user
@@ -90,7 +91,8 @@ def test_the_written_box_encloses_the_painted_pixels_and_maps_back(
 ):
     x, y, width, height = (round(value * size[n % 2]) for n, value in enumerate(place))
     box, language = (x, y, min(x + width, size[0]), min(y + height, size[1])), languages[codec, fit]
-    encoder = Encoder(language, ViewChooser(language.family, Augmentation.of(chain), Augmentation()), 4096, tiles)
+    views = ViewChooser(ImageBudget(language.family, 3072, tiles), Augmentation.of(chain), Augmentation())
+    encoder = Encoder(language, views, 4096)
     with tempfile.TemporaryDirectory() as folder:
         image = red_rectangle(Path(folder) / "a.jpg", size, box, orientation)
         plan = encoder.plan(Conversation(user(image), assistant(Boxes((Object("", box),)))), seed)

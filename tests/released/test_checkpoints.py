@@ -10,12 +10,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from lit_mm.pipeline.progress import Progress
+from lit_mm.tasks.fewshot_classification import FewshotClassification
 from tests.released import cases
 from tests.released.cases import CASES, FIXTURES, read_as_released, recorded
 from tests.support import command
 
-ASKED_OTHERWISE = {("fewshot", "shapes")}
-"""Cases and entries whose release asked about one object of each image."""
+
+class OneObject(FewshotClassification):
+    """Asks about one object of each image, as the releases did."""
+
+    each_question = None
 
 
 def shared_part(found, released):
@@ -63,17 +67,26 @@ def test_a_stock_trainers_checkpoint_of_a_users_own_module_resumes(root):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", read_as_released())
-def test_a_checkpoint_tests_to_the_same_scores_and_predictions(name, root):
+def test_a_checkpoint_tests_to_the_same_scores_and_predictions(name, root, monkeypatch):
+    if name == "fewshot":
+        monkeypatch.setitem(CASES[name].data["test"]["shapes"], "task", {"name": f"{__name__}.OneObject", "n_way": 2})
     found, released = cases.score(name, root), recorded(name, "score")
     for entry, lines in released["predictions"].items():
-        if (name, entry) in ASKED_OTHERWISE:
-            samples = dict.fromkeys(line["key"].partition("#q")[0] for line in found["predictions"][entry])
-            assert list(samples) == [line["key"] for line in lines]
-            continue
         scores = {key: value for key, value in released["scores"].items() if key.split("/")[1] == entry}
         scores.pop(f"test/{entry}/unparsed", None)  # The releases took an answer without any box for a parsed one.
         assert scores and shared_part(found["scores"], scores) == pytest.approx(scores, rel=2e-3)
         assert [shared_part(*pair) for pair in zip(found["predictions"][entry], lines, strict=True)] == lines
+
+
+@pytest.mark.slow
+def test_a_releases_one_question_of_each_image_is_among_todays(root):
+    found, released = (
+        run["predictions"]["shapes"] for run in (cases.score("fewshot", root), recorded("fewshot", "score"))
+    )
+    asked = [(line["key"].partition("#q")[0], line["answers"]) for line in found]
+    assert list(dict(asked)) == [line["key"] for line in released]
+    assert all((line["key"], line["answers"]) in asked for line in released)
+    assert len(found) > len(released)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,12 +13,16 @@ from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
 
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+"""Thai, Lao, Japanese and Chinese put no spaces between words, so each character is a token."""
+_LETTER = r"[\w\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0eff]"
+"""With the accents and vowel signs that are written as characters of their own."""
+_TOKEN = re.compile(rf"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|{_LETTER}+(?:[-/]{_LETTER}+)*")
+
 
 def tokenise(text: str) -> list[str]:
     """Lower case without punctuation, with `'s` and `n't` apart, much as the Penn Treebank tokenizer gives."""
-    return re.findall(
-        r"\w+?(?=n't\b)|n't\b|(?<=\w)'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+|\w+(?:[-/]\w+)*", text.lower()
-    )
+    return _TOKEN.findall(_UNSPACED.sub(r" \g<0> ", text.lower()))
 
 
 class _OfCaptions(Collected):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
+from lit_mm.metrics.wording import DENIALS, MINUS, final_answer, is_same, words_of
+
 # Before a word, "A" and "I" are words themselves, unless that word can only follow a letter.
 _LETTER = r"(?<![\w'-])(?![AI] (?!(?:is|and|or|because|since|as)\b)[a-z0-9])[A-Z](?![\w'-]|\.\w)"
 _SEVERAL = rf"[(\[]?{_LETTER}[)\]]?(?:(?:,? and |,? or |\s*[,&/;]\s*| )[(\[]?{_LETTER}[)\]]?)*"
@@ -16,6 +18,7 @@ _REMARK = re.compile(r" (?!because|since|as\b|(?:is|are) (?:the )?(?:correct|rig
 """After a letter: words about that option, as in "A is green", which do not choose it."""
 _OPENING = re.compile(rf"(?i:options? |choices? )?({_SEVERAL})")
 _DENIAL = r"(?: is| are)(?: not|n't| wrong| incorrect)"
+_CHANGES_MEANING = rf" (?:{'|'.join(DENIALS)}|[{MINUS}<>≤≥≠√])"
 
 
 def chooses(text: str, label: str, options: Sequence[str]) -> bool:
@@ -30,8 +33,10 @@ def chosen_letters(text: str, options: Sequence[str]) -> list[str]:
     What follows the last "answer is" counts first; then a conclusion, "so B"; then the letters that open the text;
     and then an option's own words.
     """
-    text = re.sub(r"\\(?:boxed|text\w*)|[*${}`\"]", "", text.rpartition("</think>")[2])
-    text = text.replace("<answer>", "answer: ").replace("</answer>", "").strip()
+    if text.strip() in options and len(text.strip()) > 1:
+        return [ascii_uppercase[options.index(text.strip())]]
+    text, options = _plain(final_answer(text)), [_plain(option) for option in options]
+    text = re.sub(r"^\(?[a-z][).] ", lambda letter: letter[0].upper(), text)
     if stated := _whole(text, options):
         return stated
     for rest in _after(_CUE, text):
@@ -40,7 +45,8 @@ def chosen_letters(text: str, options: Sequence[str]) -> list[str]:
     for rest in (*_after(_CONCLUSION, text), text, *_after(_BARE_CUE, text)):
         if stated := _opening(rest, options):
             return stated
-    return _mentioned(text, options)
+    same = [letter for letter, option in zip(ascii_uppercase, options, strict=False) if is_same(text, option, "")]
+    return same if len(same) == 1 else _mentioned(text, options)
 
 
 def _after(cue: re.Pattern[str], text: str) -> list[str]:
@@ -48,10 +54,13 @@ def _after(cue: re.Pattern[str], text: str) -> list[str]:
     return [text[match.end() :] for match in cue.finditer(text)][::-1]
 
 
+def _plain(text: str) -> str:
+    """Without the marks of Markdown and LaTeX."""
+    return re.sub(r"\\(?:boxed|text\w*)|[*${}`\"]", "", text).strip()
+
+
 def _words(text: str) -> str:
-    """Signs and decimal points stay, so that -1.5 is not 15."""
-    plain = text.casefold().replace("\N{MINUS SIGN}", "-").replace("≤", "<=").replace("≥", ">=").replace("≠", "!=")
-    return " ".join(re.findall(r"-?\.?\d+(?:[.,/]\d+)*|\w+|[<>!]=|[<>=+±%-]", plain))
+    return " ".join(words_of(text))
 
 
 def _whole(text: str, options: Sequence[str]) -> list[str]:
@@ -85,7 +94,7 @@ def _mentioned(text: str, options: Sequence[str]) -> list[str]:
     for letter in sorted(texts, key=lambda letter: -len(texts[letter])):  # "Dark blue" is no mention of "blue".
         words = texts[letter]
         if words in said and not re.fullmatch(r" [a-z]? ", words):
-            worded |= set() if f" not{words}" in said else {letter}
+            worded |= set() if re.search(_CHANGES_MEANING + re.escape(words), said) else {letter}
             said = said.replace(words, " | ")
     for found in (marked, worded, set(re.findall(_LETTER, text))):
         if found := found & set(texts):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,13 +14,18 @@ from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
 
 
+def _spaced(text: str) -> str:
+    """With single spaces, and one spelling of each accented letter."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
 class CharacterErrorRate(MeanScore):
     """All edits over all true characters. A run of white space counts as one space."""
 
     higher_is_better = False
 
     def units(self, text: str) -> Sequence[str]:
-        return " ".join(text.split())
+        return _spaced(text)
 
     def weight(self, target: Target) -> float:
         return len(self.units(target.answers[0].text))
@@ -32,7 +38,7 @@ class WordErrorRate(CharacterErrorRate):
     """All edits over all true words."""
 
     def units(self, text: str) -> Sequence[str]:
-        return text.split()
+        return _spaced(text).split()
 
 
 class FieldF1(Collected):
@@ -53,7 +59,8 @@ class FieldF1(Collected):
             fields.update(field for field, _ in truth)
         each = {f"field_f1/{field}": 2 * hits[field] / totals[field] for field in sorted(fields)}
         valid = sum(is_valid for *_, is_valid in records) / (len(records) or 1)
-        return {"field_f1": 2 * hits.total() / (totals.total() or 1), "valid_json": valid, **each}
+        overall = 2 * hits.total() / totals.total() if totals else valid  # An empty document is rightly "{}".
+        return {"field_f1": overall, "valid_json": valid, **each}
 
     def of_each(self, records: list[Any]) -> list[dict[str, float]]:
         found = (self.summarise([record]) for record in records)
@@ -71,8 +78,9 @@ def _whole_json(text: str) -> Any:
 
 def _loaded(text: str) -> Any:
     """The JSON in the text; from broken JSON, the pairs of strings that are whole."""
+    start = re.search(r"(\[\s*)?\{", text)
     try:
-        return _whole_json(text) or json.JSONDecoder(strict=False).raw_decode(text[text.index("{") :])[0]
+        return _whole_json(text) or json.JSONDecoder(strict=False).raw_decode(text, start.start() if start else 0)[0]
     except (ValueError, RecursionError):
         return dict(re.findall(r'"([^"\\]+)"\s*:\s*"([^"\\]*)"', text))
 
@@ -85,4 +93,4 @@ def _pairs(value: object, path: str = "") -> Iterator[tuple[str, str]]:
         for item in value:
             yield from _pairs(item, path)
     elif value is not None and value != "":
-        yield path, " ".join(str(value).split())
+        yield path, _spaced(value) if isinstance(value, str) else json.dumps(value).removesuffix(".0")

@@ -163,3 +163,11 @@ def test_a_region_that_nobody_annotated_excuses_boxes_of_any_category():
     for box, expected in (((30, 30, 40, 40), 1), ((10, 0, 19, 9), 0.75)):
         said = [Prediction("", (Object("dog", box), cat)), Prediction("", (dog,))]
         assert float(MeanAveragePrecision()(said, targets)["map"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("said", "truth"),
+    [("{}", {}), ('{"a": 5.0}', {"a": 5}), ('Here: [{"a": 1}, {"a": 2}]', [{"a": 1}, {"a": 2}])],
+)
+def test_a_right_document_scores_1_however_it_is_written(said, truth):
+    assert FieldF1()([said], [Target("k", answers=(Answer(json.dumps(truth)),))])["field_f1"] == 1

@@ -34,3 +34,7 @@ def test_tokens_are_the_treebanks_less_punctuation():
         "cost",
         "1,000.50",
     ]
+
+
+def test_other_scripts_keep_their_vowels_and_need_no_spaces():
+    assert tokenise("लाल कार। 一只狗。") == ["लाल", "कार", "一", "只", "狗"]

@@ -171,3 +171,13 @@ def test_the_default_metric_scores_free_answers_of_a_real_batch(tmp_path):
 @pytest.mark.parametrize("options", [["≤5", "≥5"], ["<=5", "<5"], ["5", "−5"], ["5", ".5"], ["A-", "A+"]], ids=str)
 def test_options_that_differ_only_in_a_sign_are_told_apart(options):
     assert [chosen_letters(f"It is {option}.", options) for option in options] == [["A"], ["B"]]
+
+
+@pytest.mark.parametrize("options", [["$5", "€5"], ["C++", "C#"], ["2", "√2"], ["कि", "की"], ["←", "→"]], ids=str)
+def test_options_that_differ_only_in_a_symbol_are_told_apart(options):
+    assert [chosen_letters(f"{option}.", options) for option in options] == [["A"], ["B"]]
+
+
+@pytest.mark.parametrize("text", ["It isn't red", "It is not a cat", "<5"])
+def test_an_option_that_is_denied_or_gets_a_sign_is_not_chosen(text):
+    assert chosen_letters(text, ["red", "cat", "5"]) == []

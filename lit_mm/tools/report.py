@@ -154,6 +154,8 @@ def summarise(jobs: Sequence[Job]) -> list[Summary]:
         stage = "test" if any(name.startswith("test/") for name in scores) else "val"
         for name, value in scores.items():
             own_stage, entry, metric, part = (*name.split("/", 3), "all", "all")[:4]
+            if name == f"{own_stage}/{entry}/{metric}/all":  # A group of that name is not the whole entry.
+                part = "'all'"
             if own_stage == stage and name.count("/") > 1 and metric not in _NO_SCORE:
                 values[tuple(settings.items()), entry, metric, part].append(value)
     summaries = []

@@ -69,7 +69,8 @@ def _overlaps(datasets: Datasets, rows: Mapping[str, Rows], at_any_cost: bool = 
     if not trained or not scored:
         return {}
     sides = ([Pool(dataset.label, dataset.index, dataset.rows) for dataset in side] for side in (trained, scored))
-    fields = [field for dataset in (*trained, *scored) if (field := dataset.config.group_by)]
+    # Two datasets may number their records alike, so an id says nothing of another entry.
+    fields = [field for dataset in (*trained, *scored) if (field := dataset.config.group_by) and field != "id"]
     pictures = things_shown(*sides, at_any_cost=at_any_cost)
     shown = [_with_groups(dataset, own, fields) for dataset, own in zip((*trained, *scored), pictures, strict=True)]
     found: dict[str, list[Overlap]] = {}

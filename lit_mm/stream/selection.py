@@ -14,9 +14,10 @@ Rows = NDArray[np.int64]
 
 
 def field_hashes(index: Index, rows: Rows, name: str) -> NDArray[np.uint64]:
-    """Of each sample's value of the field."""
+    """Of each sample's value of the field. A record's `id` has become its key."""
     samples = map(index.__getitem__, rows.tolist())
-    return np.array([stable_hash(str(field_of(sample.fields, name, sample.key))) for sample in samples], np.uint64)
+    values = (field_of({"id": sample.key, **sample.fields}, name, sample.key) for sample in samples)
+    return np.array([stable_hash(str(value)) for value in values], np.uint64)
 
 
 def field_of(fields: Mapping[str, object], name: str, key: str) -> object:

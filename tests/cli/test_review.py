@@ -31,7 +31,12 @@ def write_data(folder):
             "boxes": {**boxes, "named": 0},
             "rec": {**boxes, "task": "rec"},
             "said": {"path": str(write_json(folder / "said.json", {"images": images, "annotations": annotations}))},
-            "chats": {"path": str(write_json(folder / "chats.json", chats)), "holdout": 1},
+            "chats": {
+                "path": str(write_json(folder / "chats.json", chats)),
+                "holdout": 1,
+                "group_by": "id",
+                "overlap": "keep",
+            },
         },
         "test": {"scored": {**scored, "max_new_tokens": 6}, "boxes": {**boxes, "limit": 2, "overlap": "keep"}},
     }

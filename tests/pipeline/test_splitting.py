@@ -436,3 +436,13 @@ def test_a_state_from_before_splits_were_honoured_resumes_and_says_so_once(tmp_p
     data.load_state_dict(state | {"entry_defaults": {}})
     with pytest.raises(ConfigError, match="the data has changed"):
         data.train_loader()
+
+
+def test_samples_of_one_prompt_are_held_out_by_id_and_another_entrys_ids_do_not_count(tmp_path):
+    same = write_json(tmp_path / "same.json", [chat("Tell a joke.", f"Joke {n}.", id=n) for n in range(10)])
+    other = write_json(tmp_path / "other.json", [chat(f"What is {n}?", "A number.", id=n) for n in range(10)])
+    by_id = {"path": same, "group_by": "id"}
+    held = Pipeline(train={"a": by_id | {"holdout": 3, "overlap": "keep"}}, processor="tiny").datasets
+    assert (len(held["train"]["a"]), len(held["val"]["a"])) == (7, 3)
+    tested = Pipeline(train={"a": by_id | {"overlap": "drop"}}, test={"b": other}, processor="tiny").datasets
+    assert len(tested["train"]["a"]) == 10 and not tested["train"]["a"].overlaps

@@ -87,7 +87,7 @@ def test_the_public_datasets_show_only_their_real_faults_and_train(data, tmp_pat
         "data=custom",
         *entries,
         "trainer.max_steps=1",
-        "data.max_length=12800",
+        "data.truncate=true",
         "data.batch_size=9",
         "data.group_by_length=false",
     )

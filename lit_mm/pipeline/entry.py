@@ -94,7 +94,7 @@ class Entry:
     """Also give the scores for each value of this field, or of each of these fields."""
     max_new_tokens: Count | None = None
     """The most tokens that a generated answer may have. Default: a quarter more than the entry's longest answer, and
-    at least 256 for a predict entry."""
+    at least 128 for a pretrained model, or 256 for a predict entry."""
     generation: Mapping[str, object] = field(default_factory=dict)
     """How answers are decoded, as in `{"num_beams": 3}`. Default: greedily, whatever the model's own config says."""
     template: str | None = None

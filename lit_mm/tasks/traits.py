@@ -42,7 +42,7 @@ class Traits:
     """For a task that draws one of a sample's questions: a copy of the sample for each, which leaves no other to
     draw. Evaluation and prediction ask them all."""
     must_fit: bool = False
-    """True makes a prompt that is too long an error at set-up, and not a reason for fewer tiles."""
+    """True keeps a sample that is too long from being cut, also under `truncate`."""
     batch_kind: str = "conversation"
     """The producer that makes its batches: a name in `lit_mm.batches.kinds.PRODUCERS`."""
 

@@ -31,6 +31,11 @@ def form_of(family: Family) -> VideoForm:
     return family.video
 
 
+def is_native(family: Family, video: str | None) -> bool:
+    """Whether clips go in in the model's own form, given the option `video`."""
+    return video == "native" or (video is None and family.video is not None)
+
+
 def check_native(chat_format: ChatFormat, fps: float | None, packing: bool) -> None:
     form = form_of(chat_format.family)
     if packing and form.cannot_pack:

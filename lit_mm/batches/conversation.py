@@ -8,7 +8,7 @@ from functools import partial
 from lit_mm.batches.batch import Batch, Collator, Encoded, stand_in
 from lit_mm.batches.budget import ImageBudget
 from lit_mm.batches.cards import Card
-from lit_mm.batches.clips import as_images, check_native, with_parts_replaced
+from lit_mm.batches.clips import as_images, check_native, is_native, with_parts_replaced
 from lit_mm.batches.encoder import LONGEST_EVALUATED, Encoder, Plan
 from lit_mm.batches.isolation import require_isolation
 from lit_mm.batches.producer import EntrySetup, Producer, Visit
@@ -49,7 +49,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         family, self.training = self.chat_format.family, setup.stage == "train"
         if setup.packing:
             require_isolation(self.chat_format, setup.template)
-        self.native_video = setup.video == "native" or (setup.video is None and family.video is not None)
+        self.native_video = is_native(family, setup.video)
         if self.native_video and "videos" in setup.provides:
             check_native(self.chat_format, setup.task.fps if isinstance(setup.task, Chat) else None, setup.packing)
         self.budget = ImageBudget.of(family, setup.max_length, setup.image_tokens, setup.max_tiles)

@@ -186,7 +186,7 @@ def placed_text(text: str, seen: PictureView, codec: Codec) -> str:
 
     A model that counts in pixels counts those of its input, so they move with the image. Thousandths need not.
     """
-    if not has_coordinates(text) or isinstance(codec, Plain):
+    if isinstance(codec, Plain) or not has_coordinates(text):
         return text
     view = seen.view
     if type(codec) is Pixels:

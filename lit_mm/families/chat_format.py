@@ -22,8 +22,8 @@ from lit_mm.text.vocabulary import Vocabulary
 from lit_mm.vision.geometry import transform
 
 
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
+def without_reasoning(text: str, end: str = "</think>") -> str:
+    return text.rpartition(end)[2].strip()
 
 
 def _bare(name: str) -> str:
@@ -108,7 +108,7 @@ class ChatFormat:
         text, finished = text.strip(), bool(len(stops) or ended)
         for end in filter(None, ("</think>", encoder.template.reasoning_end)):
             if target.answers and not any(end in answer.text for answer in target.answers):
-                text = text.rpartition(end)[2].strip()
+                text = without_reasoning(text, end)
         if target.to_original is None or target.input_size is None:
             return Prediction(text, finished=finished)
         shapes, parsed = self.codec.parse(text, target.input_size, 8 if target.oriented else 4)

@@ -110,7 +110,7 @@ def _build_task(
         if prompt_list not in prompts:
             raise unknown("prompt_list", prompt_list, prompts)
         offered["prompts"] = prompts[prompt_list]
-    options = {**config.task_options, **components.options_of(spec)}
+    options = config.options_of_task
     if "categories" in options and (dataset.categories or factory in TASKS.values()):
         _check_categories(options["categories"], dataset.categories)
     return components.construct(factory, options, f"{name} task", offered)

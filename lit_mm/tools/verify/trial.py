@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_mm.batches.batch import Batch, Collator, Encoded
-from lit_mm.batches.clips import form_of
+from lit_mm.batches.clips import form_of, is_native
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.registry import family_of
 from lit_mm.families.small_copy import TOLERANCE, random_model, shrunken, states_of
@@ -62,8 +62,7 @@ class Trial:
         self.refused: dict[str, str] = {}
         """By the example's name: why the pipeline refuses it, as it would in a run."""
         self.examples = list(EXAMPLES)
-        # As frames, a clip is several images to the model.
-        if options.get("video") == "native" or (self.family.video and not options.get("video")):
+        if is_native(self.family, options.get("video")):  # As frames, a clip is several images to the model.
             try:
                 form_of(self.family)
                 self.examples.append(VIDEO)

@@ -32,6 +32,10 @@ class ImageRef:
     """When `path` is a video: this frame's number among those taken, and their times in seconds."""
     jpeg_orientation: int = 0
     """Set with the true size for an RGB or grey JPEG, so that decoding need not parse its header again."""
+    page: int | None = None
+    """When `path` is a document: the page's number, from 1."""
+    levels: tuple[float, float] | None = None
+    """In an image of more than 8 bits: the values that become black and white."""
 
     @property
     def size(self) -> Size:

@@ -153,7 +153,8 @@ def source_of(config: Entry) -> Source:
         path, images, split = hub.locate(os.fspath(config.path), images, config.split, config.config)
     else:
         path, split = saved_copy(config.path, None if config.split == ALL else config.split), None
-    return Source(path, images, split, config.columns, config.ignore, config.box_format, config.encoding)
+    reading = config.columns, config.ignore, config.box_format, config.encoding, config.unlabelled
+    return Source(path, images, split, *reading)
 
 
 def fitting_tasks(provides: Collection[str]) -> list[str]:

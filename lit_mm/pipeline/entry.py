@@ -69,6 +69,15 @@ class Entry:
     encoding: Text | None = None
     """The encoding of its text files, such as `cp1252`, `gbk` or `shift_jis`. A file with a byte order mark follows
     that. Default: UTF-8."""
+    where: Mapping[str, object] = field(default_factory=dict)
+    """Keep the samples whose fields have these values, or one of a list of them, as in `{organ: chest}`."""
+    unlabelled: Literal["empty", "skip"] | None = None
+    """Whether images without a label file show none of the categories, or are left out. Default: they are left out, and
+    more than a few stop the run."""
+    levels: Sequence[Number] | None = None
+    """The two values that become black and white in images of more than 8 bits. Default: found in the training images."""
+    balance_by: str | None = None
+    """Draw each value of this field equally often in training."""
     weight: Positive | None = None
     """The entry's relative share of the training samples. Give it to all train entries, or to none."""
     repeat: Positive | None = None

@@ -50,6 +50,7 @@ class Source:
     ignore: str | Sequence[str] | None = None
     box_format: BoxFormatSpec | None = None
     encoding: str | None = None
+    unlabelled: str | None = None
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
     allows_short_ways: ClassVar[bool] = True

@@ -75,7 +75,7 @@ class Entry:
     """Whether images without a label file show none of the categories, or are left out. Default: they are left out, and
     more than a few stop the run."""
     levels: Sequence[Number] | None = None
-    """The two values that become black and white in images of more than 8 bits. Default: found in the training images."""
+    """The two values that become black and white in images of over 8 bits. Default: found in the training images."""
     balance_by: str | None = None
     """Draw each value of this field equally often in training."""
     weight: Positive | None = None

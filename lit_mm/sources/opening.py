@@ -51,7 +51,9 @@ def _refuse_labels_passed_over(source: Source) -> None:
     if not (files := possible_labels(source)):
         return
     names = summarised(map(source.relative, files))
-    tables = [file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".json", ".jsonl")]
+    tables = [
+        file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".xlsx", ".json", ".jsonl")
+    ]
     fields = {source.relative(file): _fields(source, file) for file in tables[:3]}
     described = {f"{name} (fields: {fields[name]})" if fields.get(name) else name: n for name, n in names.items()}
     sentences = [

@@ -19,6 +19,10 @@ MAX_LINE_CHARS = 64 << 20
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _PROBED_BYTES = 1 << 20
 """So much of a gzip file is unpacked ahead, so that a bomb is refused before millions of its records are parsed."""
+_CODE_PAGES = (
+    "cp1252 for Western languages, cp1250 for Central European ones, cp1251 for Cyrillic, gbk for Chinese, "
+    "cp932 for Japanese and cp949 for Korean"
+)
 _entry_encoding: ContextVar[str | None] = ContextVar("entry_encoding", default=None)
 """While an entry's files are read, its `encoding`, which is empty if it has none."""
 
@@ -121,7 +125,7 @@ def _undecodable(path: str, encoding: str) -> UnreadableFile:
         line = next((number for number, text in enumerate(lines_of(file, path), 1) if "\ufffd" in text), 1)
     fix = "Save the file as UTF-8"
     if _entry_encoding.get() is not None and encoding not in _MARKED:
-        fix += ", or set `encoding` to that of the entry's text files, such as cp1252 (Windows-1252), gbk or shift_jis"
+        fix += f", or set `encoding`. Excel on Windows writes {_CODE_PAGES}"
     return UnreadableFile(f"{path}, line {line}: it is not {encoding.removesuffix('-sig').upper()} text. {fix}.")
 
 

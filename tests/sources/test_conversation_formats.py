@@ -56,12 +56,13 @@ def test_captions_read_the_same_however_they_were_saved(folder, name):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(
-    ("encoding", "text"), [("cp1252", "Un café – 5 €"), ("gbk", "桌子上的猫"), ("shift_jis", "猫がいる")]
+    ("encoding", "text"),
+    [("cp1252", "Un café – 5 €"), ("gbk", "桌子上的猫"), ("cp932", "猫がいる"), ("cp1251", "Кошка")],
 )
 def test_a_file_in_another_encoding_is_refused_until_that_is_named(folder, capsys, pack, encoding, text):
     (folder / "c.csv").write_bytes(pack(f"image,caption\na b.jpg,plain\na b.jpg,{text}\n".encode(encoding)))
     message = refusal(capsys, "dump", folder / "c.csv")
-    assert "c.csv, line 3: it is not UTF-8 text" in message and "set `encoding`" in message
+    assert "c.csv, line 3: it is not UTF-8 text" in message and "set `encoding`" in message and encoding in message
     assert dump(folder / "c.csv", "--encoding", encoding)[0]["captions"] == ["plain", text]
 
 

@@ -238,10 +238,10 @@ def test_check_repeats_the_warnings_of_set_up_and_fails_on_a_guess(tmp_path):
 @pytest.mark.parametrize("format", [None, "captions"])
 @pytest.mark.parametrize("images", [FLAT, {}])
 @pytest.mark.parametrize("name", ["labels.xlsx", "Labels.XLS", "labels.ods"])
-def test_a_workbook_is_refused_with_advice_that_works(name, images, format, tmp_path):
+def test_a_damaged_or_older_workbook_is_refused_with_advice_that_works(name, images, format, tmp_path):
     Example("", {**images, name: b"PK\x03\x04"}).write(tmp_path)
     for path in (tmp_path, tmp_path / name):
-        with pytest.raises(LitMMError, match="save its sheet as CSV"):
+        with pytest.raises(LitMMError, match=r"[Ss]ave it (again )?as \.xlsx"):
             source = Source(str(path))
             vouch_for(source, open_source(source, format)[2])
     saved = {**FLAT, "labels.csv": "image,caption\na.png,one\nb.png,two\n"}

@@ -43,7 +43,7 @@ from lit_mm.sources.diagnostics.unused_files import unused_files
 from lit_mm.sources.images import original_of
 from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
-from lit_mm.sources.parsing.tables import WORKBOOK_ADVICE, is_workbook
+from lit_mm.sources.parsing.tables import advice_on_tables
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.storage.local import Recording, recording
 from lit_mm.sources.textfiles import decoding_as
@@ -74,8 +74,8 @@ def open_index(reader: Reader, source: Source, files: Sequence[str] | None = Non
     with decoding_as(source.encoding):
         files = reader.files(source) if files is None else files
     if not files:
-        workbook = f" {WORKBOOK_ADVICE}" if any(map(is_workbook, source.files)) else ""
-        raise DataError(f"{source.path} holds no annotation files of this format. Check `path` and `format`.{workbook}")
+        fix = advice_on_tables(source.files) or "Check `path` and `format`."
+        raise DataError(f"{source.path} holds no annotation files of this format. {fix}")
     stamps = {file: storage.stamp(file) for file in files}
     path = cache_folder("index") / f"{_index_name(reader, source, stamps)}.arrow"
     if (index := current_index(path)) is not None:

@@ -16,7 +16,7 @@ from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing import columnar, jsonfiles, tables
 from lit_mm.sources.textfiles import head
 
-RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", *columnar.SUFFIXES)
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", *tables.SUFFIXES, *columnar.SUFFIXES)
 
 FIELDS: dict[str, tuple[str, ...]] = {
     "id": ("dataid", "question_id", "qid", "id", "uid", "key"),
@@ -181,8 +181,7 @@ def read_records(
     elif header := _header(path, columns):
         yield from tables.read_rows(path, header)
     else:
-        add_header = "Add a header, or name its columns with `columns: {image: FIELD, ...}`."
-        fix = tables.WORKBOOK_ADVICE if tables.is_workbook(path) else add_header
+        fix = tables.advice_on_tables([path]) or "Add a header, or name its columns with `columns: {image: FIELD}`."
         raise DataError(f"{path}: found neither JSON nor a header row with known column names. {fix}")
 
 
@@ -278,6 +277,8 @@ def as_text(value: object, what: str) -> str:
 def as_number(value: Any, what: str) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
+    except DataError:
+        raise
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):

@@ -1,30 +1,40 @@
-"""Delimited text as spreadsheets save it: any common delimiter, a title above the header, blank rows."""
+"""Tables as spreadsheets save them: workbooks, or text with any common delimiter. Titles and blank rows may occur."""
 
 import csv
 import itertools
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from lit_mm.errors import DataError, UnreadableFile
+from lit_mm.errors import DataError, UnreadableFile, warn
 from lit_mm.sources import storage
+from lit_mm.sources.parsing import workbooks
+from lit_mm.sources.parsing.cells import Cell, cell_type
+from lit_mm.sources.splits import folder_split
 from lit_mm.sources.textfiles import MAX_LINE_CHARS, first_lines, lines_of, open_text
 
+SUFFIXES = (".csv", ".tsv", *workbooks.SUFFIXES)
 _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
 """Of a row that goes on over several lines."""
-WORKBOOK_ADVICE = "A workbook is not read: save its sheet as CSV (UTF-8)."
-
-
-def is_workbook(path: str) -> bool:
-    return storage.suffix(path) in (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_ROWS_FOR_DECIMAL_MARK = 200
+_FILE_NAME = re.compile(r"\.\w{3,4}(#\d+)?$")
+_FAILED_FORMULAS = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"))
+Rows = Iterator[tuple[str, dict[str, str] | DataError]]
 
 
 def advice_on_tables(files: Collection[str]) -> str | None:
     """What to do about a table among files of which none could be read. None if there is no table."""
-    if any(storage.suffix(file) in (".csv", ".tsv") for file in files):
+    suffixes = set(map(storage.suffix, files))
+    if suffixes.isdisjoint((".csv", ".tsv")):
+        for file in filter(workbooks.is_workbook, files):
+            workbooks.top_of(file)  # It raises the reason why a workbook cannot be opened.
+    if not suffixes.isdisjoint(SUFFIXES):
         return "A table needs a header row with known names, such as `image,caption`, or `columns` to explain its own."
-    return WORKBOOK_ADVICE if any(map(is_workbook, files)) else None
+    if not suffixes.isdisjoint((".xlsb", ".xls", ".ods", ".numbers")):
+        return "This kind of workbook is not read: save it as .xlsx or as CSV."
+    return None
 
 
 def fold(name: object) -> str:
@@ -32,46 +42,101 @@ def fold(name: object) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
 
 
-class Cell(str):
-    """Text from a table, which unlike JSON has no other way to hold a list."""
-
-
 @dataclass(frozen=True)
 class Header:
     names: tuple[str, ...]
     delimiter: str
     line: int
+    sheet: str | None = None
+    sheet_field: str | None = None
+    """In a workbook with several sheets of these columns: the last of `names`, which holds the sheet's name."""
+
+
+def top_rows(path: str) -> Iterator[Header]:
+    """Each of the first rows as if it were the header: under every delimiter, or in every sheet."""
+    if workbooks.is_workbook(path):
+        for sheet, rows in workbooks.top_of(path).items():
+            yield from (Header(tuple(cell.strip() for cell in cells), "", line, sheet) for line, cells in rows)
+        return
+    for (line, text), delimiter in itertools.product(enumerate(first_lines(path), 1), _DELIMITERS):
+        with suppress(csv.Error):
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+            yield Header(tuple(cell.strip() for cell in cells), delimiter, line)
 
 
 def find_header(path: str, known: Collection[str], least: int = 1) -> Header | None:
     """The row near the top in which most cells are `known` (folded) field names, and at `least` so many."""
-    best, most = None, least - 1
-    for (number, line), delimiter in itertools.product(enumerate(first_lines(path), 1), _DELIMITERS):
-        try:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error:
-            continue
-        found = len({fold(cell) for cell in cells} & set(known))
-        if found > most and (found > 1 or not any(re.search(r"\.\w{3,4}(#\d+)?$", cell) for cell in cells)):
-            best, most = Header(tuple(cell.strip() for cell in cells), delimiter, number), found
-    return best
+    best = _best_row(top_rows(path), known, least)
+    if best is None or best.sheet is None or len(sheets := [like.sheet for like in _like(path, best)]) < 2:
+        return best
+    taken = set(map(fold, best.names))
+    name = "split" if "split" not in taken and any(folder_split(str(sheet)) for sheet in sheets) else "sheet"
+    return best if name in taken else replace(best, names=(*best.names, name), sheet_field=name)
 
 
-def read_rows(path: str, header: Header) -> Iterator[tuple[str, dict[str, str] | DataError]]:
+def _best_row(rows: Iterable[Header], known: Collection[str], least: int) -> Header | None:
+    """A sheet that names files comes before a cover or a legend, and a wide row before a title."""
+    rows = list(rows)
+    with_files = [row for row in rows if any(map(_FILE_NAME.search, row.names))]
+    sheets_with_files = {row.sheet for row in with_files}
+    ranks = {}
+    for row in rows:
+        names = {fold(name) for name in row.names if name}
+        found = len(names.intersection(known))
+        if found >= least and (found > 1 or row not in with_files):
+            ranks[row] = row.sheet in sheets_with_files, found, len(names)
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _like(path: str, header: Header) -> list[Header]:
+    """The header of each sheet that has two of this one's columns, or its only one."""
+    names = {fold(name) for name in header.names if name and name != header.sheet_field}
+    sheets = itertools.groupby(top_rows(path), lambda row: row.sheet)
+    return [found for _, rows in sheets if (found := _best_row(rows, names, min(2, len(names))))]
+
+
+def read_rows(path: str, header: Header) -> Rows:
     """Each row under the header with its place, or the reason why its cells cannot be trusted."""
-    names = [fold(name) for name in header.names if name]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise UnreadableFile(f"{path}, line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
+    if header.sheet is not None:
+        yield from _workbook_rows(path, header)
+        return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     with open_text(path) as file:
-        for line, cells in _split(itertools.islice(lines_of(file, path), header.line, None), header, path):
-            if not any(cell.strip() for cell in cells) or [fold(cell) for cell in cells if cell] == names:
-                continue
-            if any(cell.strip() for cell in cells[len(header.names) :]):
-                cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
-                yield f"line {line}", DataError(cause)
-            else:
-                yield f"line {line}", dict(zip(header.names, map(Cell, cells), strict=False))
+        rows = _split(itertools.islice(lines_of(file, path), header.line, None), header, path)
+        first = list(itertools.islice(rows, _ROWS_FOR_DECIMAL_MARK))
+        as_cell = cell_type({text for _, texts in first for text in texts}, header.delimiter)
+        cells = ((line, list(map(as_cell, texts))) for line, texts in itertools.chain(first, rows))
+        yield from _named(path, header, cells)
+
+
+def _workbook_rows(path: str, header: Header) -> Rows:
+    headers = {like.sheet: like for like in (_like(path, header) if header.line else [header])}
+    for sheet, rows in workbooks.read_sheets(path).items():
+        if sheet not in headers:
+            warn(f"{path}: the sheet {sheet!r} is not read, as it lacks the columns of {header.sheet!r}.")
+            continue
+        below = (row for row in rows if row[0] > headers[sheet].line)
+        for place, row in _named(path, headers[sheet], below):
+            yield place, {**row, header.sheet_field: sheet} if header.sheet_field and isinstance(row, dict) else row
+
+
+def _named(path: str, header: Header, rows: Iterable[tuple[int, Sequence[Cell]]]) -> Rows:
+    unit = "line" if header.sheet is None else f"sheet {header.sheet!r}, row"
+    names = [fold(name) for name in header.names if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UnreadableFile(f"{path}, {unit} {header.line}: two columns are named {repeated[0]!r}. Rename one.")
+    for line, cells in rows:
+        if not _FAILED_FORMULAS.isdisjoint(cells):
+            cells = [Cell() if cell in _FAILED_FORMULAS else cell for cell in cells]
+        if not any(cell.strip() for cell in cells) or [fold(cell) for cell in cells if cell] == names:
+            continue
+        if header.sheet is None and any(cell.strip() for cell in cells[len(header.names) :]):
+            cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
+            yield f"{unit} {line}", DataError(cause)
+        else:
+            # A sheet stores no empty cell at a row's end, where a text file has one.
+            filled = cells if header.sheet is None else itertools.chain(cells, itertools.repeat(Cell()))
+            yield f"{unit} {line}", dict(zip(header.names, filled, strict=False))
 
 
 class _Feed:

@@ -1,0 +1,118 @@
+"""The visible sheets of an Excel workbook, with each cell as the text that the sheet shows."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import lru_cache
+from itertools import islice
+from typing import IO, Any
+
+from lit_mm.errors import LitMMError, UnreadableFile
+from lit_mm.sources import storage
+from lit_mm.sources.parsing.cells import Cell, ShownNumber
+
+SUFFIXES = (".xlsx", ".xlsm")
+MAX_BYTES = 200 << 20
+"""Of its sheets and texts when they are unpacked."""
+_MOST_ROWS = 1 << 20
+"""Excel's own limit."""
+_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)"')
+_LAYOUT_CODES = re.compile(r"\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].")
+"""In a number format: colours, conditions and padding, and a currency with its locale."""
+_DIGITS = re.compile(r"(?P<before>[^0#?@]*)(?P<whole>[#,0]*0)(?:\.(?P<decimals>0+))?(?P<after>[^0#?,]*)")
+
+Sheets = dict[str, list[tuple[int, list[Cell]]]]
+"""By name: each row that holds something, with its number."""
+
+
+def is_workbook(path: str) -> bool:
+    return storage.suffix(path) in SUFFIXES
+
+
+def top_of(path: str) -> Sheets:
+    """The first rows of each sheet, for telling formats apart."""
+    return _top_of(path, storage.stamp(path))
+
+
+@lru_cache(maxsize=64)
+def _top_of(path: str, stamp: str) -> Sheets:
+    return read_sheets(path, 20)
+
+
+def read_sheets(path: str, most_rows: int | None = None) -> Sheets:
+    """A formula gives the result that was saved with it. Empty sheets are left out."""
+    from openpyxl.reader.excel import ExcelReader
+
+    try:
+        with storage.open_file(path) as file, warnings.catch_warnings(action="ignore"):  # They are about styles.
+            _check_size(path, file)
+            reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
+            reader.read()
+            members = {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
+            visible = (sheet for sheet in reader.wb.worksheets if sheet.sheet_state == "visible")
+            sheets = ((sheet.title, _rows(sheet, reader.archive.read(members[sheet.title]))) for sheet in visible)
+            return {name: found for name, rows in sheets if (found := list(islice(rows, most_rows)))}
+    except LitMMError:
+        raise
+    except Exception as error:  # A damaged part can end in almost any error of zipfile, the XML parser or openpyxl.
+        cause = f"is damaged, locked with a password, or no .xlsx workbook ({str(error).partition(chr(10))[0]})"
+        raise UnreadableFile(f"{path} {cause}. Save it again as .xlsx, without a password.") from None
+
+
+def _check_size(path: str, file: IO[bytes]) -> None:
+    parts = [part for part in zipfile.ZipFile(file).infolist() if "/media/" not in part.filename]
+    if sum(part.file_size for part in parts) > MAX_BYTES:
+        raise UnreadableFile(f"{path} unpacks to over {MAX_BYTES >> 20} MB, the limit for a workbook. Save it as CSV.")
+
+
+def _rows(sheet: Any, xml: bytes) -> Iterator[tuple[int, list[Cell]]]:
+    """A cell that is merged over several rows is in each of them."""
+    from openpyxl.utils import column_index_from_string
+
+    merges = defaultdict(list)
+    for letters, first, last in _MERGED_DOWN.findall(xml):
+        merges[int(first)].append((column_index_from_string(letters.decode()) - 1, int(last)))
+    carried: dict[int, tuple[int, Cell]] = {}
+    sheet.reset_dimensions()  # Some programs state a wrong size, to which the rows would be cut.
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > _MOST_ROWS:
+            raise ValueError(f"a sheet has over {_MOST_ROWS:,} rows")
+        cells = {column: _shown(cell) for column, cell in enumerate(row) if cell.value is not None}
+        carried |= {column: (last, cells[column]) for column, last in merges.get(number, ()) if column in cells}
+        if cells:
+            cells |= {column: cell for column, (last, cell) in carried.items() if number <= last}
+            yield number, [cells.get(column, Cell()) for column in range(max(cells) + 1)]
+
+
+def _shown(cell: Any) -> Cell:
+    value = cell.value
+    if isinstance(value, str):
+        return Cell(value.replace("_x000D_\n", "\n").replace("_x000D_", "\n"))  # Excel's escape of a carriage return.
+    if isinstance(value, bool):
+        return Cell(str(value).upper())
+    if isinstance(value, datetime.datetime | datetime.time):
+        return Cell(str(value).removesuffix(" 00:00:00").removesuffix("" if value.second else ":00"))
+    if not isinstance(value, int | float):
+        return Cell(value)
+    number = ShownNumber(_formatted(value, cell.number_format))
+    number.value = float(value)
+    return number
+
+
+def _formatted(value: float, number_format: str) -> str:
+    """What one types as `50%`, `$4.50` or `007` is stored as a bare number with a format."""
+    plain = str(value) if isinstance(value, int) else f"{value:.15g}"
+    layout = _DIGITS.fullmatch(_LAYOUT_CODES.sub(r"\1", number_format.partition(";")[0]))
+    if layout is None:
+        return plain
+    before, after = (re.sub(r'["\\]', "", layout[part]) for part in ("before", "after"))
+    is_percentage = "%" in re.sub(r'".*?"|\\.', "", layout[0])
+    with localcontext(rounding=ROUND_HALF_UP):
+        size, decimals = abs(Decimal(plain)) * (100 if is_percentage else 1), len(layout["decimals"] or "")
+        width = layout["whole"].count("0") + (decimals + 1 if decimals else 0)
+        digits = f"{size:0{width}{',' * (',' in layout['whole'])}.{decimals}f}"
+    return f"{'-' * (value < 0)}{before}{digits}{after}"

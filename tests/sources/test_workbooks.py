@@ -1,0 +1,201 @@
+"""Tables read alike as CSV and as workbooks. XlsxWriter writes them, as it shares no code with the reader."""
+
+import csv
+import datetime
+import random
+import zipfile
+
+import pytest
+import xlsxwriter
+
+from lit_mm import Entry
+from lit_mm.errors import LitMMError, LitMMWarning
+from lit_mm.pipeline.datasets import open_dataset
+from lit_mm.pipeline.splitting import open_datasets
+from lit_mm.sources.parsing import workbooks
+from tests.support import dump, picture, refusal
+
+TABLES = {
+    "captions": [["image", "caption"], ["a.png", 'A "red" café,\nin two lines'], ["a.png", "007"], ["b.png", "=1+1"]],
+    "questions": [["id", "image", "question", "answer"], [1, "a.png", "How many?", 3], [2, "b.png", "How wide?", 2.5]],
+    "boxes": [
+        ["image", "xmin", "ymin", "xmax", "ymax", "class"],
+        ["a.png", 2.5, 3, 20.125, 21, "red cell"],
+        ["b.png", 1, 1.5, 30, 12.75, "white cell"],
+    ],
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed, name in enumerate(("a.png", "b.png", "c.png")):
+        picture(tmp_path / name, seed=seed)
+    return tmp_path
+
+
+def workbook(path, *, start=(0, 0), **sheets):
+    """A cell is a value, or a value with its number format."""
+    with xlsxwriter.Workbook(path, {"strings_to_formulas": False}) as book:
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for row, cells in enumerate(rows, start[0]):
+                for column, cell in enumerate(cells, start[1]):
+                    value, shown = cell if isinstance(cell, tuple) else (cell, "General")
+                    sheet.write(row, column, value, book.add_format({"num_format": shown}))
+    return path
+
+
+def text_table(path, rows, delimiter=","):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    return path
+
+
+def boxes_of(path):
+    return [item["box"] for sample in dump(path) for item in sample["objects"]]
+
+
+@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("saved", ["plain", "title", "offset", "cover", "legend", "gaps"])
+def test_a_workbook_reads_as_its_csv_does(folder, kind, saved):
+    header, *body = rows = TABLES[kind]
+    sheets = {
+        "title": {"data": [["Labels, March"], [], *rows]},
+        "cover": {"about": [["Made in March"], ["image", "the photo"]], "data": rows},
+        "legend": {"data": rows, "legend": [["key", "label", "description", "title", "comment"], [1, 2, 3, 4, 5]]},
+        "gaps": {"data": [[name.upper() for name in header], [], body[0], [" "], *body[1:]]},
+    }.get(saved, {"data": rows})
+    book = workbook(folder / "labels.xlsx", start=(3, 2) if saved == "offset" else (0, 0), **sheets)
+    in_folder = dump(folder)
+    assert dump(book) == in_folder == dump(text_table(folder / "labels.csv", rows)) != []
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (0.5, "0%", "50%"),
+        (0.125, "0.00%", "12.50%"),
+        (7, "000", "007"),
+        (4.5, "0.00", "4.50"),
+        (1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "$1,234.50"),
+        (4.5, "#,##0.00\\ [$€-407]", "4.50 €"),
+        (-2.5, "0", "-3"),
+        (12, '0" %"', "12 %"),
+        (0.1 + 0.2, "General", "0.3"),
+        (123456789012, "General", "123456789012"),
+        (True, "General", "TRUE"),
+        (datetime.date(2024, 3, 1), "dd/mm/yyyy", "2024-03-01"),
+        (datetime.time(10, 30), "h:mm", "10:30"),
+    ],
+)
+def test_an_answer_is_what_the_sheet_shows(folder, value, number_format, text):
+    rows = [["image", "question", "answer"], ["a.png", "What is it?", (value, number_format)]]
+    assert dump(workbook(folder / "q.xlsx", data=rows))[0]["answers"][0]["text"] == text
+
+
+def test_a_box_keeps_the_digits_that_its_format_hides(folder):
+    row = ["a.png", (2.25, "0"), (3, '0" px"'), (20.5, "#,##0"), 21, "cell"]
+    assert boxes_of(workbook(folder / "b.xlsx", data=[TABLES["boxes"][0], row])) == [[2.25, 3, 20.5, 21]]
+
+
+def test_merged_cells_formulas_and_hidden_sheets(folder):
+    with xlsxwriter.Workbook(folder / "c.xlsx") as book:
+        sheet, old = book.add_worksheet(), book.add_worksheet()
+        sheet.merge_range("A1:B1", "Captions")
+        sheet.write_row("A2", ["image", "caption"])
+        sheet.merge_range("A3:A5", "a.png")
+        sheet.write("B3", "one")
+        sheet.write_formula("B4", '=LOWER("TWO")', None, "two")
+        sheet.write_row("A6", ["b.png", "three"])
+        old.write_row("A1", ["image", "caption"])
+        old.write_row("A2", ["c.png", "outdated"])
+        old.hide()
+    assert [sample["captions"] for sample in dump(folder / "c.xlsx")] == [["one", "two"], ["three"]]
+
+
+def test_a_failed_formula_reads_as_an_empty_cell(folder):
+    rows = [["image", "question", "answer"], ["a.png", "What is it?", "a cat"], ["b.png", "And this?", "#N/A"]]
+    empty = dump(text_table(folder / "empty.csv", [*rows[:2], ["b.png", "And this?", ""]]))
+    assert dump(workbook(folder / "q.xlsx", data=rows)) == dump(text_table(folder / "q.csv", rows)) == empty
+
+
+def test_sheets_named_for_splits_are_the_splits(folder):
+    sheets = {
+        "Train": [["image", "caption"], ["a.png", "one"]],
+        "Validation": [["Checked twice"], ["caption", "image"], ["two", "b.png"]],
+        "notes": [["to do"], ["more photos"]],
+    }
+    entry = Entry(workbook(folder / "c.xlsx", **sheets))
+    with pytest.warns(LitMMWarning, match="the sheet 'notes' is not read"):
+        opened = open_datasets({"train": {"c": entry}}, ["val"])
+    assert [[sample.captions for sample in opened[stage]["c"].index] for stage in ("train", "val")] == [
+        [("one",)],
+        [("two",)],
+    ]
+
+
+def test_other_sheets_of_the_same_columns_are_all_read_and_named(folder):
+    header = ["image", "question", "answer"]
+    book = workbook(folder / "q.xlsx", May=[header, ["a.png", "Who?", "I"]], June=[header, ["b.png", "Who?", "you"]])
+    assert [sample.fields["sheet"] for sample in open_dataset("q", "train", Entry(book)).index] == ["May", "June"]
+
+
+def test_an_error_names_the_sheet_and_the_row(folder, capsys):
+    book = workbook(folder / "b.xlsx", cells=[*TABLES["boxes"], [], ["b.png", "left", 1, 2, 3, "cell"]])
+    assert "b.xlsx, sheet 'cells', row 5: xmin must be a number" in refusal(capsys, "dump", book)
+
+
+@pytest.mark.parametrize("damage", ["cut", "locked", "bad sheet", "empty"])
+def test_a_workbook_that_cannot_be_opened_gives_one_line(folder, capsys, damage):
+    book = workbook(folder / "c.xlsx", data=TABLES["captions"])
+    if damage == "bad sheet":
+        rewrite(book, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b"</row>", b"", 1))
+    else:
+        compound_file = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(4000)  # Excel wraps what it encrypts in one.
+        book.write_bytes({"cut": book.read_bytes()[:2000], "locked": compound_file, "empty": b""}[damage])
+    for path in (book, folder):
+        message = refusal(capsys, "dump", path)
+        assert "c.xlsx is damaged, locked with a password" in message and message.strip().count("\n") == 0
+
+
+def rewrite(path, name, change):
+    with zipfile.ZipFile(path) as archive:
+        parts = {member: archive.read(member) for member in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for member, data in parts.items():
+            archive.writestr(member, change(data) if member == name else data)
+
+
+def test_a_workbook_past_the_limit_is_refused(folder):
+    book = workbook(folder / "c.xlsx", data=TABLES["captions"])
+    rewrite(book, "xl/sharedStrings.xml", lambda xml: xml + b" " * workbooks.MAX_BYTES)
+    with pytest.raises(LitMMError, match="unpacks to over 200 MB"):
+        open_dataset("c", "train", Entry(book))
+
+
+def test_a_wrong_stated_size_loses_no_row(folder):
+    book = workbook(folder / "c.xlsx", data=TABLES["captions"])
+    whole = dump(book)
+    rewrite(book, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b'ref="A1:B4"', b'ref="A1:A2"'))
+    assert dump(book) == whole
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_numbers_read_alike_in_every_locale(tmp_path, seed):
+    rng = random.Random(seed)
+    picture(tmp_path / "a.png", size=(3000, 8))
+    boxes = [[left := round(rng.uniform(2, 2500), n % 4), 1, left + 100, 5.5] for n in range(12)]
+    thousands, mark = [("", ","), (".", ","), ("\u202f", ","), (",", "."), ("'", ".")][seed % 5]
+
+    def spelled(number):
+        return f"{number:,.10g}".translate({ord(","): thousands, ord("."): mark})
+
+    rows = [TABLES["boxes"][0], *(["a.png", *map(spelled, box), "cell"] for box in boxes)]
+    found = boxes_of(text_table(tmp_path / "b.csv", rows, rng.choice(",;\t")))
+    assert found == [pytest.approx(box) for box in boxes]
+
+
+def test_a_number_that_reads_two_ways_is_refused(folder, capsys):
+    rows = [TABLES["boxes"][0], ["a.png", "1,125", 1, 30, 20, "cell"]]
+    assert "line 2: 1,125 could be 1125 or 1.125" in refusal(capsys, "dump", text_table(folder / "b.csv", rows))
+    assert boxes_of(text_table(folder / "b.csv", rows, ";")) == [[1.125, 1, 30, 20]]

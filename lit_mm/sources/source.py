@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar, cast
 
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.sources import storage
+from lit_mm.sources import class_lists, storage
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.images import ImageFinder, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
@@ -263,6 +263,18 @@ class Source:
             self.finder.searched.add(folder)  # It may lie outside `files`, where a renamed image would go unseen.
         return ImageRef(path, self.name_of_image(path), *(size or (None, None)))
 
+    def class_name(self, name: str) -> str:
+        """The name that the dataset's list of classes gives a code. Without a list, a code is its own name."""
+        lists = self.once(_class_lists) if class_lists.CODE.fullmatch(name) else {}
+        found = {names[name] for names in lists.values() if name in names}
+        if lists and len(found) != 1:
+            files = ", ".join(map(self.relative, lists))
+            raise DataError(
+                f"the class {name} has {len(found) or 'no'} names in {files}, where names without a code count from 0. "
+                f"Write each class there once, as in `{name},NAME`. To train on the codes, set `ignore: [{files}]`."
+            )
+        return found.pop() if found else name
+
     def attempt(self, where: str, parse: Callable[..., T], *arguments: object) -> T | None:
         """`parse(*arguments)`. A `DataError` is kept as a problem at `where`, so that reading can go on."""
         outer, self.where = self.where, where
@@ -379,6 +391,19 @@ class Source:
                 return str(read(name))
         image = record.look("image") if storage.stem(file) == "metadata" else None  # Hugging Face's image folders.
         return path_split(posixpath.dirname(image) + "/") if isinstance(image, str) else None
+
+
+def _class_lists(source: Source) -> dict[str, dict[str, str]]:
+    """By file. A list that has codes among its names, as one of digits and letters does, explains none."""
+    files = source.files if source.is_folder else class_lists.files_around(source.folder)
+    named = [file for file in filter(class_lists.is_class_list, files) if not source.ignores_file(file)]
+    unread = [file for file in named if not any(map(source.peek(file).has, ("image", "image_id", "annotations")))]
+    lists = {file: names for file in unread if (names := class_lists.names_by_code(file))}
+    lists = {file: names for file, names in lists.items() if names.keys().isdisjoint(names.values())}
+    source.also_read.update(lists)
+    if not source.is_folder:
+        source.finder.searched.update(map(storage.parent, files))  # A list may yet be put there.
+    return lists
 
 
 def _split_of_file(source: Source, file: str) -> str | None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from lit_mm.errors import DataError
@@ -53,6 +54,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
 _fold = lru_cache(maxsize=4096)(tables.fold)
 _FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
 _PLAIN_NUMBERS = frozenset((int, float))
+_MOST_SHOWN = 30
 _WRAPPERS = ("data", "annotations", "questions", "records", "items", "samples", "rows", "images")
 
 
@@ -149,6 +151,15 @@ class Record:
             for key, value in self.values.items()
             if isinstance(value, str | int | float) and key != "" and _fold(key) not in taken
         }
+
+    def unread(self, *kept: str | None) -> dict[str, Any]:
+        """As `others`, of the fields that have not been read so far."""
+        return {name: value for name, value in self.others().items() if name not in self.values.read}
+
+    def shown(self) -> str:
+        """The fields with the start of their values, for a message."""
+        fields = [f"{name}={_shown(value, 40)}" for name, value in islice(self.values.items(), _MOST_SHOWN)]
+        return ", ".join(fields) + ", ..." * (len(self.values) > _MOST_SHOWN)
 
 
 def read_records(
@@ -248,9 +259,9 @@ def _keyed(value: object, columns: Mapping[str, str]) -> dict[str, dict[str, Any
     }
 
 
-def _shown(value: object) -> str:
+def _shown(value: object, most: int = 60) -> str:
     text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def as_id(value: object) -> str:

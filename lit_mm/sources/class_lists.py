@@ -1,0 +1,65 @@
+"""Lists of classes beside a table, which give the names of codes such as `3`, `n01440764` and `/m/01yrx`."""
+
+import csv
+import posixpath
+import re
+
+from lit_mm.sources import storage
+from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing.jsonfiles import read_values
+from lit_mm.sources.parsing.records import Record, as_list
+from lit_mm.sources.textfiles import read_lines
+
+CODE = re.compile(r"\d+|n\d{8}|/[mg]/\w+")
+_LIST = re.compile(
+    r"(.*[_. -])?(class(es|names|list)?|categories|synsets?|label_?(names|list|s?map)|map|id2label|label2id)"
+    r"([_. -].*)?\.(txt|csv|tsv|json)|labels\.txt|words\.txt|.*\.names",
+    re.IGNORECASE,
+)
+_USUAL_FOLDERS = ("meta", "metadata", "annotations", "labels", "classes")
+
+
+def is_class_list(path: str) -> bool:
+    return _LIST.fullmatch(posixpath.basename(path)) is not None
+
+
+def files_around(folder: str) -> list[str]:
+    """Those in the folder, and in the usual folders for metadata inside it and beside it."""
+    inside = [f"{folder}/{name}" for name in storage.list_folder(folder).folders if name.lower() in _USUAL_FOLDERS]
+    beside = [f"{storage.parent(folder)}/{name}" for name in ("meta", "metadata")]
+    folders = dict.fromkeys([folder, *inside, *filter(storage.is_folder, beside)])
+    return [f"{holder}/{name}" for holder in folders for name in storage.list_folder(holder).files]
+
+
+def names_by_code(path: str) -> dict[str, str]:
+    """A name stands before or after its code. Names without codes count from 0. Empty if the file is no such list."""
+    rows = _json_rows(path) if storage.suffix(path) == ".json" else _text_rows(path)
+    if any(is_image(cell) for row in rows for cell in row):
+        return {}
+    coded = {}
+    for row in rows:
+        codes, names = list(filter(CODE.fullmatch, row)), [cell for cell in row if cell and not CODE.fullmatch(cell)]
+        if codes and names:
+            coded |= dict.fromkeys(codes[:1], names[0])
+    if 2 * len(coded) >= len(rows):
+        return coded
+    if any(len(row) != 1 for row in rows) or all(CODE.fullmatch(row[0]) for row in rows):
+        return {}
+    has_header = Record({rows[0][0]: 1}).field_for("categories", "name", "class", "class_name") is not None
+    return {str(number): name for number, (name,) in enumerate(rows[has_header:])}
+
+
+def _text_rows(path: str) -> list[list[str]]:
+    lines = [line for _, line in read_lines(path)]
+    if storage.suffix(path) == ".csv":
+        return [[cell.strip() for cell in row] for row in csv.reader(lines)]
+    pairs = [re.fullmatch(rf"({CODE.pattern})[\s,:]+(.+)|(.+?)[\s,:]+(\d+)", line) for line in lines]
+    return [list(filter(None, pair.groups())) if pair else [line] for pair, line in zip(pairs, lines, strict=True)]
+
+
+def _json_rows(path: str) -> list[list[str]]:
+    items = [value for _, value in read_values(path)]
+    if len(items) == 1 and isinstance(items[0], dict):
+        return [[code, *map(str, as_list(name))] for code, name in items[0].items() if not isinstance(name, dict)]
+    cells = ([item.get("id"), item.get("name", "")] if isinstance(item, dict) else as_list(item) for item in items)
+    return [list(map(str, row)) for row in cells]

@@ -1,6 +1,8 @@
 """What metrics compare: a model's prediction and the truth that travelled beside the prompt."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from lit_mm.samples import Answer, Object, Size
 
@@ -38,6 +40,8 @@ class Target:
     """Of a multiple-choice question, in the order of their letters. `answers` then holds the right letters."""
     rejected: str | None = None
     """Of a preference pair, whose chosen answer is in `answers`."""
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The plain values of the sample's record."""
 
     @property
     def group(self) -> str | None:

@@ -148,6 +148,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             template=self.encoder.template,
             groups=self._groups(planned),
             options=conversation.options,
+            fields=sample.fields,
         )
         return plan.with_frame(target)
 

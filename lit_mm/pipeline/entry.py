@@ -70,14 +70,14 @@ class Entry:
     """The encoding of its text files, such as `cp1252`, `gbk` or `shift_jis`. A file with a byte order mark follows
     that. Default: UTF-8."""
     where: Mapping[str, object] = field(default_factory=dict)
-    """Keep the samples whose fields have these values, or one of a list of them, as in `{organ: chest}`."""
+    """Keep the records whose fields have these values, or one of a list of them, as in `{organ: chest}`."""
     unlabelled: Literal["empty", "skip"] | None = None
     """Whether images without a label file show none of the categories, or are left out. Default: they are left out, and
     more than a few stop the run."""
     levels: Sequence[Number] | None = None
     """The two values that become black and white in images of over 8 bits. Default: found in the training images."""
     balance_by: str | None = None
-    """Draw each value of this field equally often in training."""
+    """Draw each value of this field equally often in training. `label` also stands for the objects' categories."""
     weight: Positive | None = None
     """The entry's relative share of the training samples. Give it to all train entries, or to none."""
     repeat: Positive | None = None
@@ -158,7 +158,7 @@ class Entry:
     def fields_read(self) -> tuple[str | None, ...]:
         """The fields of the records that the entry reads, beside those that its format does."""
         within = self.options_of_task.get("within")
-        return self.group_by, *self.reported_fields, within if isinstance(within, str) else None
+        return self.group_by, self.balance_by, *self.reported_fields, within if isinstance(within, str) else None
 
     def as_mapping(self) -> dict[str, object]:
         """The entry as it would be written in YAML, without the keys that are at their defaults."""
@@ -219,7 +219,7 @@ def parse_entry(values: object, stage: str, phase: str | None = None) -> Entry:
     for key in values:
         if key not in _KEYS and key not in task_keys:
             raise unknown("key", key, [*_KEYS, *(task_keys if "task" in values else ())])
-        if key in ("weight", "repeat", "holdout") and stage != "train":
+        if key in ("weight", "repeat", "holdout", "balance_by") and stage != "train":
             raise ConfigError(f"`{key}` belongs on train entries only. Remove it.")
     if "path" not in values:
         raise ConfigError("`path` is missing. Set it to an annotation file, a folder or a glob.")

@@ -19,6 +19,7 @@ from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.questions import with_every_question
 from lit_mm.runtime import components
+from lit_mm.stream.selection import Rows, grouped_by
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import load_prompts
@@ -43,6 +44,15 @@ class OpenEntry:
         """What the loaders go through: the samples, unless the producer bundles them."""
         bundles = self.producer.bundles
         return self.dataset if bundles is None else BundledDataset(self.dataset, bundles.keys)
+
+    @cached_property
+    def groups(self) -> list[Rows]:
+        """Its samples by the field of `balance_by`. Empty without one."""
+        dataset, name = self.dataset, self.dataset.config.balance_by
+        with located(dataset.label):
+            if name and self.producer.bundles:
+                raise ConfigError("`balance_by` has no effect on episodes, which draw their own samples. Remove it.")
+            return grouped_by(dataset.index, dataset.rows, name) if name else []
 
     @cached_property
     def max_new_tokens(self) -> int:

@@ -68,7 +68,8 @@ class TrainingStream:
         configs = [entry.dataset.config for entry in entries.values()]
         weights = [config.weight for config in configs if config.weight] or None
         shares, samples = quotas(sizes, weights, [config.repeat or 1 for config in configs], options.temperature)
-        return cls(list(entries.values()), Mix(tuple(entries), sizes, shares, options.seed), samples, options)
+        groups = {name: entry.groups for name, entry in entries.items() if entry.groups}
+        return cls(list(entries.values()), Mix(tuple(entries), sizes, shares, options.seed, groups), samples, options)
 
     @cached_property
     def room(self) -> Cost:

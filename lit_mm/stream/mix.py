@@ -1,11 +1,12 @@
 """One endless stream over several entries."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lit_mm.runtime.seeding import shuffled, stable_hash
+from lit_mm.stream.selection import Rows
 
 _WHOLE_SHARE = 1000 * math.lcm(*range(1, 17))
 """The quota of the largest entry. Every number up to 16 divides it, so simple ratios of weights stay exact."""
@@ -41,6 +42,8 @@ class Mix:
     sizes: tuple[int, ...]
     quotas: tuple[int, ...]
     seed: int
+    groups: Mapping[str, Sequence[Rows]] = field(default_factory=dict)
+    """For each entry that is balanced: its samples by their value of the field."""
 
     @property
     def shares(self) -> dict[str, float]:
@@ -51,5 +54,15 @@ class Mix:
         # Each entry takes its positions as Bresenham's line takes its steps, and passes the others on.
         while (taken := position * self.quotas[entry] // rest) == (position + 1) * self.quotas[entry] // rest:
             position, rest, entry = position - taken, rest - self.quotas[entry], entry + 1
-        visit, index = divmod(taken, self.sizes[entry])
-        return Draw(entry, shuffled(index, self.sizes[entry], stable_hash(self.seed, self.names[entry], visit)), visit)
+        name = self.names[entry]
+        if name not in self.groups:
+            return Draw(entry, *self._in_passes(taken, self.sizes[entry], name))
+        number, earlier_draws = self._in_passes(taken, len(self.groups[name]), name)
+        group = self.groups[name][number]
+        member, visit = self._in_passes(earlier_draws, len(group), f"{name}/{number}")
+        return Draw(entry, int(group[member]), visit)
+
+    def _in_passes(self, taken: int, size: int, name: str) -> tuple[int, int]:
+        """Which of `size` things comes after so many were taken, and in which pass. Each pass has its own order."""
+        visit, index = divmod(taken, size)
+        return shuffled(index, size, stable_hash(self.seed, name, visit)), visit

@@ -1,5 +1,6 @@
 """Which of a source's samples an entry uses. Every choice goes by stable hashes, so order in the file is no matter."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from lit_mm.errors import ConfigError, unknown
 from lit_mm.runtime.seeding import ranks, stable_hash
+from lit_mm.sources.conditions import record_of, values_of
 from lit_mm.sources.index.table import Index
 from lit_mm.sources.parsing.records import Record
 
@@ -18,6 +20,17 @@ def field_hashes(index: Index, rows: Rows, name: str) -> NDArray[np.uint64]:
     samples = map(index.__getitem__, rows.tolist())
     values = (field_of({"id": sample.key, **sample.fields}, name, sample.key) for sample in samples)
     return np.array([stable_hash(str(value)) for value in values], np.uint64)
+
+
+def grouped_by(index: Index, rows: Rows, name: str) -> list[Rows]:
+    """The places in `rows` for each value of the field. A sample with several values is in the group of each."""
+    groups = defaultdict(list)
+    for place, row in enumerate(rows.tolist()):
+        for value in values_of(record_of(index[row]), name):
+            groups[value].append(place)
+    if set(groups) == {""}:
+        raise ConfigError(f"balance_by: {unknown('field', name, record_of(index[int(rows[0])]).values)}")
+    return [np.array(groups[value], np.int64) for value in sorted(groups)]
 
 
 def field_of(fields: Mapping[str, object], name: str, key: str) -> object:

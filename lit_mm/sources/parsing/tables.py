@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
 """Of a row that goes on over several lines."""
 _ROWS_FOR_DECIMAL_MARK = 200
+_INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _FILE_NAME = re.compile(r"\.\w{3,4}(#\d+)?$")
 _FAILED_FORMULAS = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"))
 Rows = Iterator[tuple[str, dict[str, str] | DataError]]
@@ -40,6 +42,11 @@ def advice_on_tables(files: Collection[str]) -> str | None:
 def fold(name: object) -> str:
     """`Image Name`, `image_name` and `imageName` are one field."""
     return re.sub(r"[\s_\-\ufeff]", "", str(name)).casefold()
+
+
+def plain_name(text: str) -> str:
+    """One spelling for names that look alike: with composed accents, single plain spaces and nothing invisible."""
+    return " ".join((text if text.isascii() else _INVISIBLE.sub("", unicodedata.normalize("NFC", text))).split())
 
 
 @dataclass(frozen=True)

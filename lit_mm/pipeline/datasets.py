@@ -195,8 +195,10 @@ def open_dataset(
         raise NoLabels(
             f"the task {components.name_of(task)!r} needs {' or '.join(needs)}, and this {format} data has none. {fix}"
         )
-    if "objects" in needs and "objects" in summary.provides and not any(summary.categories) and task == "detection":
-        raise ConfigError(f"the objects of this {format} data have no categories. Set `task` to rec, reg or chat.")
+    if "objects" in summary.provides and not any(summary.categories) and task == "detection":
+        if config.task:
+            raise ConfigError(f"the objects of this {format} data have no categories. Set `task` to rec, reg or chat.")
+        task = "rec"
     for reported in config.reported_fields if len(index) else ():
         field_of(index[0].fields, reported, index.key(0))
     return Dataset(

@@ -146,6 +146,14 @@ paddleocr:
   files:
     a.jpg:
     Label.txt: "a.jpg\t[{\"transcription\": \"OPEN\", \"points\": [[40, 20], [240, 20], [240, 60], [40, 60]]}]"
+fields:
+  reads: Rows of [fields to extract](../how-to/documents.md#fields-in-a-table)
+  flags: [--format, fields]
+  files:
+    a.jpg:
+    receipts.csv: |
+      image,company,total
+      a.jpg,Corner Bakery,4.50
 episodes:
   reads: A list of [fixed episodes](../episodes.md#fixed-episodes), with a sample for each image of each episode
   files:

@@ -21,6 +21,7 @@ from lit_mm.results import Skipped, Target
 from lit_mm.runtime.console import screen_size
 from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Answer, Sample
+from lit_mm.sources.images import check_one_page, place_of
 from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
 from lit_mm.tasks.chat import Chat
@@ -72,6 +73,8 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             self.collator = Collator.of(self.chat_format, least=setup.max_length)
 
     def made_by_task(self, visit: Visit) -> Conversation:
+        if "objects" in self.setup.traits.needs:
+            check_one_page(visit.sample)
         made = self.setup.task(visit.sample, generator(visit.seed, "task"))
         if not isinstance(made, Conversation):
             raise ConfigError(f"the task {self.setup.task_name} returned {type(made).__name__}, not a Conversation.")
@@ -238,4 +241,4 @@ def _safe_parts(part: Part, sample: Sample) -> Iterator[Part]:
 
 def _is_query(picture: Picture, sample: Sample) -> bool:
     """A varied crop of the same image is a reference, which brings its own hidden regions."""
-    return (picture.image.path, picture.image.span) == (sample.image.path, sample.image.span) and not picture.vary
+    return place_of(picture.image) == place_of(sample.image) and not picture.vary

@@ -36,11 +36,13 @@ from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
+from lit_mm.sources.headers import pages_of
+from lit_mm.sources.images import named_pages
 from lit_mm.sources.storage.ranges import Span
 
 ADVICE = "Take one image of each pair out of its dataset, or the scores may flatter the model."
-Place = tuple[str, Span | None]
-"""A file, and where in it an image lies if it holds many."""
+Place = tuple[str, Span | None, int | None]
+"""A file, where in it an image lies if it holds many, and the page, unless all are meant."""
 _TAIL_BYTES = 1024
 _CROWD = 8
 """More look-alikes than this, or than half of all images, are taken for one layout or scene, and not for copies."""
@@ -67,11 +69,12 @@ class Use(NamedTuple):
 
     @property
     def place(self) -> Place:
-        return self.image.path, self.image.span
+        return self.image.path, self.image.span, self.image.page
 
     def __str__(self) -> str:
         sample = self.pool.index[self.row]
-        return str(next(item for item in (*sample.images, *sample.parallels) if (item.path, item.span) == self.place))
+        image = next(item for item in (*sample.images, *sample.parallels) if (item.path, item.span) == self.place[:2])
+        return str(image) + f"#page={self.image.page}" * bool(self.image.page)
 
 
 class Stamp(NamedTuple):
@@ -122,19 +125,23 @@ def remembered(*name: str | int) -> Iterator[dict[int, bytes]]:
 
 
 def places_in(pool: Pool) -> tuple[list[int], list[Place]]:
-    """For each image or video of the pool's samples: its row, and its place."""
-    files = json.loads(f"[{','.join(pool.locations)}]")
-    rows = np.repeat(pool.rows, list(map(len, files))).tolist()
-    return rows, [(path, span and tuple(span)) for own in files for path, span in own]
+    """For each image, named page or video of the pool's samples: its row, and its place."""
+    rows, places = [], []
+    for row, files in zip(pool.rows.tolist(), json.loads(f"[{','.join(pool.locations)}]"), strict=True):
+        for path, span, *pages in files:
+            for page in pages or [None]:
+                rows.append(row)
+                places.append((path, span and tuple(span), page))
+    return rows, places
 
 
 def stamps_of(places: Iterable[Place]) -> dict[Place, Stamp]:
     """Of those that exist and are not empty."""
     stamps, of_file = {}, cache(storage.size_and_stamp)
-    for path, span in places:
+    for path, span, page in places:
         size, text = of_file(path)
         if size:
-            stamps[path, span] = Stamp(span[1] if span else size, text)
+            stamps[path, span, page] = Stamp(span[1] if span else size, text)
     return stamps
 
 
@@ -158,17 +165,17 @@ def same_bytes(ours: Set[Place], theirs: Set[Place], stamps: Mapping[Place, Stam
             known[key] = _digest_of_end(place, stamps[place].size, length)
         return known[key] or str(place).encode()
 
-    groups = divided([ours | theirs], lambda place: stamps[place].size)
+    groups = divided([ours | theirs], lambda place: (stamps[place].size, place[2]))
     if not groups:
         return []
-    with remembered("digests", storage.parent(min(path for path, _ in theirs))) as known:
+    with remembered("digests", storage.parent(min(place[0] for place in theirs))) as known:
         groups = divided(groups, partial(digest, _TAIL_BYTES))
         return divided(groups, lambda place: digest(stamps[place].size, place))
 
 
 def _digest_of_end(place: Place, size: int, length: int) -> bytes:
     """Of the last `length` of its `size` bytes. Empty for what is no whole file, such as a folder of frames."""
-    (path, span), length = place, min(length, size)
+    (path, span, _), length = place, min(length, size)
     try:
         if span:
             end = storage.read_bytes(path, (span[0] + size - length, length))
@@ -193,19 +200,21 @@ def find_twins(training: Sequence[Pool], testing: Sequence[Pool]) -> list[tuple[
 
 
 def _image_at(place: Place) -> ImageRef:
-    return ImageRef(place[0], span=place[1])
+    return ImageRef(place[0], span=place[1], page=place[2])
 
 
 def _images(pool: Pool) -> Iterator[tuple[Place, int]]:
     if "videos" in pool.index.summary.provides:  # The locations do not tell a video from an image.
-        return (((image.path, image.span), row) for row in pool.rows.tolist() for image in pool.index[row].images)
+        images = ((image, row) for row in pool.rows.tolist() for image in pool.index[row].images)
+        return (((image.path, image.span, page), row) for image, row in images for page in named_pages(image) or [None])
     rows, places = places_in(pool)
     return zip(places, rows, strict=True)
 
 
 def _home(pool: Pool) -> str:
     """The folder of the source's first image. It names what is remembered, whichever rows an entry takes."""
-    places = (place for locations in pool.index.column("locations") for place in json.loads(locations.as_py()))
+    texts = (locations.as_py().partition("\n")[0] for locations in pool.index.column("locations"))
+    places = (place for text in texts for place in json.loads(text))
     return storage.parent(next(places, [""])[0])
 
 
@@ -257,7 +266,8 @@ def _verdict(ours: Use, theirs: Use, turn: int) -> bytes:
     if ours.image == theirs.image:
         return _SAME
     try:
-        return _SAME if is_same_picture(ours.image, theirs.image, turn) else _OTHER
+        pages = zip(pages_of(ours.image), pages_of(theirs.image), strict=False)  # Only the first ones were hashed.
+        return _SAME if all(is_same_picture(first, second, turn) for first, second in pages) else _OTHER
     except BadSample:  # It was changed or removed since it was hashed.
         return _OTHER
 
@@ -306,7 +316,7 @@ def find_near_copies(
 
     Only the images at the places `among` are looked at, if those are given.
     """
-    deadline, known = time.monotonic() + seconds, {(image.path, image.span) for image in twins}
+    deadline, known = time.monotonic() + seconds, {(image.path, image.span, image.page) for image in twins}
 
     def is_wanted(place: Place) -> bool:
         return among is None or place in among

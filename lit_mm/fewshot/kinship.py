@@ -58,10 +58,11 @@ def _compared(ours: Sequence[Pool], theirs: Sequence[Pool], at_any_cost: bool) -
     listed = {pool: places_in(pool) for pool in dict.fromkeys([*ours, *theirs])}
     numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
     places = dict.fromkeys(place for _, found in listed.values() for place in found)
-    number_of = {place: numbers[place if place[1] else original_of(place[0])] for place in places}
+    number_of = {place: numbers[place if place[1] else (original_of(place[0]), place[2])] for place in places}
     stamps = stamps_of(place for place in places if not storage.is_remote(place[0]))
     sides = [{place for pool in side for place in listed[pool][1]} & stamps.keys() for side in (ours, theirs)]
     pairs = [(group[0], other) for group in same_bytes(sides[0], sides[1], stamps) for other in group[1:]]
+    pairs += [(place, whole) for place in places if place[2] and (whole := (place[0], place[1], None)) in places]
     size = sum(stamp.size for stamp in stamps.values())
     if at_any_cost or (len(stamps) <= _MOST_SEARCHED_IMAGES and size <= _MOST_SEARCHED_BYTES):
         near = find_near_copies(ours, theirs, among=stamps.keys(), in_crowds=at_any_cost).pairs

@@ -72,8 +72,8 @@ class Pool:
 
     @property
     def locations(self) -> list[str]:
-        """Per row of the pool: the JSON text of its files' paths and spans."""
-        return self.index.column("locations").take(self.rows).to_pylist()
+        """Per row of the pool: the JSON text of its files' paths, spans and pages."""
+        return [text.partition("\n")[0] for text in self.index.column("locations").take(self.rows).to_pylist()]
 
     @cached_property
     def _by_category(self) -> dict[str, NDArray[np.int64]]:

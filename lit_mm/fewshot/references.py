@@ -42,7 +42,7 @@ class Reference:
         return self.object.quad
 
     def is_of(self, image: ImageRef) -> bool:
-        return (self.image.path, self.image.span) == (image.path, image.span)
+        return place_hash(self.image) == place_hash(image)
 
 
 class _Kept(NamedTuple):

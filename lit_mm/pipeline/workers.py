@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any, TypeVar
 
+import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -119,6 +120,7 @@ def _start_worker(running: torch.Tensor, worker: int) -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     end_with(os.getppid())  # torch's own watch ends the loop, but the worker then waits to flush its queue.
+    cv2.setNumThreads(0)  # The workers give the parallelism, and OpenCV's own threads do not survive a fork.
     # glibc would give each image's memory back to the system, and fault it in again for the next.
     with contextlib.suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,22 +1,29 @@
-"""Find the image files that annotations name, however the names were spelt."""
+"""Find the image files that annotations name, however the names were spelt, and the pages that the names ask for."""
 
 import base64
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import product
 
-from lit_mm.errors import DataError
-from lit_mm.samples import ImageRef
+from lit_mm.errors import BadSample, DataError
+from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.splits import is_split
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".jfif", ".ppm", ".pgm", ".avif")
-_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")
-"""How JPEG, PNG, GIF and WebP files begin."""
+MOST_PAGES = 1000
+"""Of one document in one sample."""
+Place = tuple[str, tuple[int, int] | None, tuple[int, ...]]
+"""A file, where in it an image lies if it holds many, and the pages that are named."""
+_PAGE = "#page="
+_NOTE = re.compile(r"/(readme[^/]*|licen[cs]e)\.pdf$", re.IGNORECASE)
+_BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|JVBERi0)[\w+/=\s-]{32,}")
+"""How JPEG, PNG, GIF, WebP and PDF files begin."""
 _EXPORTED = re.compile(r"(_(jpe?g|png|bmp|webp|tiff?))?\.rf\.[0-9a-z]+$", re.IGNORECASE)
 """What Roboflow puts after the name of each version of an image."""
 _DERIVED = re.compile(
@@ -42,6 +49,68 @@ def original_of(path: str) -> str:
 
 def is_image(path: str) -> bool:
     return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_image_or_pdf(name: str) -> bool:
+    file = name.partition(_PAGE)[0]
+    return is_image(file) or file.lower().endswith(".pdf")
+
+
+def pictures_in(files: Sequence[str]) -> list[str]:
+    """The images, and the PDFs but those that came with them: a lone one in a folder of its own, or their original."""
+    images = [file for file in files if is_image(file)]
+    pdfs = [file for file in files if file[-4:].lower() == ".pdf" and not _NOTE.search(file)]
+    if not pdfs:
+        return images
+    stems, crowds = set(map(original_of, images)), Counter(map(storage.parent, [*images, *pdfs]))
+    own = [pdf for pdf in pdfs if not images or (pdf[:-4] not in stems and crowds[storage.parent(pdf)] > 1)]
+    return list(filter({*images, *own}.__contains__, files))
+
+
+def _page_numbers(text: str) -> tuple[int, ...]:
+    pages: list[int] = []
+    for part in re.split("[,;]", text):
+        found = re.fullmatch(r"\s*(\d{1,9})(?:\.0)?\s*(?:[-\N{EN DASH}]\s*(\d{1,9})\s*)?", part)
+        if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
+            raise DataError(f"pages are counted from 1, and written as in 3, 2-4 or 1,3; not as {text[:60]!r}.")
+        pages += range(int(found[1]), int(found[2] or found[1]) + 1)[: MOST_PAGES + 1]
+        if len(pages) > MOST_PAGES:
+            raise DataError(f"{text[:60]!r} names over {MOST_PAGES:,} pages. Name those that the sample is about.")
+    return tuple(dict.fromkeys(pages))
+
+
+def with_pages(image: ImageRef, text: str) -> ImageRef:
+    """The pages go into the image's name, as in `a.pdf#page=2,3`, and with that into the sample's key."""
+    return replace(image, name=image.name + _PAGE + ",".join(map(str, _page_numbers(text))))
+
+
+def named_pages(image: ImageRef) -> tuple[int, ...]:
+    """The image's `page`, or before it is measured those in its name. None at all stands for the whole file."""
+    if image.page:
+        return (image.page,)
+    return _page_numbers(image.name.partition(_PAGE)[2]) if _PAGE in image.name else ()
+
+
+def place_of(image: ImageRef) -> Place:
+    """Equal for two names of one picture."""
+    return image.path, image.span, named_pages(image)
+
+
+def by_document(images: Sequence[ImageRef]) -> list[list[ImageRef]]:
+    """Measured images, with the pages that one name gave in one list."""
+    documents: list[list[ImageRef]] = []
+    for image in images:
+        first = documents[-1][0] if documents else None
+        if first and first.page != image.page and (first.path, first.name) == (image.path, image.name):
+            documents[-1].append(image)
+        else:
+            documents.append([image])
+    return documents
+
+
+def check_one_page(sample: Sample) -> None:
+    if len(sample.images) > 1 and len(by_document(sample.images)[0]) > 1:
+        raise BadSample(f"its labels or its task are for one page, and {sample.image} has several. Name one in `page`.")
 
 
 def embedded_or_named(name: object) -> object:
@@ -86,6 +155,7 @@ class _Folder:
         found = self._loose.get(_loose(name), [])
         if any_ending and not found:
             found = self._loose.get(_loose(storage.stem(name) if is_image(name) else name) + ".*", [])
+            found = found or self._loose.get(_loose(name) + ".pdf", [])
         return found[0] if len(found) == 1 else None
 
 
@@ -147,7 +217,7 @@ class ImageFinder:
         """A missing image keeps the path that it should have, and becomes a bad sample when it is read."""
         if not isinstance(name, str | int) or not str(name).strip():
             raise DataError(f"an image must be named by its path, not by {str(name)[:60]!r}.")
-        text = str(name).strip().replace("\\", "/")
+        text, has_pages, pages = str(name).strip().replace("\\", "/").partition(_PAGE)
         if (path := self.look(text, roots)) is None:
             path = storage.join(self._last_root.get(roots, roots[0]), text)
             self.missing += 1
@@ -158,4 +228,5 @@ class ImageFinder:
             self.found += 1
             if len(self.searched) < 256:
                 self.searched.add(storage.parent(path))
-        return ImageRef(path, text, *(size or (None, None)))
+        image = ImageRef(path, text, *(size or (None, None)))
+        return with_pages(image, pages.partition("&")[0]) if has_pages else image

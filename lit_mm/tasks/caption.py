@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, assistant, picture_of, user
+from lit_mm.conversation import Conversation, assistant, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
+from lit_mm.tasks.pages import first_document
 from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
@@ -32,6 +33,5 @@ class Caption(Prompted):
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         captions = captions_of(sample, self.split_lines)
-        return Conversation(
-            user(picture_of(sample), pick(rng, self.prompts)), assistant(pick(rng, captions)), references=captions
-        )
+        asked = user(*first_document(sample), pick(rng, self.prompts))
+        return Conversation(asked, assistant(pick(rng, captions)), references=captions)

@@ -12,6 +12,7 @@ from lit_mm.errors import BadSample
 from lit_mm.runtime.validation import Count, Positive, checked
 from lit_mm.samples import Message, Sample
 from lit_mm.sources.formats.chats.turns import LITERAL
+from lit_mm.tasks.pages import pictures_by_marker
 
 T = TypeVar("T")
 _MARKER = re.compile(r"\n?(<image>|<video>)\n?|(<boxes>|<points>)")
@@ -48,7 +49,7 @@ class Chat:
         ]
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
-        stills = [[Picture(image, () if number else sample.hidden)] for number, image in enumerate(sample.images)]
+        stills = pictures_by_marker(sample, sum(message.text.count("<image>") for message in sample.turns))
         clips = [[Picture(video.file, clip=Clip(video, self.frames, self.fps))] for video in sample.videos]
         # LLaVA-Video writes <image> for its videos.
         media = {"<image>": stills, "<video>": clips}

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, Picture, assistant, user
+from lit_mm.conversation import Conversation, assistant, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
-from lit_mm.tasks.ocr import Reading, text_region
+from lit_mm.tasks.ocr import Reading, pages_in_view
 from lit_mm.tasks.prompts import default_prompts
 
 
@@ -24,5 +24,5 @@ class Extract(Reading):
     prompt_list: ClassVar = "extract"
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
-        page = Picture(sample.image, sample.hidden, keep=(text_region(sample, sample.words),))
-        return Conversation(user(page, pick(rng, self.prompts)), assistant(sample.document or ""))
+        pages = pages_in_view(sample, sample.words, sample.hidden)
+        return Conversation(user(*pages, pick(rng, self.prompts)), assistant(sample.document or ""))

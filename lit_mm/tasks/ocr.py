@@ -11,7 +11,7 @@ from lit_mm.boxes import is_hidden
 from lit_mm.conversation import Conversation, Picture, assistant, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.runtime.validation import Share, checked
-from lit_mm.samples import Box, Sample, Word, hull
+from lit_mm.samples import Box, ImageRef, Sample, Word, hull
 from lit_mm.sources.formats.words import donut_wrapper, from_text
 from lit_mm.tasks.prompts import Prompted, default_prompts
 
@@ -36,9 +36,15 @@ class Reading(Prompted):
         return self.style or "document"
 
 
-def text_region(sample: Sample, words: Sequence[Word]) -> Box:
+def pages_in_view(sample: Sample, words: Sequence[Word], hidden: tuple[Box, ...]) -> list[Picture]:
+    """All the sample's images. The `words` and the `hidden` regions are in the first."""
+    first = Picture(sample.image, hidden, keep=(_text_region(sample.image, words),))
+    return [first, *(Picture(page, keep=(_text_region(page, ()),)) for page in sample.images[1:])]
+
+
+def _text_region(image: ImageRef, words: Sequence[Word]) -> Box:
     """The part of the image that holds the words; all of it when their places are not known."""
-    width, height = sample.image.size
+    width, height = image.size
     if not words or not all(word.box for word in words):
         return 0, 0, width, height
     x0, y0, x1, y1 = hull(tuple(value for word in words for value in word.box or ()))
@@ -68,7 +74,7 @@ class Ocr(Reading):
         kept = [word for word in words if word.text and word not in unsure and not is_hidden(word.box, hidden)]
         lines = [" ".join(word.text for word in line) for _, line in groupby(kept, lambda word: word.line)]
         return Conversation(
-            user(Picture(sample.image, hidden, keep=(text_region(sample, kept),)), pick(rng, self.prompts)),
+            user(*pages_in_view(sample, kept, hidden), pick(rng, self.prompts)),
             assistant(("\n" if self.keep_lines else " ").join(lines)),
         )
 

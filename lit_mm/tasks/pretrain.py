@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, assistant, picture_of, user
+from lit_mm.conversation import Conversation, assistant, user
 from lit_mm.errors import BadSample, warn
 from lit_mm.runtime.seeding import pick
 from lit_mm.samples import Sample
 from lit_mm.tasks.caption import Caption, captions_of
+from lit_mm.tasks.pages import first_document, pictures_by_marker
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Pretrain(Caption):
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         if not sample.captions:
             answers = tuple(turn.text for turn in sample.turns if turn.role == "assistant")
-            if len(answers) > 1 or len(sample.images) > 1:
+            if len(answers) > 1 or len(pictures_by_marker(sample)) > 1:
                 raise BadSample(
                     f"pretrain takes one image and one answer, not {len(sample.images)} and {len(answers)}."
                 )
@@ -44,4 +45,4 @@ class Pretrain(Caption):
         if self.chat_format:
             return super().__call__(sample, rng)
         captions = captions_of(sample, self.split_lines)
-        return Conversation(user(picture_of(sample)), assistant(pick(rng, captions)), references=captions)
+        return Conversation(user(*first_document(sample)), assistant(pick(rng, captions)), references=captions)

@@ -9,10 +9,11 @@ from typing import ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from lit_mm.conversation import Conversation, Part, Picture, assistant, picture_of, user
+from lit_mm.conversation import Conversation, Part, assistant, user
 from lit_mm.errors import BadSample
 from lit_mm.runtime.validation import Flag, Text, checked
 from lit_mm.samples import Sample
+from lit_mm.tasks.pages import pictures_by_marker
 
 _MARKER = "<image>"
 _REFERS = re.compile(
@@ -84,11 +85,12 @@ class Vqa:
 
 def _with_pictures(sample: Sample, texts: Sequence[str]) -> list[list[Part]]:
     """Each text with the next image at each marker. A lone marker takes all images, and with none they go first."""
-    pictures = [picture_of(sample), *map(Picture, sample.images[1:])] if sample.images else []
     markers = sum(text.count(_MARKER) for text in texts)
-    if markers not in (0, len(pictures)) and not (markers == 1 and pictures):
+    by_marker = pictures_by_marker(sample, markers)
+    pictures = [picture for group in by_marker for picture in group]
+    if markers not in (0, len(by_marker)) and not (markers == 1 and pictures):
         raise BadSample(f"the text has {markers} {_MARKER} markers, and the record has {len(pictures)} images.")
-    groups = iter([pictures] if markers == 1 else [[picture] for picture in pictures])
+    groups = iter([pictures] if markers == 1 else by_marker)
     lines: list[list[Part]] = []
     for text in texts:
         first, *rest = re.split(rf"^{_MARKER}\s*|\n?{_MARKER}\n?", text)

@@ -30,7 +30,7 @@ from lit_mm.samples import Sample
 from lit_mm.sources import hub
 from lit_mm.sources.diagnostics.doubts import OUTSIDE
 from lit_mm.sources.formats.shapes import NO_AREA
-from lit_mm.sources.headers import measure, read_header
+from lit_mm.sources.headers import measure, pages_of, read_header
 from lit_mm.sources.opening import detect, doubts, remarks, unused_fields
 from lit_mm.sources.source import Source
 from lit_mm.sources.splits import ALL
@@ -56,11 +56,12 @@ def _image_faults(sample: Sample) -> Iterator[tuple[str, str]]:
     for image in dict.fromkeys((*sample.images, *sample.parallels)):
         try:
             header = read_header(image)
-            decode(type(image)(image.path, image.name, span=image.span), 1 / 8)
+            for page in pages_of(image):
+                decode(page, 1 / 8)
         except BadSample as error:
             yield "missing image" if isinstance(error, MissingMedia) else "broken image", str(error)
             continue
-        if image.width is not None and image.size not in (header.stored, header.upright):
+        if image.width is not None and not header.is_pdf and image.size not in (header.stored, header.upright):
             yield (
                 "wrong size",
                 f"the annotation says {image.width}×{image.height}, and {image} is "

@@ -1,8 +1,11 @@
 """Decode an image at the smallest scale that serves, to 8-bit RGB."""
 
-from typing import NamedTuple
+import math
+import warnings
+from contextlib import closing
+from itertools import islice
+from typing import IO, NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -11,14 +14,14 @@ from PIL.JpegImagePlugin import JpegImageFile
 from lit_mm.errors import BadSample
 from lit_mm.samples import ImageRef, Size
 from lit_mm.sources import storage
-from lit_mm.sources.headers import Header, header_of, open_image
+from lit_mm.sources.documents import is_pdf, is_tiff, open_pdf, tiff_pages
+from lit_mm.sources.headers import Header, file_of, header_of, opened_image, sized
+from lit_mm.sources.images import named_pages
 from lit_mm.sources.video import read_frames
 from lit_mm.vision.geometry import Matrix, scaling
 from lit_mm.vision.jpeg import damage_in, decode_strictly
 
-# Workers give the parallelism, and OpenCV's own threads do not survive their fork.
-cv2.setNumThreads(0)
-
+_MOST_DRAWN_PIXELS = 32 << 20
 Pixels = NDArray[np.uint8]
 """(H, W, 3)."""
 
@@ -39,7 +42,13 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
         return Decoded(read_frames(image.path, image.frame[1])[image.frame[0]].copy(), np.eye(3))
     if scale is not None and (decoded := _plain_jpeg(image, scale)):
         return decoded
-    with open_image(image, whole=True) as opened:
+    with file_of(image, whole=image.page is None) as file, warnings.catch_warnings(action="ignore"):
+        start, page = file.read(1024), (named_pages(image) or (1,))[0]
+        if is_pdf(start):
+            return _pdf_page(file, image, page, scale or 1.0)
+        opened = opened_image(file)
+        if is_tiff(start):
+            opened.seek(next(islice(tiff_pages(file), page - 1, None))[0])
         header = header_of(opened)
         if image.width is not None and header.upright != image.size:
             raise BadSample(f"the image {image} changed its size while it was being read.")
@@ -52,6 +61,17 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
         rgb = to_rgb(opened)
         pixels = np.frombuffer(bytearray(rgb.tobytes()), np.uint8).reshape(rgb.height, rgb.width, 3)
     return _placed(pixels, header, reduction)
+
+
+def _pdf_page(file: IO[bytes], image: ImageRef, number: int, scale: float) -> Decoded:
+    """Drawn at the size at which it will be seen."""
+    width, height = (image if image.width else sized(image)).size
+    scale = min(scale, math.sqrt(_MOST_DRAWN_PIXELS / (width * height)))
+    with open_pdf(file, image) as pdf:
+        page = pdf[number - 1]
+        with closing(page.render(scale * width / page.get_width(), rev_byteorder=True)) as bitmap:
+            pixels = bitmap.to_numpy().copy()
+    return Decoded(pixels, scaling(width / pixels.shape[1], height / pixels.shape[0]))
 
 
 def _reduction(size: Size, scale: float) -> int:

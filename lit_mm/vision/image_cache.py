@@ -29,7 +29,8 @@ def cached_crop(image: ImageRef, view: View, hidden: Sequence[Box], fill: Colour
     if image.size[0] * image.size[1] < _WORTH_CACHING:
         return make()
     recipe = image.span, storage.stamp(image.path), view.matrix.tolist(), view.size, view.window, hidden, fill
-    key, shape = cache_key(_VERSION, image.path, recipe), (view.size[1], view.size[0], 3)
+    key = cache_key(_VERSION, image.path, image.page, image.levels, recipe)
+    shape = view.size[1], view.size[0], 3
     crops = Store("crops", _LIMIT, checked=False)  # A checksum would take longer than the read.
     if (stored := crops.read(key)) and len(stored) == math.prod(shape):
         return np.frombuffer(stored, np.uint8).reshape(shape).copy()

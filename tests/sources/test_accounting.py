@@ -88,7 +88,7 @@ def with_unknown_field(example):
 
 
 def test_every_format_has_an_example():
-    assert {example.format for example in EXAMPLES} == set(FORMATS)
+    assert {example.format for example in EXAMPLES} | {"fields"} == set(FORMATS)  # Only a task chooses `fields`.
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Skipped
 from lit_mm.runtime.seeding import generator, stable_hash
 from lit_mm.sources.headers import measure
+from lit_mm.sources.images import check_one_page
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 from lit_mm.vision import rendering
 from lit_mm.vision.decoding import Decoded, Pixels
@@ -92,7 +93,7 @@ class EpisodeProducer(Producer[Visit, Episode, EpisodeBatch]):
         """The example at the output's size, before any turn or augmentation."""
         pool, adjust = self.setup.pool, self.setup.adjust
         row = int(pool.row[instance])
-        sample = measure(pool.index[row])
+        check_one_page(sample := measure(pool.index[row]))
         image, hidden = sample.image, adjust(sample).hidden if adjust else ()
         if self.task.crop and np.isfinite(pool.side[instance]):
             item = sample.objects[instance - pool.first[row]]

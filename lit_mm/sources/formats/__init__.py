@@ -8,6 +8,7 @@ from lit_mm.sources.formats.createml import CreateMl
 from lit_mm.sources.formats.cvat import Cvat
 from lit_mm.sources.formats.dota import Dota
 from lit_mm.sources.formats.episodes import EpisodeFile, OmniglotRuns
+from lit_mm.sources.formats.fields import FieldRows
 from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.imagefolder import ImageFolder
 from lit_mm.sources.formats.kitti import Kitti
@@ -44,6 +45,7 @@ FORMATS: dict[str, type[Reader]] = {
     "shikra": Shikra,
     "ocr": Ocr,
     "paddleocr": PaddleOcr,
+    "fields": FieldRows,
     "layout": Layout,
     "episodes": EpisodeFile,
     "omniglot_runs": OmniglotRuns,

@@ -133,9 +133,10 @@ def _from_parses(source: Source, sample: Sample, parses: Sequence[object]) -> li
 
 
 def ocr_samples(source: Source, file: str, record: Record) -> list[Sample]:
-    sample = Sample(
-        record.key(), (source.image(record.need("image"), file),), fields=record.others("id", "image", "text")
-    )
+    images = tuple(source.image(name, file) for name in as_texts(record.need("image")))
+    sample = Sample(record.key(), images, fields=record.others("id", "image", "text"))
+    if len(images) > 1 and record.look("words") is not None:
+        raise DataError(f"`words` are for one page, and the record has {len(images)} images. Give each a record.")
     if record.look("words") is not None:
         return [replace(sample, words=tuple(map(from_json, as_cell_list(record.opened("words")))))]
     value = record.get("text") if record.has("text") else record.need("text")

@@ -5,12 +5,14 @@ import json
 import posixpath
 import re
 import unicodedata
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any
 
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample, Video
+from lit_mm.sources.images import named_pages
 from lit_mm.sources.index.table import NESTED
 
 _NOT_CONTENT = "path", "key", "span"
@@ -42,13 +44,25 @@ _TAG_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 def pack(sample: Sample) -> tuple[str, str]:
-    """The sample's content, which is the same wherever the dataset lies, and the locations of its images."""
+    """The sample's content, which is the same wherever the dataset lies, and the locations of its images.
+
+    Checkpoints store a hash of the content, so the further `fields` of `Record.others` follow the locations, on a line
+    of their own.
+    """
     files = (*sample.images, *(video.file for video in sample.videos), *sample.parallels)  # In the order of the fields.
-    return _ENCODER.encode(sample), f"[{','.join([_location(image) for image in files])}]"
+    values, locations = _without_location(sample), f"[{','.join([_location(image) for image in files])}]"
+    if isinstance(sample.fields, ChainMap):
+        values["fields"], further = sample.fields.maps
+        locations += "\n" + _ENCODER.encode(further)
+        if not values["fields"]:
+            del values["fields"]
+    return _ENCODER.encode(values), locations
 
 
 def _location(image: ImageRef) -> str:
-    return f"[{_quoted(image.path)},{'null' if image.span is None else _ENCODER.encode(image.span)}]"
+    """The path, the span, and any pages that are named."""
+    pages = "".join([f",{page}" for page in named_pages(image)])
+    return f"[{_quoted(image.path)},{'null' if image.span is None else _ENCODER.encode(image.span)}{pages}]"
 
 
 def first_file(sample: Sample) -> ImageRef | None:
@@ -74,7 +88,7 @@ def content_tag(content: str, whole: bool = False) -> str:
     said = json.loads(content)
     said.pop("fields", None)
     if "images" in said:
-        said["images"] = [_only(("name",), image) for image in said["images"]]
+        said["images"] = [_only(("name", "page"), image) for image in said["images"]]
     if not whole:
         said = _only(_KEYED, said)
         if "turns" in said:

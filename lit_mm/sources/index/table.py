@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import Answer, ImageRef, Message, Object, Sample, ToolCall, Video, Word
 from lit_mm.sources import storage
+from lit_mm.sources.images import named_pages
 
 ROWS_PER_BATCH = 4096
 SCHEMA = pa.schema(
@@ -41,7 +42,7 @@ NESTED = {"turns": Message, "rejected": Message, "calls": ToolCall, "answers": A
 
 
 def place_hash(image: ImageRef) -> int:
-    return stable_hash(image.path, str(image.span))
+    return stable_hash(image.path, str(image.span), *named_pages(image))
 
 
 def box_hash(box: Sequence[float] | None) -> int:
@@ -174,16 +175,19 @@ def _field(name: str, value: Any) -> Any:
 
 def unpack(key: str, content: str, locations: str | None = None) -> Sample:
     """The sample that `serialise.pack` wrote. Without `locations`, its files have no paths."""
-    values, places = json.loads(content), repeat(("", None)) if locations is None else iter(json.loads(locations))
+    files, _, further_fields = (locations or "").partition("\n")
+    values, places = json.loads(content), iter(json.loads(files)) if files else repeat(("", None))
     for name, value in values.items():
         if name in ("images", "parallels"):
             located = zip(value, places, strict=False)
-            values[name] = tuple(ImageRef(path, span=_frozen(span), **item) for item, (path, span) in located)
+            values[name] = tuple(ImageRef(path, span=_frozen(span), **item) for item, (path, span, *_) in located)
         elif name == "videos":
             located = zip(value, places, strict=False)
             values[name] = tuple(
-                Video(**{**item, "file": ImageRef(path, **item["file"])}) for item, (path, _) in located
+                Video(**{**item, "file": ImageRef(path, **item["file"])}) for item, (path, *_) in located
             )
         else:
             values[name] = _field(name, value)
+    if further_fields:
+        values["fields"] = values.get("fields", {}) | json.loads(further_fields)
     return Sample(key=key, **values)

@@ -21,6 +21,7 @@ from lit_mm.errors import LitMMError
 from lit_mm.pipeline.hand_over import HandOver
 from lit_mm.runtime import torch_private
 from lit_mm.runtime.signals import STOP_SIGNALS, end_with
+from lit_mm.sources.storage import reach
 
 T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -49,7 +50,7 @@ class Workers:
             options = {
                 "prefetch_factor": self.prefetch,
                 "multiprocessing_context": self.start_method,
-                "worker_init_fn": partial(_start_worker, _running(os.getpid())),
+                "worker_init_fn": partial(_start_worker, _running(os.getpid()), reach.named_servers),
             }
         loader = DataLoader(
             dataset,
@@ -113,7 +114,8 @@ def _running(pid: int) -> torch.Tensor:
     return flag
 
 
-def _start_worker(running: torch.Tensor, worker: int) -> None:
+def _start_worker(running: torch.Tensor, named_servers: set[str], worker: int) -> None:
+    reach.named_servers.update(named_servers)  # A worker that is not forked starts with none.
     # Schedulers and terminals signal every process of a job, and the trainer needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None if running.item() else os._exit(0))

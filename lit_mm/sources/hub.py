@@ -27,6 +27,7 @@ from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing import columnar
 from lit_mm.sources.source import is_note
 from lit_mm.sources.splits import ALL, SeveralSplits, are_several, in_split, is_split, named_by, path_split, split_name
+from lit_mm.sources.storage.remote import BUGS
 from lit_mm.sources.textfiles import read_text
 
 _VERSION = 2
@@ -148,7 +149,7 @@ def _asking(request: _Request) -> Iterator[None]:
 
     try:
         yield
-    except LitMMError:
+    except (LitMMError, *BUGS):
         raise
     except GatedRepoError:
         raise ConfigError(f"{request} is gated. Ask for access on its page, and set HF_TOKEN.") from None
@@ -223,10 +224,12 @@ def _bad_card(request: _Request) -> DataError:
 
 
 def _chosen_config(request: _Request, configs: dict[str, dict[str, Any]], warnings: list[str]) -> dict[str, Any]:
+    """As in `datasets`, the default is the only config, the one named `default`, or the one marked so."""
     configs = configs or {"default": {}}
-    if request.config is None and len(configs) > 1:
+    defaults = [name for name, config in configs.items() if name == "default" or config.get("default")] or list(configs)
+    if request.config is None and len(defaults) > 1:
         raise ConfigError(f"{request} has several configs. Set `config` to one of: {', '.join(configs)}.")
-    name = next(iter(configs)) if request.config is None else request.config
+    name = defaults[0] if request.config is None else request.config
     if name not in configs:
         raise ConfigError(f"{request} has no config {name!r}.{nearest(name, configs)}")
     if unused := [str(key) for key in configs[name] if key not in _CONFIG_KEYS]:

@@ -14,7 +14,7 @@ from lit_mm import Pipeline
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.fewshot import kinship
 from lit_mm.sources.images import original_of
-from tests.sources.loopback import serving
+from tests.sources.loopback import files_of, serving
 from tests.support import chat, coco, keys_of, picture, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
@@ -389,10 +389,11 @@ def test_a_val_entry_may_ask_for_training_data_while_a_test_stays_apart(tmp_path
 
 def test_no_remote_image_is_fetched_to_split(tmp_path):
     asked = []
-    with serving(lambda method, path: asked.append(path) or (404, b"", {})) as url:
+    with serving(lambda method, path: asked.append(path) or files_of(tmp_path)(method, path)) as url:
         records = [{"image": f"{url}/{n}.png", "caption": "a"} for n in range(200)]
-        train, test = write_json(tmp_path / "a.json", records), write_json(tmp_path / "b.json", records[:2])
-        data = pipeline(train={"e": {"path": train, "holdout": 20}}, test={"t": test})
+        write_json(tmp_path / "a.json", records)
+        write_json(tmp_path / "b.json", records[:2])
+        data = pipeline(train={"e": {"path": f"{url}/a.json", "holdout": 20}}, test={"t": f"{url}/b.json"})
     held = images(data, "val") | images(data, "test", "t")
     assert images(data, "train") == {record["image"] for record in records} - held and len(set(asked)) < 60
 

@@ -147,6 +147,24 @@ def test_the_images_that_records_name_come_too(hub):
     assert hub.captions(PETS, "--config", "zipped", "--images", f"{PETS}/pictures.zip") == ["zipped"]
 
 
+@pytest.mark.parametrize("mark", ["config_name: second\n  default: true", "config_name: default"])
+def test_the_default_config_is_the_one_that_datasets_takes(hub, mark):
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub import DatasetCard
+
+    card = f"---\nconfigs:\n- config_name: first\n  data_files: a.parquet\n- {mark}\n  data_files: b.parquet\n---\n"
+    hub.push({"README.md": card.encode(), "a.parquet": hub.rows("a.parquet"), "b.parquet": hub.rows("b.parquet")})
+    configs = MetadataConfigs.from_dataset_card_data(DatasetCard(card).data)
+    assert hub.captions(PETS) == [configs[configs.get_default_config_name()]["data_files"]] == ["b.parquet"]
+
+
+def test_a_record_cannot_name_a_local_file_unless_images_holds_it(hub):
+    private = picture(hub.folder / "private/mine.png")
+    hub.push({"data.jsonl": json.dumps({"image": str(private), "caption": "mine"}).encode()})
+    assert "mine.png is a local file outside the dataset" in hub.refusal(PETS)
+    assert hub.captions(PETS, "--images", private.parent) == ["mine"]
+
+
 def test_what_is_not_there_is_refused_with_what_is(hub):
     assert "`config` to one of: en, 2024, zipped" in hub.refusal(PETS)
     assert "Did you mean 'zipped'" in hub.refusal(PETS, "--config", "ziped")

@@ -135,7 +135,7 @@ class DatasetInfo:
         ranked: dict[str, Mapping[str, Any]] = {}
         for about in datasets.values() if isinstance(datasets, dict) else ():
             if isinstance(about, dict) and about.get("ranking") and isinstance(about.get("file_name"), str):
-                place = storage.normalise(f"{source.folder}/{about['file_name']}")
+                place = storage.join(source.folder, about["file_name"])
                 files = storage.walk(place) if storage.is_folder(place) else [place] * storage.exists(place)
                 ranked |= dict.fromkeys(files, about)
         covered = set(ranked if source.path == path else source.files)

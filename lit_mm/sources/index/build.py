@@ -45,6 +45,7 @@ from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, nam
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import advice_on_tables
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.storage import reach
 from lit_mm.sources.storage.local import Recording, recording
 from lit_mm.sources.textfiles import decoding_as
 
@@ -71,8 +72,10 @@ _PARTS = (
 
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:
     """The index of the source's files as this reader reads them. It is built if the cache lacks it."""
-    with decoding_as(source.encoding):
+    with decoding_as(source.encoding), reach.confined(source.path, source.images):
         files = reader.files(source) if files is None else files
+        for file in files:
+            reach.check(file)
     if not files:
         fix = advice_on_tables(source.files) or "Check `path` and `format`."
         raise DataError(f"{source.path} holds no annotation files of this format. {fix}")
@@ -161,7 +164,8 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
         with replacing(blob) as blob_draft, open(blob_draft, "wb") as images:
             store = _ImageStore(blob, images)
             source.store, source.readable = store, store.readable
-            with pa.ipc.new_stream(spool, SCHEMA) as writer:
+            own_places = source.path, source.images, str(blob), str(blob_draft)
+            with pa.ipc.new_stream(spool, SCHEMA) as writer, reach.confined(*own_places):
                 for batch in _with_progress(rows.batches(reader.read(source, files)), source.path):
                     writer.write_batch(batch)
             if source.is_split_by_record and not (source.splits or source.problems):
@@ -176,7 +180,7 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
         keys = _UniqueKeys(rows.key_hashes, pa.ipc.open_stream(spool), source.wants_pairs)
         spool.seek(0)
         fingerprint = blake2b(digest_size=16)
-        with pa.ipc.new_file(str(draft), SCHEMA) as writer:
+        with pa.ipc.new_file(str(draft), SCHEMA) as writer, reach.confined(*own_places):
             for batch in map(keys.mend, pa.ipc.open_stream(spool)):
                 fingerprint.update(batch["key_hash"].to_numpy().tobytes())
                 fingerprint.update("".join(batch["content"].to_pylist()).encode())
@@ -194,6 +198,11 @@ def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.
         for batch in batches:
             progress.advance(task, batch.num_rows)
             yield batch
+
+
+def _watchable(folders: Iterable[str]) -> list[str]:
+    """A web server need not answer for the folder of a file that it serves."""
+    return sorted(folder for folder in folders if not (reach.HTTP.match(folder) or reach.objection(folder)))
 
 
 def _prompt_hash(sample: Sample) -> int:
@@ -218,7 +227,7 @@ class _Rows:
         self._count = 0
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[pa.RecordBatch]:
-        rows = map(self._row, samples)
+        rows = map(self._row, filter(self._admit, samples))
         while columns := list(zip(*islice(rows, ROWS_PER_BATCH), strict=True)):
             batch = pa.record_batch(columns, schema=SCHEMA)
             self.key_hashes.append(batch["key_hash"].to_numpy().copy())
@@ -226,7 +235,6 @@ class _Rows:
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)
-        self._look_at(sample)
         self.absent.difference_update([part for part in self.absent if getattr(sample, part)])
         self.chat_features.update(chat_features(sample.turns))
         if image := first_file(sample):
@@ -254,21 +262,31 @@ class _Rows:
         if not self.source.is_file:
             self.media.update([file.path for file in files])
 
-    def _look_at(self, sample: Sample) -> None:
+    def _admit(self, sample: Sample) -> bool:
+        """Tally the sample. One that names a place out of the dataset's reach becomes a problem, and gets no row."""
         self._count += 1
-        self._note_files([*sample.images, *sample.parallels, *(video.file for video in sample.videos)])
+        name = name_of(sample) or sample.key
+        where = f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else "")
+        files = [*sample.images, *sample.parallels, *(video.file for video in sample.videos)]
+        try:
+            for file in files:
+                reach.check(file.path)
+        except reach.OutOfReach as error:
+            self.source.problems.append(reach.redact(f"{where}: {error}"))
+            return False
+        self._note_files(files)
         if self.source.wants_pairs:
             self.chat_features.update(chat_features(sample.rejected))
         elif sample.rejected:
             self.source.notes["its rejected answers are not trained on. For that, set `task: preference`"] = 1
-        name = name_of(sample) or sample.key
-        look_at(sample, self.source, f"{self.source.path}, sample {self._count}" + (f" ({name})" if name else ""))
+        look_at(sample, self.source, where)
+        return True
 
     def summary(self, fingerprint: str, stored: list[str], unused_files: dict[str, int]) -> Summary:
         source, finder, own_folder = self.source, self.source.finder, f"{cache_folder('index')}{os.sep}"
         # The stamps of the annotation files are in the index's name.
         also_read = (path for path in self.recorded.results["stamp"] if path not in self.stamps)
-        watched = [*sorted(finder.searched), *(path for path in also_read if not path.startswith(own_folder))]
+        watched = [*_watchable(finder.searched), *(path for path in also_read if not path.startswith(own_folder))]
         return Summary(
             size=sum(map(len, self.key_hashes)),
             fingerprint=fingerprint,
@@ -279,7 +297,7 @@ class _Rows:
             found_images=finder.found,
             missing_images=finder.missing,
             first_missing=finder.first_missing,
-            image_roots=[*sorted(finder.used)[:64], *stored],
+            image_roots=[*_watchable(finder.used)[:64], *stored],
             watched={path: storage.stamp(path) for path in watched},
             left_out=source.left_out,
             unused_fields=dict(source.unused.counts),

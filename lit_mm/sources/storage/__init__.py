@@ -15,13 +15,13 @@ from weakref import WeakSet
 
 from fsspec.utils import glob_translate
 
+import lit_mm.sources.storage.reach as reach
 import lit_mm.sources.storage.remote as remote
 from lit_mm.errors import DataError, StorageError
 from lit_mm.sources.storage.local import ABSENT, look_up, names_in, record_opening, warn_of_data
 from lit_mm.sources.storage.ranges import Span
 from lit_mm.sources.storage.zips import Zip
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
 _ZIP = re.compile(r"\.zip(?=/|$)", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 _DEEPEST = 64
@@ -39,20 +39,25 @@ class Listing(NamedTuple):
 
 
 def is_remote(path: str) -> bool:
-    return _URL.match(path) is not None
+    return reach.PROTOCOL.match(path) is not None
 
 
 def normalise(path: str | os.PathLike[str]) -> str:
-    """An absolute path with forward slashes, or a URL without a final slash."""
+    """An absolute path with forward slashes, or a URL without a final slash.
+
+    It is for places that the user gives, and never for a dataset's: the URL's server may then be a private one.
+    """
     text = os.fspath(path).removeprefix("file://")
     remote.refuse_passwords(text)
+    if reach.HTTP.match(text):
+        reach.named_servers.add(reach.server_of(text)[0])
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
 
 
 def join(folder: str, name: str) -> str:
     if is_remote(name):
         return name
-    if not is_remote(folder):
+    if not is_remote(folder) or name.startswith("/"):
         return posixpath.normpath(posixpath.join(folder, name))
     scheme, _, rest = folder.rpartition("://")
     return f"{scheme}://{posixpath.normpath(posixpath.join(rest, name))}"
@@ -268,6 +273,7 @@ def open_file(path: str) -> IO[bytes]:
 
 
 def _open_local(path: str) -> IO[bytes]:
+    reach.check(path)
     record_opening(path)
     try:
         return open(path, "rb")

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 
 from lit_mm.errors import StorageError, warn
+from lit_mm.sources.storage.reach import objection
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 SEPARATOR = "\0"
@@ -109,6 +110,9 @@ def recording(*lookups: str) -> Iterator[Recording]:
 
 
 def look_up(lookup: str, path: str) -> str:
+    """What the dataset that is being read may not name seems absent, so that readers go on to its own files."""
+    if objection(path):
+        return ""
     recorded = _recording.get()
     if recorded is None or (known := recorded.results.get(lookup)) is None:
         return LOOKUPS[lookup](path)

@@ -23,7 +23,7 @@ from lit_mm.errors import ConfigError, DataError, LitMMError, StorageError, near
 from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, write_text
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image, is_image_or_pdf, pictures_in
 from lit_mm.sources.parsing import columnar
 from lit_mm.sources.source import is_note
 from lit_mm.sources.splits import ALL, SeveralSplits, are_several, in_split, is_split, named_by, path_split, split_name
@@ -241,7 +241,9 @@ def _data_files(request: _Request, config: dict[str, Any], files: list[str]) -> 
     """The files of the config and split, and the split if it is for the reader to apply."""
     base = str(config.get("data_dir") or "")
     if config.get("data_files") is None:
-        found = [file for file in _matching(request, base, ["**"], files) if not is_note(file)]
+        found = _matching(request, base, ["**"], files)
+        pictures = set(pictures_in(found))
+        found = [file for file in found if file in pictures or not is_note(file)]
         of_split = [file for file in found if request.split and in_split(file, request.split)]
         if of_split and is_split(request.split or ""):  # Files that name no split may serve them all.
             found = [file for file in found if path_split(file) in (None, split_name(request.split or ""))]
@@ -289,4 +291,4 @@ def _media(request: _Request, data: list[str], files: list[str]) -> list[str]:
         return [file for file in files if not request.images or file.startswith(named) or named.startswith(f"{file}/")]
     if any(map(is_image, data)) or all(storage.suffix(file) in _SELF_CONTAINED for file in data):
         return []
-    return [file for file in files if is_image(file) or storage.suffix(file) in _VIDEO_SUFFIXES]
+    return [file for file in files if is_image_or_pdf(file) or storage.suffix(file) in _VIDEO_SUFFIXES]

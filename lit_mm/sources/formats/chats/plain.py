@@ -22,6 +22,7 @@ from lit_mm.sources.source import Source
 _PLAIN_ROLES = "id", "image", "turns"
 _OTHER_ROLES = (
     *SPREAD_FIELDS,
+    "page",
     *("split", "video", "audio", "audios", "system", "system_instruction", "functions", "objects", "label", "kto_tag"),
 )
 """All else that is read of a record which lists its turns."""

@@ -12,7 +12,7 @@ from lit_mm.sources.diagnostics.accounting import use_whole
 from lit_mm.sources.formats.chats.flags import accept_untrained, is_trained
 from lit_mm.sources.formats.chats.media import Listed, Media, Slot, image_in, video_in
 from lit_mm.sources.formats.chats.tools import json_text, read_call, read_calls
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image_or_pdf
 from lit_mm.sources.parsing import columnar
 from lit_mm.sources.parsing.records import Record, as_list, as_text, as_texts
 from lit_mm.sources.parsing.tables import fold
@@ -187,7 +187,7 @@ class TurnReader:
             name = (tag[1] or "").strip()
             if tag[1] is None:
                 draft.slots.append(Listed())
-            elif draft.role != "assistant" and (is_image(name) or name.startswith(("data:", "http:", "https:"))):
+            elif draft.role != "assistant" and (is_image_or_pdf(name) or name.startswith(("data:", "http:", "https:"))):
                 draft.slots.append(self.media.image(name))
             else:  # Transcripts of documents describe their figures in such tags.
                 return tag[0]

@@ -11,7 +11,14 @@ from lit_mm.samples import Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.chats.flags import is_desirable
 from lit_mm.sources.formats.chats.grounding import with_objects
-from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS, is_spread, list_of_turns, may_show_media, read_turns
+from lit_mm.sources.formats.chats.layouts import (
+    SPREAD_FIELDS,
+    is_spread,
+    list_of_turns,
+    may_show_media,
+    read_turns,
+    request_in,
+)
 from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
 from lit_mm.sources.formats.chats.plain import plain_chat
@@ -142,7 +149,7 @@ def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sampl
         videos=(*videos, *(video for said in turns for video in said.videos)),
         turns=tuple(said.message for said in turns),
         fields=fields,
-        tools=read_tools(record, reader.padded),
+        tools=read_tools(request_in(record) or record, reader.padded),
         rejected=tuple(rejected),
     )
     return with_objects(_with_numbered_images(sample), record, source)

@@ -24,7 +24,14 @@ def list_of_turns(record: Record) -> str | None:
         return "turns"
     if is_turn_or_exchange(next(iter(as_cell_list(record.look("texts"))), None)):
         return "texts"
-    return "contents" if _are_turns(record.look("contents")) else None
+    first = next(iter(as_cell_list(record.look("contents"))), None)
+    return "contents" if is_turn(first) or (isinstance(first, dict) and "parts" in first) else None
+
+
+def request_in(record: Record) -> Record | None:
+    """The `input` of OpenAI's preference pairs, which holds the `messages` and the `tools`."""
+    value = record.look("input")
+    return Record(record.get("input")) if isinstance(value, dict) and "messages" in value else None
 
 
 def is_spread(record: Record) -> bool:
@@ -121,6 +128,8 @@ def _history(record: Record, reader: TurnReader) -> list[Said]:
 
 
 def _prompt(record: Record, reader: TurnReader) -> list[Said]:
+    if request := request_in(record):
+        return reader.turns(as_list(request.opened("messages")))
     named_first = sorted(_PROMPTS, key=lambda role: not record.is_named(role))
     role = next((role for role in named_first if record.look(role) is not None), None)
     if role is None:

@@ -48,8 +48,18 @@ class Media:
         start, end, fps = (
             None if (value := own.get(name)) is None else as_number(value, name) for name in ("start", "end", "fps")
         )
+        if (metadata := own.get("video_metadata")) is not None:  # Gemini's. Its `fps` only says how to sample.
+            start, end = (_seconds(Record(metadata), name) for name in ("start_offset", "end_offset"))
         name = video_in(own) if isinstance(item, dict) else item
         return Video(self.source.finder.find(name, self.source.roots(self.file, "videos", "frames")), start, end, fps)
+
+
+def _seconds(holder: Record, name: str) -> float | None:
+    """A duration of Protocol Buffers: `"1.5s"`, or its fields `seconds` and `nanos`."""
+    value = holder.get(name)
+    if isinstance(value, dict):
+        return as_number(value.get("seconds") or 0, name) + as_number(value.get("nanos") or 0, name) / 1e9
+    return None if value is None else as_number(str(value).removesuffix("s"), name)
 
 
 def image_in(part: Record) -> Any:
@@ -64,6 +74,7 @@ def image_in(part: Record) -> Any:
 
 
 def video_in(part: Record) -> Any:
+    part.get("mime_type")
     value = part.get("video", "path", "url", "video_url", "value", "file_data", "file_uri")
     return video_in(Record(value)) if isinstance(value, dict) else value
 

@@ -36,6 +36,7 @@ _KINDS = {
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "audio"),
     **dict.fromkeys(("reasoning", "thinking", "think"), "reasoning"),
+    "redacted_thinking": "redacted",
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
     **dict.fromkeys(("tool_result", "tool_response", "function_response", "function_call_output"), "reply"),
 }
@@ -77,7 +78,7 @@ class _Draft:
         if (self.calls or self.thoughts) and self.role != "assistant":
             raise DataError(f"a {self.role} turn holds tool calls or reasoning, which only an answer can.")
         reasoning = "\n".join(dict.fromkeys(self.thoughts))
-        message = Message(self.role, joined(self.pieces), reasoning=reasoning, calls=tuple(self.calls), **more)
+        message = Message(self.role, "".join(self.pieces), reasoning=reasoning, calls=tuple(self.calls), **more)
         return Said(message, tuple(self.slots), tuple(self.videos))
 
 
@@ -106,6 +107,8 @@ class TurnReader:
         name = as_text(turn.get("from", "role"), "role").strip().lower()
         if not name and (unnamed := self._without_role(turn)):
             return unnamed
+        if not name and turn.has("parts"):  # Gemini's default.
+            name = "user"
         if name not in ROLES:
             raise DataError(f"turn {number} has the role {name!r}. Use one of: {', '.join(ROLES)}.")
         role = ROLES[name]
@@ -215,6 +218,9 @@ class TurnReader:
             if not any(map(part.has, names)):
                 raise DataError(f"a part of type {written!r} has no text under `text`, `value` or `thinking`.")
             draft.thoughts += _thoughts(part.get(*names))
+        elif kind == "redacted":
+            part.get("data")
+            self.media.source.leave_out("reasoning that is encrypted is left out")
         elif kind == "call":
             wrapper = None if part.look("name", "function") else part.field_for(*_WRAPPED_CALL)
             draft.calls += read_calls(part, wrapper, self.padded) if wrapper else [read_call(part, self.padded)]
@@ -237,7 +243,7 @@ class TurnReader:
         inner = part.get("function_response", "tool_result", "tool_response")
         reply = Record(inner) if isinstance(inner, dict) else part
         names = (*_CONTENT, "output", "response", "result")
-        if not any(map(reply.has, names)):
+        if not any(map(reply.has, (*names, "tool_use_id"))):  # Anthropic's replies may be empty.
             raise DataError("a tool's reply has nothing under `content`, `value`, `output` or `response`.")
         draft = _Draft("tool")
         self._add_content(draft, reply.get(*names))
@@ -287,6 +293,8 @@ def _type_by_fields(part: Record) -> str:
     for name in ("function_call", "tool_use", "function_response", "tool_result", "audio", "video"):
         if part.look(name) is not None:
             return name
+    if part.look("video_metadata") is not None:
+        return "video"
     if isinstance(data := part.look("inline_data", "file_data"), dict):
         media_type = str(Record(data).look("mime_type") or "image")
         return media_type if media_type.startswith(("text", "application")) else media_type.partition("/")[0]

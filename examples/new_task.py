@@ -20,7 +20,11 @@ class Count:
     needs = ("objects",)
     metrics = ("exact_match",)
 
+    def usable(self, sample: Sample) -> bool:
+        return bool(sample.checked_for(self.categories))
+
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
-        category = str(rng.choice([item.category for item in sample.objects] or self.categories))
+        checked = sample.checked_for(self.categories)  # Beside a crowd, say, nobody knows the count.
+        category = str(rng.choice([item.category for item in sample.objects if item.category in checked] or checked))
         count = sum(item.category == category for item in sample.objects)
         return Conversation(user(sample.image, f"How many of {category}?"), assistant(str(count)))

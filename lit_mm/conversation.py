@@ -77,7 +77,7 @@ class Listing:
     labelled: bool = True
     """Write each category's name with its boxes."""
     incomplete: frozenset[str] = frozenset()
-    """Categories of which the picture holds more than is listed. The end of their list carries no loss."""
+    """Categories of which the picture may hold more than is listed. The end of their list carries no loss."""
 
 
 Part = str | Picture | Boxes | Points | Listing

@@ -35,6 +35,10 @@ class EmptyAnswer(BadSample):
     """One of its answers has no text."""
 
 
+class NothingToLearn(BadSample):
+    """Its list is empty and may be incomplete. That is no fault, so training takes another sample without a word."""
+
+
 class SameAnswers(BadSample):
     """The two answers of a preference pair do not differ."""
 

@@ -42,6 +42,8 @@ class Target:
     """Of a preference pair, whose chosen answer is in `answers`."""
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The plain values of the sample's record."""
+    checked: tuple[str, ...] | None = None
+    """The categories in which a box that matches none of `objects` is known to be wrong. None stands for all."""
 
     @property
     def group(self) -> str | None:

@@ -1,6 +1,6 @@
 """The records that sources yield. Coordinates are pixels of the upright image, from its top left corner."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -204,12 +204,37 @@ class Sample:
     """A worse answer than the sample's own, which is all after its last user turn, or its caption."""
     episode: tuple[str, str] | None = None
     """In a list of fixed episodes: the name of the sample's episode, and `support` or `query`."""
+    incomplete: tuple[str, ...] = ()
+    """Categories of which the image holds more than `objects` has, as when a shape has no box. `""` stands for any."""
+    absent: tuple[str, ...] | None = None
+    """Where only some categories were looked for: those that were not found. None means that all were looked for."""
 
     @property
     def image(self) -> ImageRef:
         if not self.images:
             raise BadSample("the sample has no image.")
         return self.images[0]
+
+    @property
+    def present(self) -> set[str]:
+        """The categories that the image is known to show, with or without a box."""
+        return {item.category for item in (*self.objects, *self.unlisted)}.union(self.incomplete)
+
+    def checked_for(self, categories: Iterable[str], *, ignored_too: bool = False) -> list[str]:
+        """Those of the categories of which the image holds just the `objects` that are not ignored, which may be none.
+
+        Only for these may an answer say that there is none, end a list or give a count. `ignored_too` is for scores
+        and losses that pass over the regions of ignored objects: those objects then leave their category checked.
+        """
+        lacking = {item.category for item in self.unlisted}.union(self.incomplete)
+        if not ignored_too:
+            lacking.update(item.category for item in self.objects if item.ignored)
+        if "" in lacking:
+            return []
+        if self.absent is not None:
+            looked_for = self.present.union(self.absent)
+            categories = (name for name in categories if name in looked_for)
+        return [name for name in categories if name not in lacking]
 
 
 class _HasRole(Protocol):

@@ -15,7 +15,7 @@ from lit_mm.batches.producer import EntrySetup, Producer, Visit
 from lit_mm.batches.readable import conversation_cards, describe_batch
 from lit_mm.batches.views import ViewChooser, placed_text
 from lit_mm.conversation import Boxes, Conversation, Listing, Part, Picture, Verbatim, assistant
-from lit_mm.errors import BadSample, ConfigError, warn
+from lit_mm.errors import BadSample, ConfigError, NothingToLearn, warn
 from lit_mm.families.chat_format import ChatFormat, without_reasoning
 from lit_mm.results import Skipped, Target
 from lit_mm.runtime.console import screen_size
@@ -99,7 +99,10 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         answered = self.setup.stage != "predict" or known or bool(answer.calls)
         if not answered:
             conversation = Conversation(*asked, assistant(_UNKNOWN_ANSWER), tools=conversation.tools)
-        return PlannedConversation(visit, conversation, self.encoder.plan(conversation, visit.seed), answered)
+        plan = self.encoder.plan(conversation, visit.seed)
+        if self.training and not plan.tokens.supervised.any():
+            raise NothingToLearn("it has no box to list, and is not known to show none, so nothing carries a loss.")
+        return PlannedConversation(visit, conversation, plan, answered)
 
     def cost(self, planned: PlannedConversation) -> Cost:
         return Cost(len(planned.plan.tokens.ids), planned.plan.tiles)
@@ -140,6 +143,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         if conversation.references and plan.pictures:
             place = partial(placed_text, seen=plan.pictures[-1], codec=self.chat_format.codec)
             answers = tuple(replace(answer, text=place(answer.text)) for answer in answers)
+        known = self.setup.categories
         target = Target(
             planned.visit.key,
             plan.question,
@@ -152,6 +156,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             groups=self._groups(planned),
             options=conversation.options,
             fields=sample.fields,
+            checked=tuple(sample.checked_for(known, ignored_too=True)) if known else None,
         )
         return plan.with_frame(target)
 

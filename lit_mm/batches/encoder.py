@@ -12,7 +12,7 @@ from PIL import Image
 
 from lit_mm.batches.clips import form_of, whole_pictures
 from lit_mm.batches.views import PictureView, ViewChooser, owners, placed_text, write_region
-from lit_mm.conversation import THINK_TAG, Conversation, Part, Picture, Turn, Verbatim
+from lit_mm.conversation import THINK_TAG, Conversation, Listing, Part, Picture, Turn, Verbatim
 from lit_mm.errors import BadSample, EmptyAnswer, TooLong
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Target
@@ -150,7 +150,8 @@ class Encoder:
 
     def cut(self, plan: Plan) -> Plan:
         tokens = plan.tokens
-        if not tokens.supervised.any():
+        is_list = any(isinstance(part, Listing) for part in plan.turns[-1].parts)  # Evaluation scores an open one too.
+        if not tokens.supervised.any() and not is_list:
             raise BadSample("no token of the answer carries a loss.")
         if len(tokens.ids) <= self.max_length:
             return plan

@@ -214,4 +214,6 @@ def write_region(region: Region, view: View, codec: Codec) -> list[Text]:
     ]
     if not groups:
         return [Text(NOTHING, loss=not region.incomplete)]
-    return [*codec.write(groups, view.size), Text("", loss=not region.incomplete)]
+    pieces = codec.write(groups, view.size)
+    end = pieces.pop().text if isinstance(codec, Pixels) else ""  # JSON's bracket closes the list of every category.
+    return [*pieces, Text(end, loss=not region.incomplete)]

@@ -20,7 +20,12 @@ _NOVEL = {
     "dior2": "airplane, airport, Expressway-toll-station, harbor, groundtrackfield",
     "dior3": "dam, golffield, storagetank, tenniscourt, vehicle",
     "dior4": "Expressway-Service-area, overpass, stadium, trainstation, windmill",
+    "dior5": "airport, chimney, dam, trainstation, windmill",
+    "ruod": "corals, cuttlefish, jellyfish, turtle",
+    "exdark": "Bus, Dog, Motorbike, Table",
 }
+_SAME_CATEGORY = ({"corals", "coral"}, {"motorbike", "motorcycle"}, {"table", "diningtable"})
+"""Folded names that copies of one dataset give the same category."""
 PRESETS = {name: tuple(novel.split(", ")) for name, novel in _NOVEL.items()}
 """The novel categories of the published splits."""
 
@@ -40,7 +45,8 @@ class FewShot:
     rest."""
     preset: str | None = None
     """A published split, in place of `novel`: `voc1` to `voc3`, `coco` (60 base and 20 novel categories), `dior`
-    (airplane, baseball field, tennis court, train station, windmill), or `dior1` to `dior4`."""
+    (airplane, baseball field, tennis court, train station, windmill), `dior1` to `dior4`, or one of those of
+    "Envisioning Beyond the Few": `dior5`, `ruod` and `exdark`."""
     phase: Literal["base", "novel"] = "base"
     """`base` trains and validates on all data of the base categories only. `novel` trains on the shots."""
     k_shot: Whole = 5
@@ -89,6 +95,8 @@ def spelt(names: Sequence[str] | None, known: Collection[str]) -> set[str]:
     found = set()
     for name in map(str, [names] if isinstance(names, str | int) else names or ()):
         matches = [name] if name in known else [other for other in known if fold(other) == fold(name)]
+        alike = next((same for same in _SAME_CATEGORY if fold(name) in same), ())
+        matches = matches or [other for other in known if fold(other) in alike]
         if len(matches) != 1:
             raise unknown("category", name, known)
         found.add(matches[0])

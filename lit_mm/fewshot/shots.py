@@ -63,7 +63,7 @@ class OnlyCategories:
     blacked: tuple[str, ...] = ()
 
     def __call__(self, sample: Sample) -> Sample:
-        objects = [item for item in sample.objects if item.category in self.kept]
+        objects = [item for item in sample.objects if item.category in self.kept or item.is_blind_spot]
         hidden = _boxes([item for item in sample.objects if item.category in self.blacked])
         objects = [item for item in objects if not is_hidden(item.box, hidden)]
         return replace(sample, objects=tuple(objects), hidden=tuple(hidden))

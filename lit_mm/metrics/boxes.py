@@ -16,7 +16,7 @@ from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.validation import Count, Flag, Share, checked
-from lit_mm.samples import Box
+from lit_mm.samples import Box, Object, Polygon, hull
 
 
 class IouAccuracy(MeanScore):
@@ -45,6 +45,17 @@ def detections(prediction: Prediction, target: Target) -> list[tuple[str, Box | 
     scores = prediction.confidences or [1.0] * len(prediction.objects)
     pairs = zip(prediction.objects, scores, strict=True)
     return [((item.category or only).casefold(), item.box, score) for item, score in pairs]
+
+
+def true_objects(prediction: Prediction, target: Target) -> tuple[Object, ...]:
+    """With a crowd over the predicted boxes of each unchecked category, which excuses those that match nothing."""
+    if target.checked is None:
+        return target.objects
+    checked, spans = {"", *map(str.casefold, target.checked)}, defaultdict[str, Polygon](tuple)
+    for name, box, _ in detections(prediction, target):
+        if box and name not in checked:
+            spans[name] += box
+    return *target.objects, *(Object(name, hull(span), crowd=True) for name, span in spans.items())
 
 
 def coco_shape(box: Box, crowd: bool = False, difficult: bool = False) -> dict[str, object]:
@@ -81,11 +92,12 @@ class MeanAveragePrecision(Collected):
 
     def record(self, prediction: Prediction, target: Target) -> Any:
         said = detections(prediction if self.confidences else replace(prediction, confidences=()), target)
-        return said, [[item.category, item.box, item.crowd, item.difficult] for item in target.objects]
+        truth = true_objects(prediction, target)
+        return said, [[item.category, item.box, item.crowd, item.difficult] for item in truth]
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         counted = self._counted(_by_category(records))
-        spelt = {name.casefold(): name for _, truth in records for name, *_ in truth}
+        spelt = {name.casefold(): name for _, truth in records for name, _, crowd, _ in truth if not crowd}
         parts = {"": list(counted.values()), **{f"/{spelt[name]}": [values] for name, values in counted.items()}}
         if self.novel:
             parts["/base"] = [values for name, values in counted.items() if name not in self.novel]
@@ -126,7 +138,7 @@ class _Boxes:
 
 def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
     """For each category of a true box, only the images that hold a box of it. pycocotools would visit every pair."""
-    names = {name.casefold() for _, truth in records for name, *_ in truth} - {""}
+    names = {name.casefold() for _, truth in records for name, _, crowd, _ in truth if not crowd} - {""}
     categories: dict[str, dict[int, _Boxes]] = {name: {} for name in names}
     for image, (said, truth) in enumerate(records):
         own: defaultdict[str, _Boxes] = defaultdict(_Boxes)

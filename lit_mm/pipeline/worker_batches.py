@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from lit_mm.batches.producer import AnyBatch
-from lit_mm.errors import BadSample, DataError, LitMMError
+from lit_mm.errors import BadSample, DataError, LitMMError, NothingToLearn
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Skipped
@@ -102,6 +102,7 @@ class TrainingStream:
     def plan(self, position: int, first_attempt: int = 0, skipped: tuple[Skipped, ...] = ()) -> PlannedSample:
         draw = self.mix[position]
         entry, number, visit = self.entries[draw.entry], draw.sample, draw.visit
+        tried = list(skipped)
         for attempt in range(first_attempt, _MOST_ATTEMPTS):
             if attempt:
                 word = stable_hash(self.mix.seed, "substitute", position, attempt)
@@ -111,8 +112,9 @@ class TrainingStream:
                 plan = entry.producer.plan(entry.visited.visit(number, visit))
                 return PlannedSample(entry, key, plan, entry.producer.cost(plan), attempt, skipped)
             except BadSample as error:
-                skipped = (*skipped, Skipped(key, str(error)))
-        first = skipped[0]
+                tried.append(Skipped(key, str(error)))
+                skipped = skipped if isinstance(error, NothingToLearn) else (*skipped, tried[-1])
+        first = tried[0]
         raise DataError(f"train.{first.key}: {first.cause} The next {_MOST_ATTEMPTS} samples tried were bad too.")
 
     def render_row(

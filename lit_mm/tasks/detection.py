@@ -9,18 +9,22 @@ from numpy.random import Generator
 from lit_mm.conversation import Conversation, Listing, assistant, picture_of, user
 from lit_mm.runtime.seeding import pick
 from lit_mm.runtime.validation import Count, Flag, Share, Text, checked
-from lit_mm.samples import Sample
+from lit_mm.samples import Object, Sample
 from lit_mm.tasks.prompts import Prompted, default_prompts
 
 _MOST_NAMED = 200
 """A longer list of categories would crowd the image out of the prompt."""
 
 
+def absent_from(sample: Sample, known: Sequence[str]) -> list[str]:
+    present = sample.present
+    return [name for name in sample.checked_for(known) if name not in present]
+
+
 def draw_categories(sample: Sample, known: Sequence[str], rng: Generator, absent: float, most: int = 1) -> list[str]:
     """Categories to ask about: some that have an object to list or, with the chance `absent`, one that is not there."""
-    there = {item.category for item in (*sample.objects, *sample.unlisted)}
     present = sorted({item.category for item in sample.objects if not item.ignored} & set(known))
-    missing = [name for name in known if name not in there]
+    missing = absent_from(sample, known)
     if missing and (not present or rng.random() < absent):
         return [pick(rng, missing)]
     return [present[index] for index in rng.permutation(len(present))[: rng.integers(most) + 1]]
@@ -28,9 +32,11 @@ def draw_categories(sample: Sample, known: Sequence[str], rng: Generator, absent
 
 def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled: bool = True) -> Listing:
     objects = tuple(item for item in sample.objects if item.category in asked and not item.ignored)
-    return Listing(
-        objects, oriented, labelled, frozenset(item.category for item in sample.unlisted if item.category in asked)
-    )
+    return Listing(objects, oriented, labelled, frozenset(asked).difference(sample.checked_for(asked)))
+
+
+def truth_of(sample: Sample, asked: Sequence[str]) -> list[Object]:
+    return [item for item in sample.objects if item.category in asked or item.is_blind_spot]
 
 
 @dataclass
@@ -38,7 +44,8 @@ def listing_of(sample: Sample, asked: Sequence[str], *, oriented: bool, labelled
 class Detection(Prompted):
     """List objects with their boxes. Evaluation names all categories. Training names all, a few or none.
 
-    Crowd and difficult objects are left out of the answer, and ignored in scoring.
+    Crowd and difficult objects are left out of the answer, and ignored in scoring. A list's end has a loss only if the
+    image was checked for all that is asked.
     """
 
     prompts: Sequence[str] = default_prompts()["detection"]
@@ -70,17 +77,25 @@ class Detection(Prompted):
         few = []
         if self.stage == "train" and naming and rng.random() < self.named:
             few = draw_categories(sample, self.categories, rng, self.absent, self.max_named)
-        asked = few or list(self.categories)
+        asked = few or self._all_for(sample)
         names_all = self.name_all and self.named > 0 and 0 < len(asked) <= _MOST_NAMED
         if few or (names_all and self.stage != "train"):
             prompt = pick(rng, naming or general)
         else:
             prompt = pick(rng, self.prompts if names_all else general or naming)
-        # "All objects" covers those that a few-shot phase keeps out of the answer, whatever their category.
-        covered = asked if prompt in naming else [*asked, *(item.category for item in sample.unlisted)]
+        covered = asked
+        if prompt not in naming:  # "All objects" also covers those that have no box to list, whatever their category.
+            covered = [*(few or self.categories), *sample.incomplete, *(item.category for item in sample.unlisted)]
         return Conversation(
             user(picture_of(sample), prompt.replace("{categories}", self.separator.join(asked))),
             assistant(listing_of(sample, covered, oriented=self.oriented)),
-            objects=[item for item in sample.objects if item.category in asked or item.is_blind_spot],
-            categories=asked,
+            objects=truth_of(sample, asked),
+            categories=asked if prompt in naming else few or self.categories,
         )
+
+    def _all_for(self, sample: Sample) -> list[str]:
+        """Where only some categories were looked for, a question that named the others could never end its list."""
+        if sample.absent is None or self.stage == "predict":
+            return list(self.categories)
+        looked_for = sample.present.union(sample.absent)
+        return [name for name in self.categories if name in looked_for] or list(self.categories)

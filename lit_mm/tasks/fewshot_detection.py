@@ -7,11 +7,10 @@ from typing import ClassVar
 from numpy.random import Generator
 
 from lit_mm.conversation import Conversation, assistant, picture_of, user
-from lit_mm.errors import BadSample
 from lit_mm.runtime.seeding import pick
 from lit_mm.runtime.validation import Share, checked
 from lit_mm.samples import Sample
-from lit_mm.tasks.detection import draw_categories, listing_of
+from lit_mm.tasks.detection import absent_from, draw_categories, listing_of, truth_of
 from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import default_prompts
 
@@ -33,16 +32,16 @@ class FewshotDetection(Episodes):
     prompt_list: ClassVar = "fewshot_detection"
 
     def each_question(self, sample: Sample) -> list[Sample]:
-        there = {item.category for item in (*sample.objects, *sample.unlisted)}
         present = {item.category for item in sample.objects if not item.ignored} & set(self.categories)
         questions = [_listing_only(sample, name) for name in sorted(present)]
-        return [*questions, _listing_only(sample, None)] if self.absent and set(self.categories) - there else questions
+        if self.absent and absent_from(sample, self.categories):
+            questions.append(_listing_only(sample, None))
+        return questions
 
     def __call__(self, sample: Sample, rng: Generator) -> Conversation:
         # The question is drawn before the references, so that it does not depend on how many there are.
         asked = draw_categories(sample, self.categories, rng, self.absent if self.stage == "train" else 0)
-        if not asked:
-            raise BadSample("the image has no category that can be asked about.")
+        asked = asked or [pick(rng, self.categories)]
         (label,), prompt = self.labels(asked, rng), pick(rng, self.prompts)
         crops = self.crops(pick(rng, self.categories) if self.shuffle_references else asked[0], sample, rng)
         return Conversation(
@@ -53,12 +52,12 @@ class FewshotDetection(Episodes):
                 prompt.replace("{category}", label),
             ),
             assistant(listing_of(sample, asked, oriented=self.oriented, labelled=False)),
-            objects=[item for item in sample.objects if item.category in asked],
+            objects=truth_of(sample, asked),
             categories=asked,
         )
 
 
 def _listing_only(sample: Sample, category: str | None) -> Sample:
-    own = tuple(item for item in sample.objects if item.category == category)
-    others = (item for item in sample.objects if item.category != category)
+    own = tuple(item for item in sample.objects if item.category == category or item.is_blind_spot)
+    others = (item for item in sample.objects if item.category != category and not item.is_blind_spot)
     return replace(sample, objects=own, unlisted=(*sample.unlisted, *others))

@@ -53,9 +53,10 @@ class Layout:
         if sample.captions:
             return pick(rng, sample.captions)
         counts = Counter(item.category for item in shown)
-        return (
-            f"An image with {', '.join(f'{count} {name}' for name, count in sorted(counts.items())) or 'no objects'}."
-        )
+        if counts:
+            return f"An image with {', '.join(f'{count} {name}' for name, count in sorted(counts.items()))}."
+        known = sample.present.union(self.references.categories)
+        return "An image with no objects." if known == set(sample.checked_for(known)) else "An image."
 
     def reference(self, sample: Sample, item: Object, rng: Generator) -> Reference | None:
         """None where the category has no training data."""

@@ -15,13 +15,12 @@ from lit_mm.tasks.prompts import Prompted, default_prompts
 
 
 def referents(sample: Sample) -> list[tuple[Object, tuple[str, ...]]]:
-    """The objects with phrases of their own, or else those that are alone in their category."""
+    """The objects with phrases of their own, or else those that are known to be alone in their category."""
     objects = [item for item in sample.objects if not item.ignored]
-    counts = Counter(item.category for item in (*sample.objects, *sample.unlisted))
+    counts = Counter(item.category for item in objects)
+    alone = sample.checked_for(name for name, count in counts.items() if name and count == 1)
     named = [(item, item.phrases) for item in objects if item.phrases]
-    return named or [
-        (item, (f"the {item.category}",)) for item in objects if item.category and counts[item.category] == 1
-    ]
+    return named or [(item, (f"the {item.category}",)) for item in objects if item.category in alone]
 
 
 def each_expression(sample: Sample) -> list[Sample]:

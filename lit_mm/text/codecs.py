@@ -247,7 +247,7 @@ class Pixels(Codec):
                 pieces += [Text(", ", loss=settled)] * (len(pieces) > 1) + [Text(text)]
                 settled = True
             settled = complete
-        return [*pieces, Text("]", loss=all(group.complete for group in groups))]
+        return [*pieces, Text("]")]
 
     def scan(self, text: str, size: Size, numbers: int) -> Iterator[tuple[str, Polygon]]:
         keys = "|".join(self._keys.values())

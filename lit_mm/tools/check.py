@@ -15,7 +15,16 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.utils.data import Dataset
 
-from lit_mm.errors import BadSample, EmptyAnswer, LitMMError, MissingMedia, OutsideImage, SameAnswers, TooLong
+from lit_mm.errors import (
+    BadSample,
+    EmptyAnswer,
+    LitMMError,
+    MissingMedia,
+    NothingToLearn,
+    OutsideImage,
+    SameAnswers,
+    TooLong,
+)
 from lit_mm.fewshot.copies import ADVICE, NearCopies, find_near_copies, find_twins
 from lit_mm.fewshot.pools import Pool
 from lit_mm.models.recipes import recipe_of
@@ -95,8 +104,8 @@ def _faults(entry: OpenEntry, number: int) -> Iterator[tuple[str, str]]:
     try:
         yield from _box_faults(measure(sample))
         yield from entry.producer.faults(entry.producer.plan(entry.dataset.visit(number)))
-    except OutsideImage:
-        pass  # Its boxes have been listed above.
+    except (OutsideImage, NothingToLearn):
+        pass  # The boxes of the first have been listed above, and the second is no fault.
     except BadSample as error:
         yield _KINDS.get(type(error), "bad sample"), str(error)
 

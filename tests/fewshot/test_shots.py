@@ -124,3 +124,20 @@ def test_published_split_files_give_k_shots_whatever_else_they_list(tmp_path, en
         ["0", "0", "2"],
         ["0", "2", "2"],
     )
+
+
+@pytest.mark.parametrize(
+    ("preset", "novel", "base"),
+    [
+        ("dior5", "airport, chimney, dam, trainstation, windmill", "airplane"),
+        ("dior5", "Airport, Chimney, Dam, Train station, Wind mill", "Airplane"),
+        ("ruod", "corals, cuttlefish, jellyfish, turtle", "fish"),
+        ("ruod", "coral, cuttlefish, jellyfish, turtle", "starfish"),
+        ("exdark", "Bus, Dog, Motorbike, Table", "Bicycle"),
+        ("exdark", "bus, dining table, dog, motorcycle", "bicycle"),
+    ],
+)
+def test_a_preset_finds_its_categories_in_their_usual_spellings(tmp_path, preset, novel, base):
+    entry = coco(tmp_path, {0: [(name, box(0)) for name in (*novel.split(", "), base)]})
+    found = study(entry, novel=None, preset=preset, phase="base")
+    assert (", ".join(found.novel), found.base) == (novel, (base,))

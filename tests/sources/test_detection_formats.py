@@ -40,8 +40,7 @@ def test_one_dataset_in_four_formats_dumps_the_same_objects(tmp_path):
             f"{int(n == 'no')} {(a + c) / 128} {(b + d) / 96} {(c - a) / 64} {(d - b) / 48}"
             for n, (a, b, c, d) in objects
         ]
-        if rows:
-            save(tmp_path / f"yolo/labels/train/{key}.txt", "\n".join(rows))
+        save(tmp_path / f"yolo/labels/train/{key}.txt", "\n".join(rows))
         rows = [f"{a} {b} {c} {b} {c} {d} {a} {d} {n} 0" for n, (a, b, c, d) in objects]
         save(tmp_path / f"dota/labelTxt/{key}.txt", "\n".join(rows))
     for name in ("coco", "voc", "yolo", "dota", "voc/Annotations", "yolo/data.yaml", "dota/labelTxt"):

@@ -35,7 +35,10 @@ def test_detection_lists_in_reading_order_without_crowds_and_knows_what_is_absen
     by_question = {
         (tuple(sorted(re.findall(r"\b(?:bird|cat|dog|fish)\b", prompt))), answer) for prompt, answer in found
     }
-    assert by_question == {(asked, answer + "<|im_end|>") for asked, answer in expected.items()}
+    assert by_question == {
+        (asked, answer + "<|im_end|>" * (0 < len(asked) < 4))  # The crowd leaves a list of all categories open.
+        for asked, answer in expected.items()
+    }
 
 
 def test_a_box_cropped_out_of_view_leaves_the_answer(tmp_path):

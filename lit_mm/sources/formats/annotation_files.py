@@ -12,10 +12,12 @@ from lit_mm.sources import storage
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.records import as_text
 from lit_mm.sources.source import Source
-from lit_mm.sources.splits import is_split
+from lit_mm.sources.splits import in_split, is_split
 from lit_mm.sources.textfiles import read_lines
 
 _TRIED = 20
+_FEW_UNLABELLED, _SMALL_SHARE = 2, 0.05
+"""So many images, or such a share of them, may lack a label file before the user is asked what that means."""
 
 
 def as_label(value: object) -> str:
@@ -39,6 +41,42 @@ def one_per_image(source: Source, found: Iterable[tuple[str, Sample | None]]) ->
                     f"{where}: {first} describes the same image. Keep one, or set `path` to one folder."
                 )
             yield sample
+
+
+def leave_out_unlabelled(source: Source, unlabelled: Sequence[str], labelled: int) -> None:
+    """Count the images without a label file. Nothing tells whether anyone looked at them, so many stop the run."""
+    total = len(unlabelled) + labelled
+    if source.unlabelled is None and len(unlabelled) > max(_FEW_UNLABELLED, _SMALL_SHARE * total):
+        raise ConfigError(
+            f"{len(unlabelled):,} of {total:,} images have no label file, such as {unlabelled[0]}. Set "
+            "`unlabelled: empty` if they show none of the categories, or `unlabelled: skip` to leave them out."
+        )
+    for image in unlabelled:
+        source.leave_out("images without a label file are left out", image)
+
+
+def with_unlabelled(source: Source, samples: Iterable[Sample], labels: Sequence[str]) -> Iterator[Sample]:
+    """The samples of a folder of label files, and then as `unlabelled` says, the images beside theirs that are
+    named after none of the `labels`, which are those of all splits.
+
+    A folder of images outside `path` may also serve other entries, so it counts only if the user sets `unlabelled`.
+    """
+    used = set()
+    for sample in samples:
+        used.add(sample.image.path)
+        yield sample
+    folders, stems = set(map(storage.parent, used)), set(map(_stem, labels))
+    images = _nearby_images(source) if source.unlabelled else filter(is_image, source.files)
+    unlabelled = [
+        image
+        for image in (images if source.is_folder else ())
+        if image not in used and storage.parent(image) in folders and _stem(image) not in stems
+        if source.split is None or in_split(source.relative(image), source.split)
+    ]
+    if source.unlabelled == "empty":
+        yield from (Sample(storage.stem(image), (source.paired_image(image),)) for image in unlabelled)
+    else:
+        leave_out_unlabelled(source, unlabelled, len(used))
 
 
 def split_by_list(source: Source, files: Sequence[str], suffix: str) -> list[str]:

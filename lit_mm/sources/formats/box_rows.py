@@ -32,8 +32,10 @@ _CLASS_FIELDS = (
     *("categories", "class_id", "category_id", "label_id"),
 )
 _CLASS_LIKE = re.compile(r"name|.*(type|class|label|category|species|breed)")
+_OPEN_IMAGES_CODE = re.compile(r"/[mg]/\w+")
+_VERDICT = re.compile(r"[01]([.,]0*)?")
 _NEVER_A_CLASS = (
-    *("id", "image", "image_id", "id_code", "split", "area", "angle", "rotation"),
+    *("id", "image", "image_id", "id_code", "split", "confidence", "area", "angle", "rotation"),
     *("iscrowd", "is_group_of", "difficult", "is_difficult"),
     *(prefix + side for prefix in ("", "image_", "img_") for side in ("width", "height")),
 )
@@ -56,7 +58,7 @@ class Spelling:
     orders: tuple[str, ...] = ANY_ORDER
     """Those that the names allow."""
     xyxy_by_default: bool = False
-    """True for the layout format's own fields: xyxy unless the numbers object, in pixels or fractions by the record."""
+    """True for the layout format's own fields: xyxy unless the numbers object."""
 
 
 _COLUMNS = [
@@ -106,6 +108,8 @@ def has_nested_boxes(source: Source, record: Record) -> bool:
 
 
 def box_row(source: Source, file: str, record: Record) -> BoxRow:
+    if record.is_named("phrase") or (record.has("phrase") and not class_field(source, record)):
+        return _phrase_row(source, file, record)
     if record.look("boxes", "quads") is None and record.has("objects"):
         return _nested_row(source, file, record)
     if record.look("boxes", "quads") is None and (columns := box_columns(record)):
@@ -123,7 +127,9 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
     count = max(len(boxes), len(quads))
     captions = [as_text(text, "caption").strip() for text in as_texts(record.get("caption"))]
     if record.has("categories"):
-        names = [as_text(name, "category").strip() for name in as_cell_list(record.get("categories"))]
+        names = [
+            source.class_name(as_text(name, "category").strip()) for name in as_cell_list(record.get("categories"))
+        ]
     elif count and len(captions) == count + 1:  # The scene's caption, then one per object.
         captions, names = captions[:1], captions[1:]
     else:
@@ -149,7 +155,32 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
 def _column_row(source: Source, file: str, record: Record, columns: Spelling) -> BoxRow:
     image = _image(source, file, record, sides_are_the_box="width" in columns.fields)
     _, objects = _objects(source, record)
-    return BoxRow(_sample(record, image.name, image), source.where, columns, objects, joins=True)
+    label = record.look(class_field(source, record) or "categories")
+    is_absent, sample = is_negative(record), _sample(record, image.name, image)
+    lacks_box = isinstance(label, str | int) and (is_absent or not objects)
+    names = (source.class_name(str(label).strip()),) if lacks_box else ()
+    if _OPEN_IMAGES_CODE.fullmatch(str(label)):  # Its images were each checked for a few categories only.
+        sample = replace(sample, absent=names if is_absent else ())
+    if names and not is_absent:
+        sample = replace(sample, incomplete=names)
+    return BoxRow(sample, source.where, columns, () if is_absent else objects, joins=True)
+
+
+def is_negative(record: Record) -> bool:
+    """Whether a confidence of 0 says that the row's class was looked for and not found."""
+    is_verdict = _VERDICT.fullmatch(str(record.look("confidence")).strip()) is not None
+    return is_verdict and as_number(record.get("confidence"), "the confidence") == 0
+
+
+def _phrase_row(source: Source, file: str, record: Record) -> BoxRow:
+    """What is asked for, with its box."""
+    image, (spelling, boxes) = _image(source, file, record), _boxes(record)
+    phrases = tuple(as_text(phrase, "phrase").strip() for phrase in as_texts(record.need("phrase")))
+    if len(boxes) not in (1, len(phrases)):
+        raise DataError(f"{len(phrases)} phrases do not match {len(boxes)} boxes.")
+    each = [phrases] if len(boxes) == 1 else [(phrase,) for phrase in phrases]
+    objects = tuple(replace(_object("", box, None), phrases=own) for box, own in zip(boxes, each, strict=True))
+    return BoxRow(_sample(record, record.key() if record.has("image") else "", image), source.where, spelling, objects)
 
 
 def _cell_row(source: Source, file: str, record: Record) -> BoxRow:
@@ -190,8 +221,7 @@ def _image(source: Source, file: str, record: Record, sides_are_the_box: bool = 
 
 def _sample(record: Record, key: str, image: ImageRef) -> Sample:
     captions = [as_text(text, "caption").strip() for text in as_texts(record.get("caption"))]
-    fields = {name: value for name, value in record.others().items() if name not in record.values.read}
-    return Sample(key, (image,), captions=tuple(filter(None, captions)), fields=fields)
+    return Sample(key, (image,), captions=tuple(filter(None, captions)), fields=record.unread())
 
 
 def _objects(source: Source, record: Record) -> tuple[Spelling, tuple[Object, ...]]:
@@ -286,7 +316,7 @@ def _may_be_class(record: Record, name: object) -> bool:
 
 
 def class_names(source: Source, record: Record, field: str) -> list[str]:
-    names = list(filter(None, map(as_id, as_cell_list(record.get(field)))))
+    names = [source.class_name(name) for name in map(as_id, as_cell_list(record.get(field))) if name]
     if is_guessed(field):
         source.notes[f"the categories are taken from `{field}`. Set `columns: {{categories: FIELD}}` to choose"] = 1
         if rivals := spare_fields(record):

@@ -8,7 +8,7 @@ from statistics import median
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
-from lit_mm.sources.formats.shapes import make_object
+from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.headers import sized
 from lit_mm.sources.parsing.box_formats import (
     FULL_SIDE,
@@ -56,6 +56,7 @@ def settled(source: Source, rows: Iterable[Sample | BoxRow], joined_last: bool =
     if source.box_format is not None and not by_spelling:
         source.notes["`box_format` has no effect, as no record holds a box"] = 1
     formats = {spelling: _format_of(source, spelling, own) for spelling, own in by_spelling.items()}
+    categories = {item.category for own in by_spelling.values() for row in own for item in row.objects}
     samples: dict[object, Sample] = {}
     if joined_last:
         held.sort(key=lambda row: isinstance(row, BoxRow) and row.joins)
@@ -63,6 +64,8 @@ def settled(source: Source, rows: Iterable[Sample | BoxRow], joined_last: bool =
         if isinstance(row, Sample):
             samples[number] = row
         elif sample := source.attempt(row.where, _finished, source, row, formats.get(row.spelling)):
+            if not categories.issuperset(sample.incomplete):  # A row without a box whose class is "No finding", say.
+                sample = replace(sample, incomplete=())
             place = (sample.image.path, sample.image.span) if row.joins else number
             if place in samples:
                 sample = _joined(source, samples[place], sample)
@@ -75,13 +78,18 @@ def _joined(source: Source, first: Sample, later: Sample) -> Sample:
         source.unused.name("caption")
     if first.image.width and later.image.width and first.image.size != later.image.size:
         source.notes["rows for one image give it different sizes, and the first is taken"] += 1
-    return replace(first, key=first.image.name, objects=first.objects + later.objects)
+    incomplete = tuple(sorted({*first.incomplete, *later.incomplete}))
+    absent = first.absent if later.absent is None else (first.absent or ()) + later.absent
+    objects = first.objects + later.objects
+    return replace(first, key=first.image.name, objects=objects, incomplete=incomplete, absent=absent)
 
 
 def _finished(source: Source, row: BoxRow, format: BoxFormat | None) -> Sample:
-    if format is None:
+    if format is None or not row.objects:
         return row.sample
-    unit = format.unit or ("fractions" if 0 < _largest([row]) < LARGEST_FRACTION else "pixels")
+    unit = "fractions" if format.order == "xyxy" and _has_own_unit(source, row) else format.unit
+    if unit != format.unit:
+        source.notes["records with boxes in fractions stand among records in pixels, and are read as fractions"] += 1
     image = row.sample.image if unit == "pixels" else _measured(source, row.sample.image)
     if image is None:
         return row.sample  # It is reported as bad when it is used.
@@ -90,9 +98,10 @@ def _finished(source: Source, row: BoxRow, format: BoxFormat | None) -> Sample:
     for item in row.objects:
         box = _in_pixels(item.box, BoxFormat(format.order, unit), size) if item.box else None
         quad = in_pixels(item.quad, unit, size) if item.quad else None
-        if made := make_object(source, item.category, box, quad, crowd=item.crowd, difficult=item.difficult):
-            objects.append(made)
-    return replace(row.sample, images=(image,), objects=tuple(objects))
+        marks = {"crowd": item.crowd, "difficult": item.difficult, "phrases": item.phrases}
+        objects.append(make_object(source, item.category, box, quad, **marks))
+    boxed = boxed_sample("", image, objects)
+    return replace(row.sample, images=(image,), objects=boxed.objects, incomplete=boxed.incomplete)
 
 
 def _in_pixels(numbers: Polygon, format: BoxFormat, size: Size) -> Box:
@@ -111,8 +120,19 @@ def _largest(rows: Iterable[BoxRow]) -> float:
     return max(max((*(item.box or ()), *(item.quad or ()))) for row in rows for item in row.objects)
 
 
+def _unit_of(rows: Iterable[BoxRow]) -> str:
+    return "fractions" if _largest(rows) < LARGEST_FRACTION else "pixels"
+
+
+def _has_own_unit(source: Source, row: BoxRow) -> bool:
+    """A layout record may be in fractions among records in pixels. Whole numbers, as in `[0, 0, 1, 1]`, never are."""
+    if not row.spelling.xyxy_by_default or parse_box_format(source.box_format).unit or _unit_of([row]) == "pixels":
+        return False
+    return any(value % 1 for item in row.objects for value in item.box or item.quad or ())
+
+
 def _format_of(source: Source, spelling: Spelling, rows: Sequence[BoxRow]) -> BoxFormat | None:
-    """None where the boxes are to be left unread. An empty unit is chosen row by row."""
+    """None where the boxes are to be left unread."""
     given, fields = parse_box_format(source.box_format), ", ".join(spelling.fields)
     if given.order and spelling.orders != ANY_ORDER and given.order not in spelling.orders:
         raise DataError(
@@ -125,7 +145,7 @@ def _format_of(source: Source, spelling: Spelling, rows: Sequence[BoxRow]) -> Bo
     by_default = spelling.xyxy_by_default and not given.unit and (given.order == "xyxy" or not given.order)
     if isinstance(found, BoxFormat):
         if by_default and found.order == "xyxy":
-            return BoxFormat("xyxy")
+            return found
         if source.box_format is None or found.unit != (given.unit or "pixels"):
             source.notes[f"the boxes in {fields} are read as {found}. Set `box_format: {found}` to silence this"] = 1
         return found
@@ -134,7 +154,7 @@ def _format_of(source: Source, spelling: Spelling, rows: Sequence[BoxRow]) -> Bo
     if by_default and not _inside_out(rows):
         source.doubt(f"the boxes in {fields}", f"{message}.", count=len(rows), where=rows[0].where)
         source.notes[f"{message}. They are read as xyxy"] = 1
-        return BoxFormat("xyxy")
+        return BoxFormat("xyxy", _unit_of(rows))
     if source.box_format is None and all(row.optional for row in rows):
         source.notes[f"{message}. They are not read"] = 1
         return None
@@ -147,14 +167,14 @@ def _inside_out(rows: Iterable[BoxRow]) -> int:
 
 
 def _by_numbers(source: Source, spelling: Spelling, rows: Sequence[BoxRow], given: BoxFormat) -> BoxFormat | _Doubt:
-    unit = given.unit or ("fractions" if _largest(rows) < LARGEST_FRACTION else "pixels")
+    unit = given.unit or _unit_of(rows)
     orders = (given.order,) if given.order else spelling.orders
     says_corners = spelling.xyxy_by_default and spelling.fields[0].lower() in _SAYS_CORNERS
     if not given.order and says_corners and not _inside_out(rows):
         orders = ("xyxy",)
     placed: list[_Placed] = []
     for row in rows[:: -(-len(rows) // _MEASURED_ROWS)]:
-        if spelling.xyxy_by_default and not given.unit and unit == "pixels" and _largest([row]) < LARGEST_FRACTION:
+        if unit == "pixels" and _has_own_unit(source, row):
             continue
         image = row.sample.image if unit == "fractions" else _measured(source, row.sample.image)
         size = (1000, 1000) if unit == "fractions" else image.size if image else None

@@ -2,19 +2,25 @@
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row, class_field, has_nested_boxes
+from lit_mm.sources.class_lists import files_around
+from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row, class_field, has_nested_boxes, is_negative
 from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.formats.layout import has_other_labels, is_layout
 from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing.records import Record, as_id, read_records
 from lit_mm.sources.source import Reader, Source
+from lit_mm.sources.splits import split_name
 from lit_mm.sources.textfiles import head, read_lines
 
 _RETINANET_COLUMNS = ("image", "x1", "y1", "x2", "y2", "class")
@@ -28,16 +34,44 @@ class BoxTable(Reader):
     last_resort = True
 
     def recognise(self, source: Source) -> list[str]:
-        return [file for file in source.record_files if _bare_delimiter(source, file) or _is_box_table(source, file)]
+        tables = [file for file in source.record_files if _bare_delimiter(source, file) or _is_box_table(source, file)]
+        return tables and tables + [file for file in source.record_files if _has_verdicts(source, file)]
 
     def files(self, source: Source) -> list[str]:
         if not source.is_folder:
-            return super().files(source)
+            files = super().files(source)
+            return list(dict.fromkeys([*files, *(other for file in files for other in _verdicts_beside(source, file))]))
         nested = (file for file in source.record_files if source.peek(file).has("objects"))
         return source.of_split(self.recognise(source) or list(nested))
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
-        return settled(source, (row for file in files for row in _rows(source, file)))
+        verdicts = [file for file in files if _has_verdicts(source, file)]
+        absent = _negatives(source, verdicts)
+        for sample in settled(source, (row for file in files if file not in verdicts for row in _rows(source, file))):
+            yield replace(sample, absent=tuple(absent[storage.stem(sample.image.name)])) if verdicts else sample
+
+
+def _has_verdicts(source: Source, file: str) -> bool:
+    """Whether it is a table of Open Images' labels, which says of whole images what was found and what was not."""
+    record = source.peek(file)
+    has_boxes = record.has("boxes") or box_columns(record)
+    return all(map(record.has, ("image_id", "label_name", "confidence"))) and not has_boxes
+
+
+def _verdicts_beside(source: Source, file: str) -> list[str]:
+    around = files_around(storage.parent(file)) if source.peek(file).has("label_name") else ()
+    of_split = (other for other in around if split_name(storage.stem(other)) == split_name(storage.stem(file)))
+    return [other for other in of_split if storage.suffix(other) == ".csv" and _has_verdicts(source, other)]
+
+
+def _negatives(source: Source, files: Sequence[str]) -> defaultdict[str, list[str]]:
+    """By image, the categories that were looked for and not found."""
+    absent = defaultdict(list)
+    for file in files:
+        for record in filter(is_negative, (Record(values) for _, values in read_records(file, {}))):
+            with suppress(DataError):  # The list of classes may name only those that have boxes.
+                absent[as_id(record.need("image_id"))].append(source.class_name(as_id(record.need("label_name"))))
+    return absent
 
 
 def _is_box_table(source: Source, file: str) -> bool:

@@ -9,7 +9,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Sample, hull
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import use_whole
-from lit_mm.sources.formats.shapes import make_object, stated_size, turned_object
+from lit_mm.sources.formats.shapes import boxed_sample, make_object, stated_size, turned_object
 from lit_mm.sources.headers import upright_size
 from lit_mm.sources.parsing import jsonfiles
 from lit_mm.sources.parsing.box_formats import as_corners
@@ -43,10 +43,27 @@ def _samples(source: Source, file: str, document: Record) -> Iterator[Sample]:
     pairs = [source.parse(f"{file}, category {n}", row, category, "categories") for n, row in enumerate(declared, 1)]
     names = dict(pair for pair in pairs if pair)
     source.categories += [name for number, name in names.items() if number != parent]
-    for key, image, found, fields in annotated_images(source, file, document, partial(_object, source, names)):
+    checks: dict[str, dict[str, tuple[str, ...]]] = {}
+
+    def note_checks(key: str, image: Record) -> None:
+        """LVIS says of each image which categories were not found in it, and which were not boxed in full."""
+        if image.has("neg_category_ids") or image.has("not_exhaustive_category_ids"):
+            checks[key] = {
+                part: tuple(_name(names, number) for number in as_list(image.get(field)))
+                for part, field in (("absent", "neg_category_ids"), ("incomplete", "not_exhaustive_category_ids"))
+            }
+
+    parse = partial(_object, source, names)
+    for key, image, found, fields in annotated_images(source, file, document, parse, note_checks):
         if len(found) == 1 and fields.get("caption"):  # RefCOCO as MDETR saved it.
             found = [replace(found[0], phrases=(str(fields["caption"]),))]
-        yield Sample(key, (image,), objects=tuple(found), fields=fields)
+        yield boxed_sample(key, image, found, fields=fields, **checks.get(key, {}))
+
+
+def _name(names: Mapping[str, str], number: object) -> str:
+    if (category := as_id(number)) not in names:
+        raise DataError(f"no category has the id {category}.")
+    return names[category]
 
 
 def _roboflow_parent(declared: list[Any]) -> str | None:
@@ -80,11 +97,8 @@ def _run_lengths(mask: Mapping[str, Any], image: ImageRef) -> dict[str, Any]:
     return rle
 
 
-def _object(source: Source, names: Mapping[str, str], record: Record, image: ImageRef) -> Object | None:
-    category = as_id(record.need("category_id"))
-    if category not in names:
-        raise DataError(f"no category has the id {category}.")
-    mask = record.get("segmentation")
+def _object(source: Source, names: Mapping[str, str], record: Record, image: ImageRef) -> Object:
+    category, mask = _name(names, record.need("category_id")), record.get("segmentation")
     outlines = [] if isinstance(mask, Mapping) else as_list(mask)
     outlines = [outlines] if outlines and not isinstance(outlines[0], list) else outlines
     polygons = tuple(found for outline in outlines if len(found := as_numbers(outline, "a polygon")) >= 6)
@@ -100,7 +114,7 @@ def _object(source: Source, names: Mapping[str, str], record: Record, image: Ima
     ]
     item = make_object(
         source,
-        names[category],
+        category,
         box,
         polygons=polygons,
         rle=_run_lengths(mask, image) if mask and isinstance(mask, Mapping) else None,
@@ -108,10 +122,8 @@ def _object(source: Source, names: Mapping[str, str], record: Record, image: Ima
         difficult=as_flag(record.get("ignore", "difficult"), "ignore"),
         phrases=tuple(filter(None, phrases)),
     )
-    if item is None or isinstance(mask, Mapping):
-        return item
     # CVAT writes a rotated box as it was before the turn. An outline is already where it belongs.
-    if not polygons and isinstance(record.look("attributes"), Mapping):
+    if not polygons and not isinstance(mask, Mapping) and isinstance(record.look("attributes"), Mapping):
         degrees = as_number(record.get("attributes").get("rotation") or 0, "attributes.rotation")
         return turned_object(item, degrees)
     return item
@@ -124,7 +136,8 @@ def coco_kind(file: str) -> str | None:
     small = jsonfiles.first_value(file)
     if small is not None and not (isinstance(small, dict) and Record(small).has("annotations")):
         return None
-    if jsonfiles.first_key(file, ("file_name", "question_id", "question", "conversations")) != "file_name":
+    naming = ("file_name", "coco_url")
+    if jsonfiles.first_key(file, (*naming, "question_id", "question", "conversations")) not in naming:
         return None
     kind = jsonfiles.first_key(file, ("caption", "bbox", "segmentation"))
     if kind == "caption" and jsonfiles.first_key(file, ("original_id", "caption")) == "original_id":
@@ -134,8 +147,24 @@ def coco_kind(file: str) -> str | None:
     return "caption" if kind == "caption" else "bbox"
 
 
+def _image_name(source: Source, file: str, record: Record) -> object:
+    """LVIS v1 has only `coco_url`, which ends in the path. v0.5 gives the images of 2017 their names of 2014."""
+    if "image" in source.columns:
+        return record.need("image")
+    if record.look("file_name", "image") and not record.has("neg_category_ids"):
+        return record.get("file_name", "image")
+    name, place = str(record.get("file_name") or ""), str(record.get("coco_url") or "").split("/")[-2:]
+    names = list(filter(None, (name, "/".join(place), place[-1], name.rpartition("2014_")[2])))
+    found = (name for name in names if source.finder.look(name, source.roots(file)))
+    return next(found, names[0]) if names else record.need("image")
+
+
 def annotated_images(
-    source: Source, file: str, document: Record, parse: Callable[[Record, ImageRef], T | None]
+    source: Source,
+    file: str,
+    document: Record,
+    parse: Callable[[Record, ImageRef], T | None],
+    note_image: Callable[[str, Record], None] = lambda key, record: None,
 ) -> Iterator[tuple[str, ImageRef, list[T], dict[str, Any]]]:
     """Id, image, parsed annotations and other fields of each image, in the file's order."""
     if not isinstance(document.look("images"), list):
@@ -151,8 +180,9 @@ def annotated_images(
             of_other_splits.add(key)
             use_whole(record.values)
             return
-        name = record.need("image") if "image" in source.columns else record.get("file_name") or record.need("image")
-        image = source.image(name, file, stated_size(record.get("width"), record.get("height")))
+        size = stated_size(record.get("width"), record.get("height"))
+        image = source.image(_image_name(source, file, record), file, size)
+        note_image(key, record)
         images[key] = image, [], record.others("id", "image", "width", "height", "coco_url", "flickr_url")
 
     def add_annotation(record: Record) -> None:

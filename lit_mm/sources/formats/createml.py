@@ -8,7 +8,7 @@ from functools import partial
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.formats.annotation_files import as_label, one_per_image, some_fit
-from lit_mm.sources.formats.shapes import make_object
+from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.records import Record, as_list, as_number
 from lit_mm.sources.source import Reader, Source
@@ -50,10 +50,10 @@ def _sample(source: Source, file: str, record: Record) -> Sample:
     boxes = enumerate(as_list(record.get("annotations", "annotation")), 1)
     objects = [source.attempt(f"{source.where}, box {number}", _object, source, values) for number, values in boxes]
     fields = record.others("image", "imagefilename")
-    return Sample(posixpath.splitext(image.name)[0], (image,), objects=tuple(filter(None, objects)), fields=fields)
+    return boxed_sample(posixpath.splitext(image.name)[0], image, objects, fields=fields)
 
 
-def _object(source: Source, values: object) -> Object | None:
+def _object(source: Source, values: object) -> Object:
     annotation = Record(values)
     label, place = as_label(annotation.need("label")), Record(annotation.need("coordinates"))
     x, y, width, height = (as_number(place.need(name), name) for name in ("x", "y", "width", "height"))

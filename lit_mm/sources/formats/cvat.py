@@ -113,24 +113,21 @@ def _sample(source: Source, file: str, node: Node, subset: str | None) -> Sample
         for number, shape in enumerate(children(node, kind), 1)
     ]
     tags = ", ".join(_need(tag, "label") for tag in children(node, "tag"))
-    return Sample(
+    return shapes.boxed_sample(
         posixpath.splitext(name)[0] if storage.suffix(name) else name,
-        (source.finder.find(name, roots, size),),
+        source.finder.find(name, roots, size),
+        shapes.grouped(filter(None, found)),
         captions=(tags,) if tags else (),
-        objects=shapes.grouped(filter(None, found)),
         fields={"subset": subset} if subset else {},
     )
 
 
-def _shape(source: Source, kind: str, node: Node, size: Size | None) -> tuple[Object, str | None] | None:
+def _shape(source: Source, kind: str, node: Node, size: Size | None) -> tuple[Object, str | None]:
     """The object, and its group. Grouped outlines are parts of one object, but a box is always a whole one."""
     if kind in _WITHOUT_AREA:
-        shapes.leave_out_shape(source, kind)
         use_whole(node)
-        return None
-    if (item := _object(source, kind, node, size)) is None:
-        return None
-    marks = {}
+        return shapes.leave_out_shape(source, as_label(attribute(node, "label")), kind), None
+    item, marks = _object(source, kind, node, size), {}
     for own in children(node, "attribute"):
         name, value = _need(own, "name"), text_of(own)
         if name.lower() in _FLAGS:
@@ -142,7 +139,7 @@ def _shape(source: Source, kind: str, node: Node, size: Size | None) -> tuple[Ob
     return item, None if group == "0" else group
 
 
-def _object(source: Source, kind: str, node: Node, size: Size | None) -> Object | None:
+def _object(source: Source, kind: str, node: Node, size: Size | None) -> Object:
     def numbers(*names: str) -> list[float]:
         return [as_number(_need(node, name), name) for name in names]
 
@@ -163,4 +160,4 @@ def _object(source: Source, kind: str, node: Node, size: Size | None) -> Object 
         x, y, across, down = numbers("cx", "cy", "rx", "ry")
         return shapes.ellipse_object(source, label, (x, y), (across, down), degrees)
     item = shapes.make_object(source, label, shapes.checked_box(*numbers("xtl", "ytl", "xbr", "ybr")))
-    return item and shapes.turned_object(item, degrees)
+    return shapes.turned_object(item, degrees)

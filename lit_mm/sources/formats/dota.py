@@ -8,8 +8,8 @@ from functools import partial
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.annotation_files import paired_files
-from lit_mm.sources.formats.shapes import make_object
+from lit_mm.sources.formats.annotation_files import paired_files, with_unlabelled
+from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line
@@ -33,9 +33,12 @@ class Dota(Reader):
         return source.of_split(self.recognise(source)) if _is_data_yaml(source) else super().files(source)
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
-        for file in files:
-            key, objects = storage.stem(file), tuple(source.each_line(file, partial(_object, source)))
-            yield Sample(key, (source.image(f"{key}.png", file),), objects=objects)
+        return with_unlabelled(source, (_sample(source, file) for file in files), source.with_suffix(".txt"))
+
+
+def _sample(source: Source, file: str) -> Sample:
+    image = source.image(f"{storage.stem(file)}.png", file)
+    return boxed_sample(storage.stem(file), image, source.each_line(file, partial(_object, source)))
 
 
 def _is_data_yaml(source: Source) -> bool:

@@ -59,12 +59,12 @@ def _episode(source: Source, file: str, default_name: str, names: set[str], reco
         for number, values in enumerate(examples, 1):
             example = Record(values, source.columns)
             image, category = source.image(example.need("image"), file), as_id(example.need("category"))
-            item: Object | None = Object(category)
+            item = Object(category)
             if (box := example.get("box")) is not None:
                 x0, y0, x1, y1 = as_numbers(box, "box", 4)
                 item = make_object(source, category, (x0, y0, x1, y1))
-            if item is None:
-                raise DataError(f"the box of {side} {number} has no area.")
+                if item.box is None:
+                    raise DataError(f"the box of {side} {number} has no area.")
             samples.append(Sample(f"{name}/{side}{number}", (image,), objects=(item,), episode=(name, side)))
     return samples
 

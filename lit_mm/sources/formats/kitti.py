@@ -8,8 +8,8 @@ from functools import partial
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.annotation_files import as_label, some_fit, split_by_list
-from lit_mm.sources.formats.shapes import checked_box, ignored_region, make_object
+from lit_mm.sources.formats.annotation_files import as_label, some_fit, split_by_list, with_unlabelled
+from lit_mm.sources.formats.shapes import boxed_sample, checked_box, ignored_region, make_object
 from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import path_split, split_name
@@ -45,10 +45,13 @@ class Kitti(Reader):
         return split_by_list(source, labels, ".txt")
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
-        for file in files:
-            if "/ImageSets/" not in file:
-                key, objects = storage.stem(file), tuple(source.each_line(file, partial(_object, source)))
-                yield Sample(key, (source.finder.find(f"{key}.png", _roots(source, file)),), objects=objects)
+        samples = (_sample(source, file) for file in files if "/ImageSets/" not in file)
+        return with_unlabelled(source, samples, _label_files(source))
+
+
+def _sample(source: Source, file: str) -> Sample:
+    image = source.finder.find(f"{storage.stem(file)}.png", _roots(source, file))
+    return boxed_sample(storage.stem(file), image, source.each_line(file, partial(_object, source)))
 
 
 def _is_kitti(file: str) -> bool:

@@ -254,7 +254,7 @@ def _sample(source: Source, key: str, image: ImageRef, data: Record, annotation:
     objects, words = _objects_and_words(source, annotation.regions)
     if size := next((region.size for region in annotation.regions), None):
         image = replace(image, width=size[0], height=size[1])
-    sample = Sample(key, (image,), objects=objects, words=words, fields=data.others("id", "image"))
+    sample = shapes.boxed_sample(key, image, objects, words=words, fields=data.others("id", "image"))
     control = _chosen_control(source, annotation)
     for name in annotation.texts:
         if name != control:
@@ -299,20 +299,20 @@ def _objects_and_words(source: Source, regions: list[_Region]) -> tuple[tuple[Ob
     objects: list[Object] = []
     words: list[Word] = []
     for region in regions:
-        if (shape := _shape(source, region)) is None:
-            continue
+        shape = _shape(source, region)
         if not region.labels and not region.texts:
-            source.leave_out("regions with neither a label nor a text are left out")
+            if shape.box:
+                source.leave_out("regions with neither a label nor a text are left out")
+            objects.append(Object(""))
         objects += [replace(shape, category=label) for label in dict.fromkeys(region.labels)]
-        if region.texts:
+        if region.texts and shape.box:
             words.append(Word(" ".join(region.texts), shape.box, line=len(words)))
     return tuple(objects), tuple(words)
 
 
-def _shape(source: Source, region: _Region) -> Object | None:
+def _shape(source: Source, region: _Region) -> Object:
     if region.kind not in ("rectangle", "polygon", "ellipse"):
-        shapes.leave_out_shape(source, region.kind)
-        return None
+        return shapes.leave_out_shape(source, "", region.kind)
     if (size := region.size) is None:
         raise DataError("a region has no `original_width` and `original_height`, and its image cannot be read.")
 
@@ -327,4 +327,4 @@ def _shape(source: Source, region: _Region) -> Object | None:
     if region.kind == "ellipse":
         return shapes.ellipse_object(source, "", (x, y), (across, down), degrees)
     item = shapes.make_object(source, "", (x, y, round(x + across, 6), round(y + down, 6)))
-    return item and shapes.turned_object(item, degrees, about=(x, y))
+    return shapes.turned_object(item, degrees, about=(x, y))

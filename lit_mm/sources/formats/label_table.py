@@ -16,6 +16,7 @@ from lit_mm.sources.formats.box_rows import (
     class_names,
     image_name,
     is_guessed,
+    is_negative,
     spare_fields,
 )
 from lit_mm.sources.formats.layout import has_other_labels
@@ -51,10 +52,14 @@ class LabelTable(Reader):
             _doubt_beside_class_folders(source, file, samples)
             for sample in samples:
                 first = by_image.setdefault(place := (sample.image.path, sample.image.span), sample)
-                by_image[place] = replace(first, objects=tuple(dict.fromkeys(first.objects + sample.objects)))
+                absent = first.absent if sample.absent is None else (*(first.absent or ()), *sample.absent)
+                objects = tuple(dict.fromkeys(first.objects + sample.objects))
+                by_image[place] = replace(first, objects=objects, absent=absent and tuple(dict.fromkeys(absent)))
         for sample in by_image.values():
-            names = [item.category for item in sample.objects]
-            yield replace(sample, captions=(", ".join(names),) if names else ())
+            if sample.objects:
+                yield replace(sample, captions=(", ".join(item.category for item in sample.objects),))
+            else:
+                source.leave_out("images that are only said to lack classes are left out", sample.image.path)
 
 
 def _is_label_table(source: Source, file: str) -> bool:
@@ -137,9 +142,11 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
     if not names:
         source.leave_out("rows without a class are left out")
         return None
-    image = source.image(name, file)
-    fields = {column: value for column, value in record.others().items() if column not in record.values.read}
-    return Sample(image.name, (image,), objects=tuple(map(Object, names)), fields=fields)
+    image, is_absent, fields = source.image(name, file), is_negative(record), record.unread(field)
+    if is_absent:
+        return Sample(image.name, (image,), absent=tuple(names), fields=fields)
+    absent = () if field and record.has("confidence") else None  # Its rows name each class that was looked for.
+    return Sample(image.name, (image,), objects=tuple(map(Object, names)), absent=absent, fields=fields)
 
 
 def _ticked(record: Record, column: str) -> bool:

@@ -17,7 +17,7 @@ from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef, Object, Sample, Size, hull
 from lit_mm.sources import storage
 from lit_mm.sources.formats import shapes
-from lit_mm.sources.formats.annotation_files import as_label, one_per_image, paired_files, some_fit
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, paired_files, some_fit, with_unlabelled
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_numbers, as_text
 from lit_mm.sources.source import Reader, Source
@@ -42,7 +42,8 @@ class Labelme(Reader):
         return [file for file in files if file in paired or _is_labelme(file)]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
-        yield from one_per_image(source, ((file, source.attempt(file, _sample, source, file)) for file in files))
+        found = ((file, source.attempt(file, _sample, source, file)) for file in files)
+        yield from with_unlabelled(source, one_per_image(source, found), source.with_suffix(".json"))
         if source.notes[_ONLY_WITHOUT_AREA] == len(files):
             raise DataError(f"{source.path}: all its shapes are points or lines, which cannot be objects.")
 
@@ -64,10 +65,10 @@ def _sample(source: Source, file: str) -> Sample | None:
         found = [source.attempt(f"{file}, shape {number}", _shape, source, values, size) for number, values in drawn]
         flags = ", ".join(_set_flags(record))
         image, objects = _image(source, file, record, size), _objects(source, list(filter(None, found)))
-        if not objects and any(map(_lacks_area, as_list(record.look("shapes")))):
-            source.leave_out(_ONLY_WITHOUT_AREA)  # Its answer would say that nothing is there.
+        if not any(item.box for item in objects) and any(map(_lacks_area, as_list(record.look("shapes")))):
+            source.leave_out(_ONLY_WITHOUT_AREA)
             return None
-        return Sample(storage.stem(file), (image,), captions=(flags,) if flags else (), objects=objects)
+        return shapes.boxed_sample(storage.stem(file), image, objects, captions=(flags,) if flags else ())
 
 
 def _lacks_area(values: object) -> bool:
@@ -77,12 +78,16 @@ def _lacks_area(values: object) -> bool:
 
 def _objects(source: Source, found: Sequence[tuple[Object, str | None]]) -> tuple[Object, ...]:
     """Outlines of one label and group are the parts of one object, but of several rectangles each is a whole one."""
-    places = [(item.category, group) if group and not (item.polygons or item.rle) else None for item, group in found]
+    places = [(item.category, group) if group and _is_rectangle(item) else None for item, group in found]
     apart = {place for place, count in Counter(filter(None, places)).items() if count > 1}
     if apart:
         source.notes["rectangles with one label and one group_id stay separate objects"] += len(apart)
     pairs = zip(found, places, strict=True)
     return shapes.grouped((item, None if place in apart else group) for (item, group), place in pairs)
+
+
+def _is_rectangle(item: Object) -> bool:
+    return bool(item.box) and not (item.polygons or item.rle)
 
 
 def _set_flags(record: Record) -> list[str]:
@@ -131,8 +136,8 @@ def _object(source: Source, shape: Record, size: Size | None) -> Object | None:
     kind = as_text(shape.get("shape_type"), "shape_type").strip().lower() or "polygon"
     points = as_numbers(shape.need("points"), "each coordinate")
     if label == "_background_" or (kind != "polygon" and kind not in _POINT_COUNTS):
-        shapes.leave_out_shape(source, label if label == "_background_" else kind)
-        return None
+        item = shapes.leave_out_shape(source, label, label if label == "_background_" else kind)
+        return None if label == "_background_" else item
     if kind != "polygon" and len(points) / 2 not in _POINT_COUNTS[kind]:
         raise DataError(f"a {kind} has {_POINT_COUNTS[kind][0]} points, not {len(points) / 2:g}.")
     if kind == "polygon":
@@ -146,7 +151,7 @@ def _object(source: Source, shape: Record, size: Size | None) -> Object | None:
         item = shapes.mask_object(source, label, _patch(shape.need("mask")), hull(points)[:2], size)
     else:
         item = shapes.make_object(source, label, None, points)
-    return shapes.ignored_region(source, item.box) if item and item.box and label == "__ignore__" else item
+    return shapes.ignored_region(source, item.box) if item.box and label == "__ignore__" else item
 
 
 def _patch(text: object) -> NDArray[np.bool_]:

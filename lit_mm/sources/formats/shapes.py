@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_mm.errors import DataError
-from lit_mm.samples import Box, Object, Polygon, Size, corners, hull
+from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample, Size, corners, hull
 from lit_mm.sources.parsing import run_lengths
 from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Source
@@ -32,24 +32,32 @@ def checked_box(x0: float, y0: float, x1: float, y1: float) -> Box:
     return x0, y0, x1, y1
 
 
-def make_object(
-    source: Source, category: str, box: Box | None, quad: Polygon | None = None, **more: Any
-) -> Object | None:
-    """None for a box of no area, which is counted; its image stays."""
+def boxed_sample(key: str, image: ImageRef, found: Iterable[Object | None], **more: Any) -> Sample:
+    """Of the objects that were found, those without a box only mark their categories as incomplete."""
+    objects = list(filter(None, found))
+    incomplete = {*more.pop("incomplete", ()), *(item.category for item in objects if not item.box)}
+    boxed = tuple(item for item in objects if item.box)
+    return Sample(key, (image,), objects=boxed, incomplete=tuple(sorted(incomplete)), **more)
+
+
+def make_object(source: Source, category: str, box: Box | None, quad: Polygon | None = None, **more: Any) -> Object:
+    """A box of no area is counted, and gives an object without a box, as any shape does that is left out."""
     x0, y0, x1, y1 = box = checked_box(*(box or hull(quad or (0, 0))))
     if x0 == x1 or y0 == y1:
         source.leave_out(NO_AREA)
-        return None
+        return Object(category)
     return Object(category, box, quad, **more)
 
 
 def ignored_region(source: Source, box: Box) -> Object | None:
     """A part of the image that nobody annotated. It has no category, so it is never asked for."""
-    return make_object(source, "", box, crowd=True)
+    region = make_object(source, "", box, crowd=True)
+    return region if region.box else None
 
 
-def leave_out_shape(source: Source, kind: str) -> None:
+def leave_out_shape(source: Source, category: str, kind: str) -> Object:
     source.leave_out(f"shapes of the kind {kind[:40]!r} cannot be objects and are left out")
+    return Object(category)
 
 
 def turned(polygon: Polygon, degrees: float, about: tuple[float, float]) -> Polygon:
@@ -68,18 +76,18 @@ def turned_object(item: Object, degrees: float, about: tuple[float, float] | Non
     return replace(item, box=hull(quad), quad=quad)
 
 
-def polygon_object(source: Source, category: str, polygon: Polygon) -> Object | None:
+def polygon_object(source: Source, category: str, polygon: Polygon) -> Object:
     if len(polygon) % 2:
         raise DataError("a polygon has an odd count of numbers.")
     if len(polygon) < 6:
         source.leave_out("polygons of fewer than 3 points are left out")
-        return None
+        return Object(category)
     return make_object(source, category, hull(polygon), polygons=(polygon,))
 
 
 def ellipse_object(
     source: Source, category: str, centre: tuple[float, float], radii: tuple[float, float], degrees: float = 0
-) -> Object | None:
+) -> Object:
     (x, y), (a, b), angle = centre, radii, math.radians(degrees)
     if min(radii) < 0:
         raise DataError(f"a radius is negative ({min(radii):g}).")
@@ -93,7 +101,7 @@ def ellipse_object(
 
 def mask_object(
     source: Source, category: str, patch: NDArray[np.bool_], corner: tuple[float, float], size: Size | None
-) -> Object | None:
+) -> Object:
     """`patch` is (H, W), and `corner` is the place of its top left in an image of this `size`."""
     if size is None:
         raise DataError("a mask needs the width and height of its image.")
@@ -110,7 +118,8 @@ def grouped(shapes: Iterable[tuple[Object, Hashable | None]]) -> tuple[Object, .
     groups: dict[Hashable, list[Object]] = {}
     for number, (item, group) in enumerate(shapes):
         groups.setdefault(number if group is None else (item.category, group), []).append(item)
-    return tuple(parts[0] if len(parts) == 1 else _joined(parts) for parts in groups.values())
+    wholes = ([part for part in parts if part.box] or parts[:1] for parts in groups.values())
+    return tuple(parts[0] if len(parts) == 1 else _joined(parts) for parts in wholes)
 
 
 def _joined(parts: list[Object]) -> Object:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from lit_mm.samples import Message, Object, Sample
+from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row
+from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.formats.chats.turns import index_lists
 from lit_mm.sources.formats.llava import chat_sample
 from lit_mm.sources.formats.shapes import checked_box, make_object, stated_size
@@ -19,21 +21,24 @@ class Shikra(Reader):
 
     task = ("chat", "rec")
     provides = ("turns", "objects")
+    takes_box_format = True
 
     def recognise(self, source: Source) -> list[str]:
         return [file for file in source.record_files if _is_shikra(source.peek(file))]
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
-        for file in files:
-            yield from source.each_record(file, partial(_sample, source, file))
+        rows = (row for file in files for row in source.each_record(file, partial(_sample, source, file)))
+        return settled(source, rows)
 
 
 def _is_shikra(record: Record) -> bool:
-    located = record.has("boxes") or record.has("points") or record.has("target")
-    return located and any(record.has(role) for role in ("turns", "phrase", "boxes_seq", "answer_boxes_seq"))
+    located = record.has("boxes") or record.has("points") or record.has("target") or box_columns(record)
+    return bool(located) and any(record.has(role) for role in ("turns", "phrase", "boxes_seq", "answer_boxes_seq"))
 
 
-def _sample(source: Source, file: str, record: Record) -> Sample | None:
+def _sample(source: Source, file: str, record: Record) -> Sample | BoxRow | None:
+    if record.has("phrase") and (record.is_named("phrase") or source.box_format is not None or not record.has("boxes")):
+        return box_row(source, file, record)
     target = Record(record.get("target")) if record.get("target") else record
     size = stated_size(target.get("width"), target.get("height"))
     if record.has("turns"):
@@ -48,7 +53,7 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
             found = make_object(
                 source, "", checked_box(*as_numbers(record.need("boxes"), "the box", 4)), phrases=phrases
             )
-            return replace(sample, objects=(found,)) if found else None
+            return replace(sample, objects=(found,)) if found.box else None
         sample = replace(sample, turns=_turns(record))
     boxes = [checked_box(*as_numbers(box, "each box", 4)) for box in as_cell_list(target.get("boxes"))]
     points = [as_numbers(point, "each point", 2) for point in as_cell_list(target.get("points"))]

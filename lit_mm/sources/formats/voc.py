@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Polygon, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.annotation_files import one_per_image, split_by_list
-from lit_mm.sources.formats.shapes import checked_box, make_object, stated_size, turned_object
+from lit_mm.sources.formats.annotation_files import one_per_image, split_by_list, with_unlabelled
+from lit_mm.sources.formats.shapes import boxed_sample, checked_box, make_object, stated_size, turned_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.parsing.xmlfiles import Node, child, children, read_xml, text_of
 from lit_mm.sources.source import Reader, Source
@@ -38,7 +38,8 @@ class Voc(Reader):
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         annotations = (file for file in files if storage.suffix(file) == ".xml")
-        return one_per_image(source, ((file, source.attempt(file, _sample, source, file)) for file in annotations))
+        found = ((file, source.attempt(file, _sample, source, file)) for file in annotations)
+        return with_unlabelled(source, one_per_image(source, found), source.with_suffix(".xml"))
 
 
 def _looks_like_voc(file: str) -> bool:
@@ -59,14 +60,14 @@ def _sample(source: Source, file: str) -> Sample:
         image = source.finder.find(name, roots, size)
         nodes = enumerate(children(root, "object"), 1)
         found = [source.attempt(f"{file}, object {number}", _object, source, node) for number, node in nodes]
-    return Sample(key, (image,), objects=tuple(filter(None, found)))
+    return boxed_sample(key, image, found)
 
 
 def _numbers(node: Node, names: Sequence[str]) -> list[float]:
     return [as_number(text_of(node, name), f"<{name}>") for name in names]
 
 
-def _object(source: Source, node: Node) -> Object | None:
+def _object(source: Source, node: Node) -> Object:
     category, upright, turned = text_of(node, "name"), child(node, "bndbox"), child(node, "robndbox")
     if category is None:
         raise DataError("the object has no <name>.")
@@ -80,7 +81,7 @@ def _object(source: Source, node: Node) -> Object | None:
     quad = None if turned is None else _quad(turned)
     item = make_object(source, category, box, quad, difficult=as_flag(text_of(node, "difficult"), "<difficult>"))
     degrees = 0.0 if quad else _cvat_rotation(source, node)
-    return None if item is None else turned_object(item, degrees)
+    return turned_object(item, degrees)
 
 
 def _cvat_rotation(source: Source, node: Node) -> float:

@@ -11,8 +11,9 @@ import yaml
 from lit_mm.errors import BadSample, ConfigError, DataError
 from lit_mm.samples import Object, Sample, Size, hull
 from lit_mm.sources import storage
+from lit_mm.sources.formats.annotation_files import leave_out_unlabelled
 from lit_mm.sources.formats.dota import dota_label_files
-from lit_mm.sources.formats.shapes import make_object
+from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.headers import sized
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import read_document
@@ -34,7 +35,7 @@ class _Setup:
 
 
 class Yolo(Reader):
-    """An image without a label file shows no objects. Rows of 8 numbers are oriented boxes unless others are longer."""
+    """An empty label file means no objects. Rows of 8 numbers are oriented boxes unless others are longer."""
 
     task = "detection"
     provides = ("objects",)
@@ -63,7 +64,11 @@ class Yolo(Reader):
         if not labels and len(files) > 1 and not in_split("test", source.split or "train"):
             raise DataError(f"no label file was found, such as {files[2]}.")
         oriented = {len(line.split()) for lines in labels.values() for _, line in lines} <= {5, 9}
-        for path, label in zip(files[1::2], files[2::2], strict=True):
+        pairs = list(zip(files[1::2], files[2::2], strict=True))
+        if labels and source.unlabelled != "empty":  # A test split without any labels is there to be predicted.
+            leave_out_unlabelled(source, [path for path, label in pairs if label not in labels], len(labels))
+            pairs = [(path, label) for path, label in pairs if label in labels]
+        for path, label in pairs:
             image, objects = source.paired_image(path), []
             try:
                 image = sized(image)
@@ -73,7 +78,7 @@ class Yolo(Reader):
                 objects.append(
                     source.attempt(f"{label}, line {number}", _object, source, setup, line, image.size, oriented)
                 )
-            yield Sample(storage.stem(path), (image,), objects=tuple(filter(None, objects)))
+            yield boxed_sample(storage.stem(path), image, objects)
 
 
 def _setup(source: Source, found: Sequence[str]) -> _Setup:
@@ -203,7 +208,7 @@ def _label_of(image: str) -> str:
     return apart if found and not storage.exists(beside) else beside
 
 
-def _object(source: Source, setup: _Setup, line: str, size: Size, oriented: bool) -> Object | None:
+def _object(source: Source, setup: _Setup, line: str, size: Size, oriented: bool) -> Object:
     label, *values = (as_number(word, "each value") for word in line.split())
     if label not in setup.names:
         raise DataError(f"class {label:g} is not among the {len(setup.names)} names of {setup.file}.")

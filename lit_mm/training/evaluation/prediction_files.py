@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from lit_mm.errors import StorageError, warn
-from lit_mm.metrics.boxes import coco_shape, detections
+from lit_mm.metrics.boxes import coco_shape, detections, true_objects
 from lit_mm.pipeline.datasets import Dataset, source_of
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.cache import replacing, write_text
@@ -182,11 +182,11 @@ def _image_names(dataset: Dataset, outcomes: Sequence[Outcome]) -> dict[str, str
     return samples if len(distinct) == len(outcomes) else {key: key for key in samples}
 
 
-def _annotations(target: Target, categories: Ids) -> list[dict[str, object]]:
+def _annotations(prediction: Prediction, target: Target, categories: Ids) -> list[dict[str, object]]:
     """A region that nobody annotated is a crowd of every category."""
     return [
         {"category_id": categories[name], **coco_shape(item.box, item.crowd, item.difficult)}
-        for item in target.objects
+        for item in true_objects(prediction, target)
         for name in (categories if item.is_blind_spot else [item.category.casefold()])
         if item.box and name in categories
     ]
@@ -213,7 +213,7 @@ def write_coco_results(folder: Path, dataset: Dataset, outcomes: Sequence[Outcom
     for prediction, target in answered:
         image = {"image_id": images[image_of[target.key]]}
         results += [image | item for item in _results(prediction, target, categories)]
-        annotations += [image | item for item in _annotations(target, categories)]
+        annotations += [image | item for item in _annotations(prediction, target, categories)]
     if dropped := sum(len(prediction.objects) for prediction, _ in answered) - len(results):
         warn(f"{dataset.label}: {dropped} boxes have a label that is no category, and are not in COCO's results.")
     truth = {

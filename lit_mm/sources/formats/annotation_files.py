@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image, is_image_or_pdf, pictures_in, place_of
 from lit_mm.sources.parsing.records import as_text
 from lit_mm.sources.source import Source
 from lit_mm.sources.splits import in_split, is_split
@@ -35,7 +35,7 @@ def one_per_image(source: Source, found: Iterable[tuple[str, Sample | None]]) ->
     described: dict[object, str] = {}
     for where, sample in found:
         if sample is not None:
-            first = described.setdefault((sample.image.path, sample.image.span), where)
+            first = described.setdefault(place_of(sample.image), where)
             if first != where:
                 source.problems.append(
                     f"{where}: {first} describes the same image. Keep one, or set `path` to one folder."
@@ -133,7 +133,7 @@ def _lists_in(root: str) -> dict[str, str]:
 
 def _stem(path: str) -> str:
     name = storage.stem(path)
-    return unicodedata.normalize("NFC", storage.stem(name) if is_image(name) else name).casefold()
+    return unicodedata.normalize("NFC", storage.stem(name) if is_image_or_pdf(name) else name).casefold()
 
 
 def _kinship(first: str, second: str) -> tuple[int, int]:
@@ -145,12 +145,12 @@ def _kinship(first: str, second: str) -> tuple[int, int]:
 def _nearby_images(source: Source) -> list[str]:
     """The images under `images`; else under `path`; else in the usual folders beside the annotations."""
     if source.images is not None:
-        return [file for file in storage.walk(source.images) if is_image(file)]
+        return pictures_in(list(storage.walk(source.images)))
     if source.image_stems:
-        return [file for file in source.files if is_image(file)]
+        return pictures_in(source.files)
     roots = source.roots(source.files[0]) if source.files else ()
     found = (f"{root}/{name}" for root in roots for name in storage.list_folder(root).files)
-    return [file for file in found if is_image(file)]
+    return pictures_in(list(found))
 
 
 def paired_files(source: Source, *suffixes: str) -> dict[str, str]:

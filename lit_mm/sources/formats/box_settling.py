@@ -10,6 +10,7 @@ from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
 from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.headers import sized
+from lit_mm.sources.images import place_of
 from lit_mm.sources.parsing.box_formats import (
     FULL_SIDE,
     LARGEST_FRACTION,
@@ -66,7 +67,7 @@ def settled(source: Source, rows: Iterable[Sample | BoxRow], joined_last: bool =
         elif sample := source.attempt(row.where, _finished, source, row, formats.get(row.spelling)):
             if not categories.issuperset(sample.incomplete):  # A row without a box whose class is "No finding", say.
                 sample = replace(sample, incomplete=())
-            place = (sample.image.path, sample.image.span) if row.joins else number
+            place = place_of(sample.image) if row.joins else number
             if place in samples:
                 sample = _joined(source, samples[place], sample)
             samples[place] = replace(sample, key=sample.image.name) if row.joins and joined_last else sample

@@ -20,6 +20,7 @@ from lit_mm.sources.formats.box_rows import (
     spare_fields,
 )
 from lit_mm.sources.formats.layout import has_other_labels
+from lit_mm.sources.images import place_of
 from lit_mm.sources.parsing.records import Record, as_cell_list, read_records
 from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Reader, Source
@@ -51,7 +52,7 @@ class LabelTable(Reader):
             samples = list(source.each_record(file, partial(_sample, source, file)))
             _doubt_beside_class_folders(source, file, samples)
             for sample in samples:
-                first = by_image.setdefault(place := (sample.image.path, sample.image.span), sample)
+                first = by_image.setdefault(place := place_of(sample.image), sample)
                 absent = first.absent if sample.absent is None else (*(first.absent or ()), *sample.absent)
                 objects = tuple(dict.fromkeys(first.objects + sample.objects))
                 by_image[place] = replace(first, objects=objects, absent=absent and tuple(dict.fromkeys(absent)))

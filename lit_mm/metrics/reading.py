@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
+from scipy.optimize import linear_sum_assignment
 
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
+from lit_mm.sources.parsing.records import as_list
 
 
 def _spaced(text: str) -> str:
@@ -42,21 +44,24 @@ class WordErrorRate(CharacterErrorRate):
 
 
 class FieldF1(Collected):
-    """F1 of (field, value) pairs over all documents, for each field as `field_f1/FIELD`, and `valid_json`."""
+    """F1 of (field, value) pairs over all documents, for each field as `field_f1/FIELD`, and `valid_json`.
+
+    Line items are paired off in any order, and a value counts only in its own item.
+    """
 
     higher_is_better = True
 
     def record(self, prediction: Prediction, target: Target) -> Any:
-        said, truth = (list(_pairs(_loaded(text))) for text in (prediction.text, target.answers[0].text))
-        return said, truth, _whole_json(prediction.text) is not None
+        said, truth = (_loaded(text) for text in (prediction.text, target.answers[0].text))
+        fields = ([field for field, _ in _pairs(value)] for value in (said, truth))
+        return _right_fields(said, truth), *fields, _whole_json(prediction.text) is not None
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         hits, totals, fields = Counter[str](), Counter[str](), set[str]()
-        for *record, _ in records:
-            said, truth = (Counter(map(tuple, pairs)) for pairs in record)
-            hits.update(field for field, _ in (said & truth).elements())
-            totals.update(field for field, _ in (said + truth).elements())
-            fields.update(field for field, _ in truth)
+        for right, said, truth, _ in records:
+            hits.update(right)
+            totals.update([*said, *truth])
+            fields.update(truth)
         each = {f"field_f1/{field}": 2 * hits[field] / totals[field] for field in sorted(fields)}
         valid = sum(is_valid for *_, is_valid in records) / (len(records) or 1)
         overall = 2 * hits.total() / totals.total() if totals else valid  # An empty document is rightly "{}".
@@ -85,10 +90,27 @@ def _loaded(text: str) -> Any:
         return dict(re.findall(r'"([^"\\]+)"\s*:\s*"([^"\\]*)"', text))
 
 
+def _right_fields(said: object, truth: object, path: str = "") -> list[str]:
+    """The field of each value that is right. A list of one item equals that item."""
+    if isinstance(said, dict) and isinstance(truth, dict):
+        shared = (name for name in truth if name in said)
+        return [field for name in shared for field in _right_fields(said[name], truth[name], _inside(path, name))]
+    if not isinstance(said, list) and not isinstance(truth, list):
+        pairs = Counter(_pairs(said, path)) & Counter(_pairs(truth, path))
+        return [field for field, _ in pairs]
+    right = [[_right_fields(ours, theirs, path) for theirs in as_list(truth)] for ours in as_list(said)]
+    rows, columns = linear_sum_assignment([list(map(len, row)) for row in right] or [[]], maximize=True)
+    return [field for row, column in zip(rows, columns, strict=True) for field in right[row][column]]
+
+
+def _inside(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
 def _pairs(value: object, path: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _pairs(item, f"{path}.{name}" if path else name)
+            yield from _pairs(item, _inside(path, name))
     elif isinstance(value, list):
         for item in value:
             yield from _pairs(item, path)

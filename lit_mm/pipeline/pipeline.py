@@ -26,6 +26,7 @@ from lit_mm.pipeline.counts import SampleCounts
 from lit_mm.pipeline.datasets import Datasets, show_entries, warn_of_half_exclusions
 from lit_mm.pipeline.entry import STAGES
 from lit_mm.pipeline.lengths import check_lengths
+from lit_mm.pipeline.levels import with_levels
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.overlap import refuse_large_overlap, show_overlap
 from lit_mm.pipeline.phases import Phase
@@ -116,6 +117,7 @@ class Pipeline:
         if state:
             self._keep_options(state)
         self._split(migrations.entry_defaults(state) if state else {})
+        self._take_levels(state)
         self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
         """What is printed or written only once, and has been."""
@@ -161,6 +163,12 @@ class Pipeline:
         self._opened = open_datasets(
             entries | {"train": train}, open_stages, strict=self._strict, first_groups="first_groups" in defaults
         )
+
+    def _take_levels(self, state: State | None) -> bool:
+        """Those of the state, or else of the training images. False if no entry's levels change."""
+        before = [dataset.index.levels for named in self._opened.values() for dataset in named.values()]
+        self._opened, self._levels = with_levels(self._opened, state.get("levels") if state else {})
+        return before != [dataset.index.levels for named in self._opened.values() for dataset in named.values()]
 
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""
@@ -360,6 +368,7 @@ class Pipeline:
             "entry_defaults": self._defaults,
             "option_defaults": self._option_defaults,
             "val": self._val_fingerprints(),
+            "levels": self._levels,
         }
         return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **kept}
 
@@ -407,7 +416,7 @@ class Pipeline:
         self._place = place
 
     def follow(self, state: State, *, resumes: bool = False) -> None:
-        """Take a state's few-shot shots, its family and its defaults, and leave its place in the stream."""
+        """Take a state's few-shot shots, its family, levels and defaults, and leave its place in the stream."""
         shots, choice = self._shots_to_use(state), self._family_to_use(state)
         new_shots = shots and self.fewshot and shots not in (self._phase.stored, self.fewshot.details)
         new_family = self._has_tokens and _is_another(self.chat_format.family, choice)
@@ -418,7 +427,7 @@ class Pipeline:
             self._done.discard("entries")
         family = self.chat_format.family if self._has_tokens else None
         new_options = family and (family.codec != "plain" or family.video) and self._keep_options(state)
-        if new_shots or new_family or new_defaults or new_options:
+        if self._take_levels(state) or new_shots or new_family or new_defaults or new_options:
             self._open(shots if new_shots else self._phase.stored)
         if not resumes:  # The loader says it in a resume.
             self._warn_of_other_splits(state)

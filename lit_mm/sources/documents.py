@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import IO, Any
 
 from PIL.ExifTags import Base as Tag
@@ -52,6 +53,10 @@ def open_pdf(file: IO[bytes], image: ImageRef) -> Iterator[Any]:
                 raise BadSample(f"the PDF {image} is an XFA form, whose pages are not stored. Print it to a new PDF.")
             document.init_forms()
             yield document
+
+
+def tiff_page(file: IO[bytes], page: int) -> tuple[int, ImageFileDirectory_v2]:
+    return next(islice(tiff_pages(file), page - 1, None))
 
 
 def tiff_pages(file: IO[bytes]) -> Iterator[tuple[int, ImageFileDirectory_v2]]:

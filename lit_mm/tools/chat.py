@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,12 +19,14 @@ from lit_mm.pipeline.entry import check_generation
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Box, ImageRef, Object
 from lit_mm.sources import storage
-from lit_mm.sources.headers import sized
+from lit_mm.sources.headers import pages_of
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.checkpoint.restoring import restore
 from lit_mm.training.export.processor import budget_of
 from lit_mm.vision.augmentation import Augmentation
+from lit_mm.vision.decoding import some_deep_values
+from lit_mm.vision.deep import levels_of, nearest
 from lit_mm.vision.drawing import marked, upright
 
 _RED = (255, 0, 0)
@@ -69,6 +72,7 @@ class ChatSession:
         views = ViewChooser(budget, framing, framing, may_crop=not has_boxes)
         max_length = max(data["max_length"] or 0, LONGEST_EVALUATED)
         self._encoder = Encoder(self._chat_format, views, max_length, exact_pixels=data["exact_pixels"])
+        self._levels = [(lesson.levels[0], lesson.levels[1]) for lesson in taught if lesson.levels]
         self._turns: list[Turn] = []
         self._image: ImageRef | None = None
 
@@ -96,12 +100,14 @@ class ChatSession:
                 f"the text must hold a <box> for each of the {len(boxes)} boxes, and a <point> for each of the "
                 f"{len(points)} points."
             )
-        shown = None if image is None else sized(ImageRef(storage.normalise(image)))
+        shown = [] if image is None else self._pages(image)
+        if len(shown) > 1 and (boxes or points):
+            raise ConfigError(f"boxes and points are for one page. Name it, as in {image}#page=1.")
         regions: dict[str, Iterator[Part]] = {
             "<box>": (Boxes((Object("", box),)) for box in boxes),
             "<point>": (Points((point,)) for point in points),
         }
-        parts: list[Part] = [Picture(shown)] if shown else []
+        parts: list[Part] = list(map(Picture, shown))
         parts += [next(regions[piece]) if piece in regions else piece for piece in re.split("(<box>|<point>)", text)]
         conversation = Conversation(*self._turns, user(*parts), assistant("?"))
         chat_format = self._chat_format
@@ -114,8 +120,15 @@ class ChatSession:
         ids = generated(self._model, **inputs, **stops, max_new_tokens=max_new_tokens, **(generation or {}))
         answer = chat_format.read(ids[0, plan.tokens.answer_start :].tolist(), plan.with_frame(Target("")))
         said = answer.text.replace(chat_format.family.image_token, "").strip() or "..."
-        self._turns, self._image = [*conversation.turns[:-1], assistant(Verbatim(said))], shown or self._image
+        self._turns = [*conversation.turns[:-1], assistant(Verbatim(said))]
+        self._image = shown[-1] if shown else self._image
         return answer
+
+    def _pages(self, name: str | os.PathLike[str]) -> list[ImageRef]:
+        path = storage.normalise(name)
+        image = ImageRef(path.partition("#page=")[0], path)
+        own = some_deep_values(image) if len(self._levels) > 1 else None
+        return pages_of(replace(image, levels=nearest(self._levels, None if own is None else levels_of([own]))))
 
     def draw(self, answer: Prediction) -> Image.Image:
         """The latest image, with the answer's boxes and points on it."""

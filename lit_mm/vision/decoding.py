@@ -3,7 +3,6 @@
 import math
 import warnings
 from contextlib import closing
-from itertools import islice
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -14,14 +13,16 @@ from PIL.JpegImagePlugin import JpegImageFile
 from lit_mm.errors import BadSample
 from lit_mm.samples import ImageRef, Size
 from lit_mm.sources import storage
-from lit_mm.sources.documents import is_pdf, is_tiff, open_pdf, tiff_pages
+from lit_mm.sources.documents import is_pdf, is_tiff, open_pdf, tiff_page
 from lit_mm.sources.headers import Header, file_of, header_of, opened_image, sized
 from lit_mm.sources.images import named_pages
 from lit_mm.sources.video import read_frames
+from lit_mm.vision.deep import read_deep, stretched
 from lit_mm.vision.geometry import Matrix, scaling
 from lit_mm.vision.jpeg import damage_in, decode_strictly
 
 _MOST_DRAWN_PIXELS = 32 << 20
+_SAMPLED_SIDE = 128
 Pixels = NDArray[np.uint8]
 """(H, W, 3)."""
 
@@ -46,9 +47,12 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
         start, page = file.read(1024), (named_pages(image) or (1,))[0]
         if is_pdf(start):
             return _pdf_page(file, image, page, scale or 1.0)
+        if deep := read_deep(file, page):
+            pixels = stretched(deep, image.levels)
+            return _placed(pixels, Header((pixels.shape[1], pixels.shape[0]), deep.orientation), 1)
         opened = opened_image(file)
         if is_tiff(start):
-            opened.seek(next(islice(tiff_pages(file), page - 1, None))[0])
+            opened.seek(tiff_page(file, page)[0])
         header = header_of(opened)
         if image.width is not None and header.upright != image.size:
             raise BadSample(f"the image {image} changed its size while it was being read.")
@@ -61,6 +65,17 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
         rgb = to_rgb(opened)
         pixels = np.frombuffer(bytearray(rgb.tobytes()), np.uint8).reshape(rgb.height, rgb.width, 3)
     return _placed(pixels, header, reduction)
+
+
+def some_deep_values(image: ImageRef) -> NDArray[np.generic] | None:
+    """The values on a grid over the image, if it has more than 8 bits. A document's first page stands for it."""
+    if (image.name or image.path).lower().endswith((".jpg", ".jpeg", ".webp")) or image.path.lower().endswith(".pdf"):
+        return None
+    with file_of(image, whole=False) as file, warnings.catch_warnings(action="ignore"):
+        if (deep := read_deep(file, (named_pages(image) or (1,))[0])) is None:
+            return None
+    down, across = (math.ceil(side / _SAMPLED_SIDE) for side in deep.values.shape[:2])
+    return deep.values[::down, ::across].copy()
 
 
 def _pdf_page(file: IO[bytes], image: ImageRef, number: int, scale: float) -> Decoded:
@@ -105,14 +120,7 @@ def _placed(pixels: Pixels, header: Header, reduction: int) -> Decoded:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Transparency is laid on white, and deep images are scaled to 8 bits where Pillow would clip them."""
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image).astype(np.float32))
-        clear = values == image.info.get("transparency", np.nan)
-        top = float(values.max())
-        full = 65535 if image.mode != "F" else 1 if top <= 1 else 255 if top <= 255 else 65535
-        grey = np.where(clear, 255, values.clip(0) * (255 / max(full, top)) + 0.5)
-        return Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    """Transparency is laid on white."""
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -171,3 +171,23 @@ def test_a_region_that_nobody_annotated_excuses_boxes_of_any_category():
 )
 def test_a_right_document_scores_1_however_it_is_written(said, truth):
     assert FieldF1()([said], [Target("k", answers=(Answer(json.dumps(truth)),))])["field_f1"] == 1
+
+
+TEA, BUN = {"name": "tea", "price": "2"}, {"name": "bun", "price": "3"}
+
+
+@pytest.mark.parametrize(
+    ("said", "truth", "score"),
+    [
+        ([BUN, TEA], [TEA, BUN], 1),
+        (TEA, [TEA], 1),
+        ([TEA | {"price": "3"}, BUN | {"price": "2"}], [TEA, BUN], 1 / 2),
+        ([BUN], [TEA, BUN], 2 / 3),
+        ([TEA, TEA], [TEA], 2 / 3),
+        ([], [TEA], 0),
+        ([TEA], [], 0),
+    ],
+)
+def test_line_items_count_in_any_order_and_a_value_only_in_its_own_item(said, truth, score):
+    target = Target("k", answers=(Answer(json.dumps({"items": truth})),))
+    assert FieldF1()([json.dumps({"items": said})], [target])["field_f1"] == pytest.approx(score)

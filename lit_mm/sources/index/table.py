@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
@@ -88,11 +88,12 @@ class Summary:
 class Index:
     """A source's samples by row. It pickles as its path, and each process maps the file for itself."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, levels: tuple[float, float] | None = None) -> None:
+        self.path, self.levels = path, levels
+        """The `levels` are given to each image."""
 
-    def __reduce__(self) -> tuple[type["Index"], tuple[Path], dict[str, str]]:
-        return Index, (self.path,), self._archives
+    def __reduce__(self) -> tuple[type["Index"], tuple[object, ...], dict[str, str]]:
+        return Index, (self.path, self.levels), self._archives
 
     def __setstate__(self, archives: dict[str, str]) -> None:
         self._archives = archives
@@ -147,7 +148,10 @@ class Index:
     def __getitem__(self, row: int) -> Sample:
         storage.hold_to(self._archives, self)
         batch, at = self._batches[row // ROWS_PER_BATCH], row % ROWS_PER_BATCH
-        return unpack(*(batch.column(number)[at].as_py() for number in (0, 2, 3)))
+        sample = unpack(*(batch.column(number)[at].as_py() for number in (0, 2, 3)))
+        if self.levels:
+            return replace(sample, images=tuple(replace(image, levels=self.levels) for image in sample.images))
+        return sample
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[row] for row in range(len(self)))

@@ -44,6 +44,8 @@ class Lesson:
     """The preset that places the image, or `custom`."""
     has_boxes: bool
     has_videos: bool = False
+    levels: list[float] | None = None
+    """The values that became black and white in its images of more than 8 bits."""
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ def lesson_of(entry: OpenEntry) -> Lesson:
         framing=setup.traits.framing if isinstance(setup.traits.framing, str | None) else "custom",
         has_boxes="objects" in setup.traits.needs,
         has_videos="videos" in setup.provides,
+        levels=list(entry.dataset.index.levels or ()) or None,
     )
 
 
@@ -112,6 +113,8 @@ class Usage(TypedDict, total=False):
     task: str
     prompts: list[str]
     instruction: str
+    levels: list[float]
+    """The values that become black and white in an image of more than 8 bits."""
     options: dict[str, object]
     """For the processor, with every image."""
     max_tiles: int | None
@@ -162,6 +165,9 @@ class ServedInputs:
             usage["task"] = lesson.task
         if lesson.instruction:
             usage["instruction"] = lesson.instruction
+        if lesson.levels:
+            usage["levels"] = lesson.levels
+            self._in_card.append(f"the levels of {name}")
         if lesson.has_videos:
             self.gaps.append(f"{name}: the processor may choose and size a video's frames in another way.")
         self._tile(name, lesson, usage)

@@ -1,0 +1,108 @@
+"""Images of more than 8 bits: their values, and the two levels between which those are stretched to 8 bits."""
+
+from collections.abc import Sequence
+from typing import IO, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL.ExifTags import Base as Tag
+
+from lit_mm.sources.documents import is_tiff, tiff_page
+from lit_mm.sources.headers import header_of, opened_image
+
+Levels = tuple[float, float]
+"""The values that become black and white."""
+_RGB = 2
+"""As a PNG's colour type, and as a TIFF's PhotometricInterpretation."""
+_NO_DATA_GAP = 10
+"""A value that lies so many times the others' range away from them marks pixels without data."""
+
+
+class Deep(NamedTuple):
+    values: NDArray[np.generic]
+    """(H, W, 1 or 3), in the file's own type."""
+    opacity: NDArray[np.floating | np.bool_] | None = None
+    """(H, W, 1), from 0 to 1."""
+    orientation: int = 1
+
+
+def read_deep(file: IO[bytes], page: int) -> Deep | None:
+    """None for an image of at most 8 bits. Pillow reads grey images, and OpenCV those that Pillow would cut down."""
+    file.seek(0)
+    start, frame = file.read(26), 0
+    if is_tiff(start):
+        frame, tags = tiff_page(file, page)
+        bits, bands = max(tags.get(Tag.BitsPerSample, (1,))), tags.get(Tag.SamplesPerPixel, 1)
+        if bits <= 8:
+            return None
+        if bands > 1 and (tags.get(Tag.PhotometricInterpretation) != _RGB or tags.get(Tag.PlanarConfiguration) == 2):
+            raise ValueError(f"its {bands} bands of {bits} bits are not stored as RGB pixels. Save it as grey or RGB")
+        if bands > 1 or bits > 32:
+            return _read_by_opencv(file, frame, has_alpha=tags.get(Tag.ExtraSamples) != (0,))
+    elif start.startswith(b"\x89PNG") and start[24:25] == b"\x10":
+        if start[25]:
+            return _read_by_opencv(file, 0)._replace(orientation=header_of(opened_image(file)).orientation)
+    elif not start.startswith((b"P2", b"P5", b"Pf")):
+        return None
+    opened = opened_image(file)
+    opened.seek(frame)
+    if not opened.mode.startswith(("I", "F")):
+        return None
+    orientation, values = header_of(opened).orientation, np.asarray(opened)[..., None]
+    clear = opened.info.get("transparency")
+    return Deep(values, None if clear is None else values != clear, orientation)
+
+
+def _read_by_opencv(file: IO[bytes], frame: int, has_alpha: bool = True) -> Deep:
+    file.seek(0)
+    logging = getattr(cv2.utils, "logging", cv2)  # Where OpenCV 5 has it, or else 4.
+    logged = logging.setLogLevel(0)  # It would print a line for each tag of a GeoTIFF.
+    try:
+        _, found = cv2.imdecodemulti(
+            np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED, range=(frame, frame + 1)
+        )
+    finally:
+        logging.setLogLevel(logged)
+    if not found:
+        raise ValueError("its pixels cannot be decoded")
+    values = np.atleast_3d(found[0])
+    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+    return Deep(values[..., 2::-1], values[..., 3:] / opaque if values.shape[2] == 4 and has_alpha else None)
+
+
+def stretched(deep: Deep, levels: Levels | None) -> NDArray[np.uint8]:
+    """(H, W, 3). What is no number is black, and transparency is laid on white."""
+    black, white = levels or _range_of_type(deep.values)
+    grey = np.nan_to_num((deep.values.astype(np.float32) - black) * (255 / (white - black))).clip(0, 255)
+    if deep.opacity is not None:
+        grey = 255 - (255 - grey) * deep.opacity
+    return np.broadcast_to(grey + 0.5, (*grey.shape[:2], 3)).astype(np.uint8, order="C")
+
+
+def _range_of_type(values: NDArray[np.generic]) -> Levels:
+    """For an image whose dataset has no levels."""
+    top = float(np.nan_to_num(values).max())
+    ends = (1, 255, 65535) if values.dtype.kind == "f" else (65535,)
+    return 0, next((end for end in ends if top <= end), top)
+
+
+def levels_of(images: Sequence[NDArray[np.generic]]) -> Levels | None:
+    """The least and the greatest value, but for outliers and a value that marks missing data. None if all are alike."""
+    values = np.concatenate([np.zeros(0), *(image.ravel() for image in images)])
+    distinct = np.unique(values := values[np.isfinite(values)])
+    if len(distinct) < 2:
+        return None
+    if len(inner := distinct[1:-1]) > 2:
+        gap = _NO_DATA_GAP * (inner[-1] - inner[0])
+        values = values[(values >= inner[0] - gap) & (values <= inner[-1] + gap)]
+    low, high = np.percentile(values, (1, 99), method="nearest")
+    if margin := (high - low) / 2:  # Else a plain ground fills the images, and the rest is all that they show.
+        values = values[(values >= low - margin) & (values <= high + margin)]
+    return float(values.min()), float(values.max())
+
+
+def nearest(choices: Sequence[Levels], own: Levels | None) -> Levels | None:
+    """Of several datasets' levels, those that suit images with levels of their `own`."""
+    black, white = own or (0, 0)
+    return min(choices, key=lambda levels: abs(levels[0] - black) + abs(levels[1] - white), default=None)

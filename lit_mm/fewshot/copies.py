@@ -160,7 +160,7 @@ def same_bytes(ours: Set[Place], theirs: Set[Place], stamps: Mapping[Place, Stam
         return [part for part in several if not (ours.isdisjoint(part) or theirs.isdisjoint(part))]
 
     def digest(length: int, place: Place) -> bytes:
-        key = stable_hash(*map(str, place), stamps[place].text, length)
+        key = stable_hash(*map(str, place[:2]), stamps[place].text, length)
         if key not in known:
             known[key] = _digest_of_end(place, stamps[place].size, length)
         return known[key] or str(place).encode()

@@ -16,7 +16,14 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    GrammarParseError,
+    InterpolationKeyError,
+    OmegaConfBaseException,
+    UnsupportedInterpolationType,
+)
 
 from lit_mm import migrations
 from lit_mm.cli.short_form import Start, written_out
@@ -30,6 +37,8 @@ from lit_mm.training.config.settings import CONFIG_KEYS, STAGE_OF_MODE, Key, Req
 
 _OPEN_SECTIONS = ("data", "model", "trainer", "optimizer", "schedule", "logger", "callbacks")
 """A new key needs no `+` here, because the class that takes the section refuses a wrong one."""
+_BAD_REFERENCES = GrammarParseError, InterpolationKeyError, UnsupportedInterpolationType
+_ESCAPE = r"`${NAME}` stands for another setting. To keep it as text, write `\${NAME}`."
 
 
 def conf_folder() -> Path:
@@ -195,6 +204,8 @@ def as_config_errors() -> Iterator[None]:
             text = _about_unknown_key(str(cause.full_key))
         elif isinstance(cause, OmegaConfBaseException) and "To append" not in text:
             text += f": {str(cause).splitlines()[0]}"
+        if isinstance(error, _BAD_REFERENCES) or isinstance(cause, _BAD_REFERENCES):
+            text += f". {_ESCAPE}"
         raise ConfigError(" ".join(text.split()).removeprefix(": ")) from None
 
 
@@ -225,7 +236,8 @@ def request_of(config: DictConfig, state: HydraConf) -> Request:
     try:
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}. Set it on the command line.") from None
+        fix = _ESCAPE if isinstance(error, _BAD_REFERENCES) else "Set it on the command line."
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}. {fix}") from None
     _check_placement(values)
     values = migrations.settings(values)  # They may be those of a stored config.yaml.
     chosen = state.runtime.choices.items()

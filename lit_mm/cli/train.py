@@ -52,7 +52,7 @@ class _Line:
 
 def _folder(config: DictConfig, state: HydraConf, words: Sequence[str]) -> Path:
     """A resume goes on in its run's own folder, where the best checkpoint so far is, unless it is given another."""
-    folder, last = Path(state.runtime.output_dir).absolute(), Path(config.ckpt or "").absolute()
+    folder, last = Path(as_written(state.runtime)["output_dir"]).absolute(), Path(config.ckpt or "").absolute()
     chosen = state.mode == RunMode.MULTIRUN or any("run_dir=" in word or "hydra.run.dir=" in word for word in words)
     if chosen or config.mode != "fit" or last.name != "last.ckpt" or not (last.parent.parent / "config.yaml").is_file():
         return folder

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from hydra.conf import HydraConf
 from hydra.core.global_hydra import GlobalHydra
@@ -27,9 +27,9 @@ class _File(NamedTuple):
     ours: bool
 
 
-def as_written(overrides: list[str]) -> list[str]:
-    """Hydra keeps them in its config, which would resolve their interpolations."""
-    return cast(list[str], OmegaConf.to_container(overrides))
+def as_written(part: object) -> Any:
+    """A part of Hydra's own config as lists and dicts. Reading it in place would resolve a `${` in a word or a path."""
+    return OmegaConf.to_container(part)
 
 
 def _files(state: HydraConf, conf: Path) -> Iterator[_File]:
@@ -37,9 +37,8 @@ def _files(state: HydraConf, conf: Path) -> Iterator[_File]:
     loader = GlobalHydra.instance().config_loader()
     # The loader's own sources lack those that `hydra.searchpath` adds.
     kinds = {source.scheme(): type(source) for source in loader.get_sources()}
-    sources = [
-        kinds[item.schema](item.provider, f"{item.schema}://{item.path}") for item in state.runtime.config_sources
-    ]
+    places = as_written(state.runtime.config_sources)
+    sources = [kinds[item["schema"]](item["provider"], f"{item['schema']}://{item['path']}") for item in places]
     overrides = as_written(state.overrides.hydra) + as_written(state.overrides.task)
     for default in loader.compute_defaults_list(state.job.config_name, overrides, RunMode.RUN).defaults:
         name, package = default.config_path or "", tuple(filter(None, (default.package or "").split(".")))

@@ -14,7 +14,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from lit_mm.errors import ConfigError
-from lit_mm.training.config.settings import CONFIG_KEYS
+from lit_mm.training.config.settings import CONFIG_KEYS, escaped
 
 _KEY = re.compile(r"[+~]*[\w$][\w$./@\[\]-]*\s*")
 _TEXT_KEYS = ("ckpt", "init_from", "run_dir", "path", "images", "exclude", "prompt", "instruction")
@@ -95,8 +95,10 @@ class WordReader:
     def quoted_if_needed(self, word: Word) -> Word:
         """A path or a prompt may hold characters that Hydra's grammar refuses, or takes for a sweep or a number."""
         value = word.value
-        if not word.key or word.key[-1] not in _TEXT_KEYS or not value or "${" in value:
+        if not word.key or word.key[-1] not in _TEXT_KEYS or not value:
             return word
+        if "${" in value and _is_on_disk(value):
+            return Word(word.prefix, word.key, quoted(value))
         is_prose = word.key[-1] in ("prompt", "instruction")
         if word.override is None:
             is_text = is_prose or _is_on_disk(value) or value[0] not in "'\"[{"
@@ -105,7 +107,7 @@ class WordReader:
             is_text = is_one and value[0] not in "'\"[{"
         else:
             is_text = type(word.parsed) in (int, float) and word.key[-1] != "exclude"
-        return Word(word.prefix, word.key, quoted(value)) if is_text else word
+        return Word(word.prefix, word.key, QuotedString(value, Quote.single).with_quotes()) if is_text else word
 
 
 def may_be_path(value: str | None) -> bool:
@@ -115,7 +117,7 @@ def may_be_path(value: str | None) -> bool:
 
 def quoted(text: str) -> str:
     """As a value that Hydra and OmegaConf leave as it is."""
-    return QuotedString(text.replace("${", r"\${"), Quote.single).with_quotes()
+    return QuotedString(escaped(text), Quote.single).with_quotes()
 
 
 def _is_on_disk(path: str) -> bool:

@@ -1,10 +1,12 @@
 """A run's settings as one typed record, which RUN/config.yaml holds, and the rule of each beside a checkpoint."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import yaml
+from omegaconf import OmegaConf
 
 from lit_mm.errors import located
 from lit_mm.models.options import Choice, TuningOptions
@@ -105,12 +107,15 @@ class Settings:
         return known | {"checkpoint": asdict(self.checkpoint)} | self.own_keys
 
     def as_yaml(self) -> str:
-        return yaml.safe_dump(self.values(), sort_keys=False, allow_unicode=True)
+        """As a config that Hydra can read again."""
+        return yaml.safe_dump(escaped(self.values()), sort_keys=False, allow_unicode=True)
 
     @staticmethod
     def from_yaml(text: str) -> "Settings":
         """Resolved settings, as another process of the run has written them."""
-        settings = Settings.of(yaml.safe_load(text))
+        settings = Settings.of(
+            cast(Keywords, OmegaConf.to_container(OmegaConf.create(yaml.safe_load(text)), resolve=True))
+        )
         path = settings.ckpt or settings.init_from
         return replace(settings, origin=Checkpoint.open(path)) if path else settings
 
@@ -127,6 +132,15 @@ class Settings:
     def optimization(self) -> tuple[Choice, Choice]:
         """The optimizer and the schedule. Nothing is imported."""
         return Choice.of("optimizer", self.optimizer), Choice.of("schedule", self.schedule)
+
+
+def escaped(value: Any) -> Any:
+    """The value with each `${` written so that OmegaConf takes it as text. Backslashes before one are doubled."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 CONFIG_KEYS = [item.name for item in fields(Settings) if item.name not in ("own_keys", "origin")]

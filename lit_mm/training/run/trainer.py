@@ -24,7 +24,7 @@ from lit_mm.training.checkpoint.saving import (
     SaveLast,
 )
 from lit_mm.training.config.precision import precision_of
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.config.settings import Settings, escaped
 from lit_mm.training.speed.path_choice import ChoosePath
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def _instantiated(value: Any) -> Any:
     if not (isinstance(value, dict) and "_target_" in value):
         return value
     try:
-        return instantiate(value, _convert_="all")
+        return instantiate(escaped(escaped(value)), _convert_="all")  # It resolves each value twice.
     except InstantiationException as error:
         raise ConfigError(" ".join(str(error).split())) from None
 

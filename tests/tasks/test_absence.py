@@ -77,6 +77,7 @@ def voc(*objects):
 
 BOX = '<box label="cat" xtl="1" ytl="2" xbr="9" ybr="8"/>'
 BRUSH = {"format": "rle", "rle": [0, 0], "brushlabels": ["dog"]}
+VECTOR = {"vertices": [{"x": 1, "y": 2}], "closed": False, "vectorlabels": ["dog"]}
 RECTANGLE = {"x": 10, "y": 10, "width": 50, "height": 50, "rectanglelabels": ["cat"]}
 TABLE = "image,class,xmin,ymin,xmax,ymax,is_group_of\na.png,cat,1,2,9,8,0\n"
 A_CAT_AND_AN_UNLISTED_DOG = {
@@ -86,6 +87,7 @@ A_CAT_AND_AN_UNLISTED_DOG = {
     "row of no area": {"t.csv": TABLE + "a.png,dog,1,2,1,8,0\n"},
     "cuboid": {"annotations.xml": cvat(BOX + '<cuboid label="dog" xtl1="1"/>')},
     "point": {"a.json": labelme(shape("rectangle", [[1, 2], [9, 8]]), shape("point", [[3, 3]], "dog"))},
+    "vector": {"e.json": [task(result("rectanglelabels", RECTANGLE), result("vectorlabels", VECTOR, id="r2"))]},
     "brush": {"e.json": [task(result("rectanglelabels", RECTANGLE), result("brushlabels", BRUSH, id="r2"))]},
 }
 

@@ -282,7 +282,7 @@ def _chosen_control(source: Source, annotation: _Annotation) -> str | None:
 
 
 def _is_region(value: object) -> bool:
-    return isinstance(value, dict) and any(name in value for name in ("x", "points", "rle", "imageDataURL"))
+    return isinstance(value, dict) and any(name in value for name in ("x", "points", "rle", "imageDataURL", "vertices"))
 
 
 def _region_of(value: Record, size: Size | None) -> _Region:

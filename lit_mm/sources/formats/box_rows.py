@@ -33,6 +33,7 @@ _CLASS_FIELDS = (
 )
 _CLASS_LIKE = re.compile(r"name|.*(type|class|label|category|species|breed)")
 _OPEN_IMAGES_CODE = re.compile(r"/[mg]/\w+")
+"""Open Images looked for a few categories in each image, and says nothing of the others."""
 _VERDICT = re.compile(r"[01]([.,]0*)?")
 _NEVER_A_CLASS = (
     *("id", "image", "image_id", "id_code", "split", "confidence", "area", "angle", "rotation"),
@@ -155,14 +156,13 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
 def _column_row(source: Source, file: str, record: Record, columns: Spelling) -> BoxRow:
     image = _image(source, file, record, sides_are_the_box="width" in columns.fields)
     _, objects = _objects(source, record)
-    label = record.look(class_field(source, record) or "categories")
     is_absent, sample = is_negative(record), _sample(record, image.name, image)
-    lacks_box = isinstance(label, str | int) and (is_absent or not objects)
-    names = (source.class_name(str(label).strip()),) if lacks_box else ()
-    if _OPEN_IMAGES_CODE.fullmatch(str(label)):  # Its images were each checked for a few categories only.
-        sample = replace(sample, absent=names if is_absent else ())
-    if names and not is_absent:
-        sample = replace(sample, incomplete=names)
+    is_federated = _OPEN_IMAGES_CODE.fullmatch(str(record.look("label_name")))
+    if is_federated or is_absent or not objects:
+        label = record.look(class_field(source, record) or "categories")
+        names = (source.class_name(str(label).strip()),) if isinstance(label, str | int) else ()
+        absent, unboxed = names if is_absent else (), () if is_absent or objects else names
+        sample = replace(sample, absent=absent if is_federated else None, incomplete=unboxed)
     return BoxRow(sample, source.where, columns, () if is_absent else objects, joins=True)
 
 

@@ -1,6 +1,7 @@
 """Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,10 @@ from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.runtime import components
 from lit_mm.runtime.cache import cache_folder, cache_key, hold
 from lit_mm.sources import storage
+from lit_mm.sources.diagnostics import passed_over
+from lit_mm.sources.diagnostics.accounting import tracked
 from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE, quotes_the_record
+from lit_mm.sources.diagnostics.field_kinds import advice
 from lit_mm.sources.diagnostics.unused_files import possible_labels, summarised
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.hf import Hf
@@ -19,6 +23,7 @@ from lit_mm.sources.index.build import current_index, open_index, readers_hash
 from lit_mm.sources.index.table import Index, Summary
 from lit_mm.sources.memo import recall, remember
 from lit_mm.sources.parsing.jsonfiles import read_values
+from lit_mm.sources.parsing.records import Record, read_records
 from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import SeveralSplits, are_several
@@ -42,8 +47,15 @@ class Outcome(NamedTuple):
     """Those that came before the index was built. The index keeps its own."""
 
 
-def _fields(source: Source, file: str) -> str:
-    return ", ".join(map(str, list(source.peek(file).values)[:20]))
+def _about_records(source: Source, files: Sequence[str]) -> str | None:
+    """The first record among the files, and the `columns` that would read it."""
+    for file in filter(lambda file: source.peek(file).values, files[:_NAMED]):
+        with suppress(DataError, StopIteration):
+            values = next(read_records(file, source.columns))[1]
+            record = Record(tracked(values, "", source.ignored), source.columns)
+            fix = advice(record) or "Say which is which with `columns`."
+            return f"The first record of {source.relative(file)} has: {record.shown()}. {fix}"
+    return None
 
 
 def _refuse_labels_passed_over(source: Source) -> None:
@@ -51,14 +63,9 @@ def _refuse_labels_passed_over(source: Source) -> None:
     if not (files := possible_labels(source)):
         return
     names = summarised(map(source.relative, files))
-    tables = [
-        file for file in source.record_files if storage.suffix(file) in (".csv", ".tsv", ".xlsx", ".json", ".jsonl")
-    ]
-    fields = {source.relative(file): _fields(source, file) for file in tables[:3]}
-    described = {f"{name} (fields: {fields[name]})" if fields.get(name) else name: n for name, n in names.items()}
     sentences = [
-        f"{source.path}: cannot tell the format of {listed(described)}, which may hold the labels.",
-        "Name its fields with `columns`." if any(fields.values()) else advice_on_tables(files),
+        f"{source.path}: cannot tell the format of {listed(names)}, which may hold the labels.",
+        _about_records(source, source.record_files) or advice_on_tables(files),
         f"To take the folders' names as labels, set `ignore: {list(names)[:_NAMED]}`, or `format: imagefolder`.",
     ]
     raise ConfigError(" ".join(filter(None, sentences)))
@@ -107,14 +114,11 @@ def detect(source: Source, needs: Collection[str] = (), bare_images: bool = Fals
         return found[0]
     if found:
         raise ConfigError(f"{source.path} holds several formats ({', '.join(found)}). Choose one with `format`.")
-    advice = advice_on_tables(source.files)
-    if source.is_file:
-        if storage.suffix(source.path) in (".json", ".jsonl") and not source.peek(source.path).values:
-            next(read_values(source.path), None)  # Broken JSON has a better message than ours.
-        if names := _fields(source, source.path):
-            advice = f"Its fields are: {names}; `columns` can say which is which."
-    formats = f"{'If it is in another format, set' if advice else 'Set'} `format` to one of: {', '.join(FORMATS)}."
-    sentences = [f"cannot tell the format of {source.path}.", advice, formats]
+    if source.is_file and storage.suffix(source.path) in (".json", ".jsonl") and not source.peek(source.path).values:
+        next(read_values(source.path), None)  # Broken JSON has a better message than ours.
+    about = _about_records(source, source.record_files) or advice_on_tables(source.files)
+    formats = f"{'If it is in another format, set' if about else 'Set'} `format` to one of: {', '.join(FORMATS)}."
+    sentences = [f"cannot tell the format of {source.path}.", about, formats]
     raise ConfigError(" ".join(filter(None, sentences)))
 
 
@@ -130,6 +134,7 @@ def open_source(
     named = components.build(format, FORMATS, "format") if format else None
     names_pairs = isinstance(named, Preferences) or "rejected" in source.columns
     source.wants_pairs = "rejected" in needs or (names_pairs and not needs)
+    source.needs = None if bare_images else needs
     hold(Path(source.path))  # A resumed run of the demo names its files in the cache.
     memo = _memo_key(source, named, needs, bare_images)
     recalled = recall(memo) if memo else None
@@ -206,10 +211,12 @@ def vouch_for(
         raise DataError(f"{summary.problems[0]} Fix the file; `lit-mm check` lists all such records{more}.")
     if not summary.size:
         split = f" in the split {source.split!r}" if source.split else ""
-        raise DataError(f"{source.path} holds no samples{split}.")
+        causes = [*remarks(summary), *(f"{note} ({summary.notes[note]:,})." for note in summary.left_out)]
+        about = _about_records(source, source.record_files)
+        raise DataError(" ".join(filter(None, [f"{source.path} holds no samples{split}.", *causes, about])))
     if source.wants_pairs and "rejected" not in summary.provides:
         raise DataError(f"{source.path} {_NO_PAIRS}")
-    for refused, message in doubts(summary, chosen):
+    for refused, message in doubts(summary, chosen, source.needs):
         if refused:
             raise DataError(message)
         warn(f"{label}: {message}")
@@ -231,19 +238,26 @@ def remarks(summary: Summary) -> Iterator[str]:
         yield f"`ignore` has {', '.join(summary.idle_ignores)}, which matches no field or file."
 
 
-def doubts(summary: Summary, chosen: bool) -> Iterator[tuple[bool, str]]:
-    """Whether each sign of a misreading stops the run, and its message.
+def doubts(summary: Summary, chosen: bool, needs: Collection[str] | None = ()) -> Iterator[tuple[bool, str]]:
+    """Whether each sign of a misreading stops the run, and its message. `needs` is as in `Source`.
 
     A user who has `chosen` the format or the task has said what the labels are, but not what a tag or field means.
     """
-    for sign, (count, first) in summary.doubts.items():
-        if not chosen or quotes_the_record(sign):
-            refused = not chosen and count >= REFUSED_SHARE * summary.size
+    is_unserved = bool(needs) and set(needs or ()).isdisjoint(summary.provides)
+    for sign in sorted(summary.doubts, key=lambda sign: sign != passed_over.QUESTION):
+        count, first = summary.doubts[sign]
+        is_by_chance = sign in passed_over.BY_MAJORITY and 2 * count <= summary.size
+        if is_by_chance or (needs is None and sign in passed_over.OF_LABELS):
+            continue
+        lacks_label = sign in passed_over.SIGNS and (is_unserved or (bool(needs) and sign == passed_over.NO_LABEL))
+        if not chosen or quotes_the_record(sign) or sign in passed_over.SIGNS:
+            refused = (lacks_label or not chosen) and count >= REFUSED_SHARE * summary.size
             yield refused, first + f" ({count:,} of {summary.size:,} samples.)" * (summary.size > 1)
 
 
 def unused_fields(summary: Summary, used: Collection[str | None] = ()) -> dict[str, int]:
     folded = {fold(name) for name in used if name}
+    folded |= {name.partition(".")[0] for name in folded}  # `meta.organ` is a use of `meta`.
     return {path: count for path, count in summary.unused_fields.items() if fold(path.rpartition(".")[2]) not in folded}
 
 

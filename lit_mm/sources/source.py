@@ -4,17 +4,19 @@ import posixpath
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import class_lists, storage
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
-from lit_mm.sources.images import ImageFinder, is_image
+from lit_mm.sources.diagnostics.field_kinds import advice
+from lit_mm.sources.diagnostics.passed_over import explanation, passed_over
+from lit_mm.sources.images import ImageFinder, embedded_or_named, is_image
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.jsonfiles import first_key
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, is_json, peek, read_records
@@ -76,6 +78,8 @@ class Source:
         if self.images is not None and not storage.is_folder(self.images):
             raise ConfigError(f"{self.images} is not a folder. Set `images` to the folder of the image files.")
         self.finder = ImageFinder()
+        self.needs: Collection[str] | None = ()
+        """The parts of a sample that the entry's task needs, if it names one. None if it uses no labels."""
         self.categories: list[str] = []
         """Every category that the dataset declares, also those without an object."""
         self.supercategories: dict[str, str] = {}
@@ -239,13 +243,14 @@ class Source:
         return [f"{folder}/{real[name]}" for name in names if name in real]
 
     def image(self, name: object, file: str, size: tuple[int, int] | None = None) -> ImageRef:
-        """The image that a record of `file` names, or holds as bytes in the manner of Hugging Face datasets."""
+        """The image that a record of `file` names, or holds as base64 or as bytes."""
         if isinstance(name, list) and len(name) == 1:
             name = name[0]
         if isinstance(name, ImageRef):
             return name
         if isinstance(name, Mapping):
             name = name.get("bytes") or name.get("path") or name.get("url") or name.get("file_name")
+        name = embedded_or_named(name)
         if isinstance(name, bytes) and self.store is not None:
             return self.store(name, "")
         return self.finder.find(name, self.roots(file), size)
@@ -308,6 +313,22 @@ class Source:
         """`doubt` what a field means. `cause` follows the field's name."""
         self.doubt(f"`{name}`", f"`{name}` {cause}")
 
+    def explained(self, record: Record, parse: Callable[[Record], T]) -> T:
+        """`parse` of a record whose fields have no fixed meaning, with a doubt if a field that it left could matter."""
+        try:
+            made = parse(record)
+        except DataError as error:
+            if self.problems or not (fix := advice(record)):
+                raise
+            raise type(error)(f"{error} The record has: {record.shown()}. {fix}") from None
+        row: Any = made[0] if isinstance(made, list) and made else made
+        sample = getattr(row, "sample", row)  # A row of boxes holds its sample.
+        if isinstance(sample, Sample):
+            has_boxes = sample is not row or any(item.box for item in sample.objects)
+            if found := passed_over(record, sample, row.objects if has_boxes else None):
+                self.doubt(found[0], "" if found[0] in self.doubts else explanation(record, *found, sample))
+        return made
+
     def once(self, find: Callable[..., T], *arguments: Hashable) -> T:
         """`find(self, *arguments)`, worked out once for this source: for what takes a pass over whole files."""
         if (find, arguments) not in self._found:
@@ -340,7 +361,7 @@ class Source:
 
         def if_in_split(record: Record) -> T | None:
             if self.takes(file, record):
-                return parse(record)
+                return self.explained(record, parse)
             use_whole(record.values)  # What the other splits hold is not this entry's to name.
             return None
 

@@ -25,6 +25,8 @@ def any_rows(source: Source, file: str, record: Record) -> Sequence[Sample | Box
     """The record as the first kind that it fits. What it holds of other kinds stays unread, and so is named."""
     if source.wants_pairs and is_pair(record):
         return pair_samples(source, file, record)
+    if record.is_named("phrase"):
+        return [box_row(source, file, record)]
     if is_chat(record):
         if not _has_own_label(source, record):
             return chat_samples(source, file, record)
@@ -83,7 +85,9 @@ def _described(source: Source, file: str, record: Record) -> Sample:
     else:
         images = tuple(source.image(name, file) for name in as_list(record.need("image")))
         sample = Sample(record.key(), images, fields=record.others("id", "image"))
-    if not isinstance(record.look("categories"), str | int):
+    labels = as_list(record.look("categories"))
+    is_spare_list = sample.captions and isinstance(record.look("categories"), list)
+    if not labels or is_spare_list or not all(isinstance(label, str | int) for label in labels):
         return sample
-    name = as_text(record.get("categories"), "label").strip()
-    return replace(sample, captions=sample.captions or (name,), objects=(Object(name),))
+    names = [source.class_name(as_text(label, "label").strip()) for label in as_list(record.get("categories"))]
+    return replace(sample, captions=sample.captions or (", ".join(names),), objects=tuple(map(Object, names)))

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from lit_mm.errors import ConfigError
 from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, replacing
@@ -93,6 +93,9 @@ def _name_classes(record: Record, features: Mapping[str, object]) -> None:
     for column, value in list(record.values.items()):
         if column in features and (column in of_objects or not isinstance(value, dict | list)):
             record.values[column] = _named(value, features[column])
+        elif "." in column and column not in features:
+            head, _, member = column.partition(".")
+            record.values[column] = cast(dict[str, object], _named({member: value}, features.get(head)))[member]
 
 
 def _named(value: object, feature: Any) -> object:

@@ -23,10 +23,10 @@ from lit_mm.sources.formats.chats.media import Media, in_marker_order
 from lit_mm.sources.formats.chats.options import doubt_unshown_options
 from lit_mm.sources.formats.chats.plain import plain_chat
 from lit_mm.sources.formats.chats.tools import read_tools
-from lit_mm.sources.formats.chats.turns import TurnReader, refuse_audio
+from lit_mm.sources.formats.chats.turns import TurnReader, is_turn, refuse_audio
 from lit_mm.sources.formats.question_images import check_no_unread_image, has_numbered_tags, place_numbered
 from lit_mm.sources.parsing import columnar, jsonfiles
-from lit_mm.sources.parsing.records import Record, as_texts, is_json, read_records
+from lit_mm.sources.parsing.records import Record, as_cell_list, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
 
 _LOOKED_AT = 1000
@@ -57,7 +57,8 @@ class Llava(Reader):
                 continue
             for place, value in jsonfiles.read_values(file):
                 sample = plain_chat(source, file, value)
-                yield from _samples(source, file, [(place, value)]) if sample is None else [sample]
+                is_answered = sample is not None and sample.turns[-1].role == "assistant"
+                yield from [sample] if sample and is_answered else _samples(source, file, [(place, value)])
 
 
 def _samples(source: Source, file: str, parsed: Iterable[tuple[str, object]] | None = None) -> Iterator[Sample]:
@@ -101,12 +102,17 @@ def _is_chat(source: Source, file: str) -> bool:
     if any(map(record.has, ("boxes", "points", "target"))):
         return False
     left_to_vqa = record.has("question") and not (record.has("response") or record.has("chosen"))
-    return is_surely_chat(source, file) or (is_chat(record) and not left_to_vqa)
+    return is_surely_chat(source, file) or _asks_in_turns(record) or (is_chat(record) and not left_to_vqa)
 
 
 def is_chat(record: Record) -> bool:
     """Whether a record of a container, such as a Parquet file or a tar shard, is a conversation."""
-    return list_of_turns(record) is not None or is_spread(record)
+    return list_of_turns(record) is not None or is_spread(record) or _asks_in_turns(record)
+
+
+def _asks_in_turns(record: Record) -> bool:
+    """As prompts for reinforcement learning do, beside an `answer`."""
+    return record.has("answer") and is_turn(next(iter(as_cell_list(record.look("question", "prompt"))), None))
 
 
 def chat_samples(source: Source, file: str, record: Record) -> list[Sample]:
@@ -143,6 +149,8 @@ def _sample(source: Source, file: str, record: Record, desirable: bool) -> Sampl
     videos = [media.video(record, item) for item in as_texts(record.get("video"))]
     listed = [media.image(name) for name in as_texts(record.get("image"))]
     turns, rejected = read_turns(record, reader, desirable)
+    if turns and turns[-1].message.role == "user" and len(as_texts(record.look("answer"))) == 1:
+        turns += reader.spoken("assistant", as_texts(record.get("answer"))[0])
     sample = Sample(
         record.key(),
         images=tuple(in_marker_order([slot for said in turns for slot in said.slots], listed)),

@@ -1,19 +1,21 @@
 """The images of a question: in one field, in numbered columns, by id or as options, and the tags that place them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
+from lit_mm.sources.diagnostics.field_kinds import holds_image
 from lit_mm.sources.formats.choice_answers import survey_of
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
 from lit_mm.sources.images import embedded_or_named, is_image
-from lit_mm.sources.parsing.records import Record, as_id, as_list, as_texts
+from lit_mm.sources.parsing.records import Record, as_id, as_list, as_texts, read_records
 from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.source import Source
 
 _MARKER = "<image>"
+_LONGEST_INDEX = 64
 _NUMBERED = re.compile(r"(?:image|img)(\d\d?)")
 _IMAGE_FIELD = re.compile(
     r"(?!num|n(?:im|p)|has|is|with|use|max|min|total).*(?:image|img|picture|photo|figure|screenshot|^pic)s?"
@@ -25,8 +27,11 @@ _NUMBERED_TAG = re.compile(r"<\|?(?:image|img|picture)[ _-]?(\d{1,3})\|?>", re.I
 
 
 def images_of(source: Source, file: str, record: Record) -> list[ImageRef]:
-    if record.look("image") is not None:
-        return [source.image(embedded_or_named(name), file) for name in as_texts(record.get("image"))]
+    if (cell := record.get("image")) is not None:
+        may_be_index = record.has("index") and isinstance(cell, str | int) and len(str(cell)) <= _LONGEST_INDEX
+        if may_be_index and not is_image(str(cell)) and (shared := source.once(_by_index, file).get(as_id(cell))):
+            return shared
+        return [source.image(name, file) for name in as_texts(cell)]
     if record.look("image_id") is not None:
         return [_by_id(source, file, as_id(record.get("image_id")))]
     numbered = {int(match[1]): name for name in record.values if (match := _NUMBERED.fullmatch(fold(name)))}
@@ -37,7 +42,7 @@ def images_of(source: Source, file: str, record: Record) -> list[ImageRef]:
         raise DataError(f"{numbered[sorted(numbered)[names.index(None)]]} is empty, and a later image is not.")
     if not names:
         _check_meant_without_image(source, file, record, has_columns=bool(numbered))
-    return [source.image(embedded_or_named(name), file) for name in names]
+    return [source.image(name, file) for name in names]
 
 
 def check_no_unread_image(record: Record, role_of_ids: str = "image") -> None:
@@ -45,7 +50,7 @@ def check_no_unread_image(record: Record, role_of_ids: str = "image") -> None:
     for name, value in record.values.items():
         if name in record.values.hidden or name in record.values.read:
             continue
-        if _holds_image(value) or (_IMAGE_FIELD.fullmatch(fold(name)) and _is_filled(value)):
+        if holds_image(value) or (_IMAGE_FIELD.fullmatch(fold(name)) and _is_filled(value)):
             role = role_of_ids if re.search(r"id$", fold(name)) else "image"
             raise DataError(
                 f"the record has no image, and its field {name!r} seems to hold one. "
@@ -99,12 +104,16 @@ def with_option_images(
     return [question, hint, *shown], [*images, *(source.image(name, file) for name in names)]
 
 
-def _holds_image(value: object) -> bool:
-    if isinstance(value, list):
-        return any(map(_holds_image, value[:1]))
-    if isinstance(value, Mapping):
-        return "bytes" in value
-    return isinstance(value, bytes) or (isinstance(value, str) and is_image(value))
+def _by_index(source: Source, file: str) -> dict[str, list[ImageRef]]:
+    """VLMEvalKit writes an image once, as base64. Other rows give that row's `index` in its place."""
+    found = {}
+    for _, values in read_records(file, source.columns):
+        with suppress(DataError):  # It is reported when the record itself is read.
+            record = Record(values, source.columns)
+            images = [embedded_or_named(name) for name in as_texts(record.get("image"))]
+            if images and all(isinstance(image, bytes) for image in images):
+                found[as_id(record.get("index"))] = [source.image(image, file) for image in images]
+    return found
 
 
 def _by_id(source: Source, file: str, image_id: str) -> ImageRef:

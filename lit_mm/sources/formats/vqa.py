@@ -38,6 +38,8 @@ from lit_mm.sources.source import Reader, Source
 
 Answered = Mapping[str, tuple[tuple[Answer, ...], dict[str, Any]]]
 """The answers and spare fields that an annotations file gives, by the question's id."""
+_BOX_INDEXES = frozenset(("boxesseq", "answerboxesseq", "expression", "phrase"))
+"""Shikra's fields, by their folded names."""
 
 
 class Vqa(Reader):
@@ -75,7 +77,8 @@ def _annotation(record: Record) -> tuple[str, tuple[tuple[Answer, ...], dict[str
 def _kind(source: Source, file: str) -> str | None:
     record = source.peek(file)
     if record.has("question") or _asks(record):
-        return None if record.has("boxes") or not _asks(record) else "questions"
+        is_of_boxes = record.has("boxes") and (record.has_any(_BOX_INDEXES) or not record.has("answer"))
+        return None if is_of_boxes or not _asks(record) else "questions"
     if record.has("question_id") and record.has("answer"):
         return "answers"
     if not record.values and storage.suffix(file) == ".json":
@@ -100,12 +103,14 @@ def _asks(record: Record) -> bool:
     """A question whose only answer is a `response`, or the `chosen` one of a pair, is a conversation."""
     if record.has("question"):
         return record.has("answer") or not (record.has("response") or record.has("chosen"))
+    if record.has("problem") and record.has("answer"):
+        return not record.has("turns")
     return record.has("prefix") and record.has("suffix") and not (record.has("caption") or record.has("turns"))
 
 
 def _question_role(record: Record) -> str:
-    """PaliGemma's records call the question `prefix`, and the answer `suffix`."""
-    return "prefix" if record.has("prefix") and not record.has("question") else "question"
+    """PaliGemma's records call the question `prefix`, and the answer `suffix`. EasyR1's call it `problem`."""
+    return next(filter(record.has, ("question", "prefix", "problem")), "question")
 
 
 def vqa_sample(source: Source, file: str, record: Record, answered: Answered) -> Sample:
@@ -114,7 +119,7 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
     hint = as_text(record.get("hint"), "hint").strip()
     likeliest = max(answered[key][0], key=lambda answer: answer.weight, default=None) if key in answered else None
     options, correct = _read_choices(source, file, record, likeliest.text if likeliest else None)
-    fields = record.others("id", "image", "question", "answer", *(("prefix", "suffix") if role == "prefix" else ()))
+    fields = record.others("id", "image", role, "answer", *(("suffix",) if role == "prefix" else ()))
     answers = () if options else _answers(record, *_open_answer_roles(source, record))
     if answered and not answers and not (correct and record.look("answer") is not None):
         if key in answered:

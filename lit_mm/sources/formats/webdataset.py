@@ -5,6 +5,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import IO, Any
 
 from lit_mm.errors import DataError
@@ -15,7 +16,7 @@ from lit_mm.sources.formats.box_rows import BoxRow
 from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import MAX_RECORD_CHARS
-from lit_mm.sources.parsing.records import Record, as_texts
+from lit_mm.sources.parsing.records import Record, as_texts, flattened
 from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
 from lit_mm.sources.storage.zips import check_expansion
 from lit_mm.sources.textfiles import encoding_of
@@ -112,6 +113,6 @@ def _group_rows(source: Source, file: str, key: str, members: Members) -> Sequen
         if values[name] and str(values[name]).strip() != own[name] and not (name == "image" and in_order):
             source.unused.name(f"json.{name}")
     listing = Record(values).field_for("image") if in_order else None
-    with source.record(values | own) as record:
+    with source.record(flattened(values, source.columns) | own) as record:
         record.values.read.update(("dataid", listing))
-        return any_rows(source, file, record)
+        return source.explained(record, partial(any_rows, source, file))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from lit_mm.errors import DataError
@@ -73,17 +73,17 @@ class Record:
             raise DataError(f"expected an object with named fields, found {_shown(values)}.")
         self.values = values if isinstance(values, Fields) else Fields(values)
         self._keys = {_fold(key): key for key in values if key not in self.values.hidden}
-        self._columns = columns or {}
+        self.columns = columns or {}
 
     def _names(self, role: str) -> tuple[str, ...]:
-        return (_fold(self._columns[role]),) if role in self._columns else _usual_names(role)
+        return (_fold(self.columns[role]),) if role in self.columns else _usual_names(role)
 
     def has(self, role: str) -> bool:
         return not self._keys.keys().isdisjoint(self._names(role))
 
     def is_named(self, role: str) -> bool:
         """Whether `columns` says which field fills the role."""
-        return role in self._columns
+        return role in self.columns
 
     def has_any(self, folded_names: frozenset[str]) -> bool:
         """A quick way past many rare fields. The names are as `tables.fold` gives them."""
@@ -125,7 +125,7 @@ class Record:
         value = self.get(role)
         if value is not None:
             return value
-        name = self._columns.get(role, role)
+        name = self.columns.get(role, role)
         if self.has(role):
             raise DataError(f"the {name} is empty.")
         hint = f" Name the right one with `columns: {{{role}: FIELD}}`." if role in FIELDS else ""
@@ -173,7 +173,76 @@ def read_records(
     A list wrapped in an object, as in `{"data": [...]}`, is opened, and `beside` gets the object's other fields.
     So is an object of records by their ids, as in `{"7": {...}}`.
     With `parsed`, only those values of a JSON file are read, each given with its place.
+    The dotted names of `columns` become fields, and a record with a list of questions becomes one for each.
     """
+    may_nest = "question" in columns or any("." in name for name in columns.values())
+    for place, values in _stored_records(path, columns, beside, parsed):
+        if isinstance(values, dict) and (may_nest or type(values.get("question")) is list):
+            yield from _each_question(place, flattened(values, columns), columns)
+        else:
+            yield place, values
+
+
+def flattened(values: dict[Any, Any], columns: Mapping[str, str]) -> dict[Any, Any]:
+    """The record with each object or list on the way to a dotted name of `columns` replaced by its members.
+
+    So `qa.0.question` gives the fields `qa.0.question`, `qa.0.answer` and `qa.1`. Without the number, a list of
+    objects gives parallel lists: `qa.question` and `qa.answer`.
+    """
+    values = dict(values)
+    for name in columns.values():
+        parts = name.split(".")
+        for depth, part in enumerate(parts[1:], 1):
+            keys = {_fold(key): key for key in values}
+            head = keys.get(_fold(".".join(parts[:depth])))
+            if head is None or _fold(name) in keys:
+                continue
+            inner = parsed_text(values[head]) if isinstance(values[head], str) else values[head]
+            if not inner:
+                values[name] = None if part.isdecimal() else inner
+            elif members := _members(inner, by_number=part.isdecimal()):
+                del values[head]
+                values |= {f"{head}.{key}": member for key, member in members.items()}
+    return values
+
+
+def _members(value: object, by_number: bool) -> Mapping[Any, Any]:
+    if not isinstance(value, list):
+        return value if isinstance(value, dict) else {}
+    if by_number:
+        return dict(enumerate(value))
+    if not all(isinstance(item, dict) for item in value):
+        return {}
+    return {key: [item.get(key) for item in value] for key in dict.fromkeys(chain.from_iterable(value))}
+
+
+def _each_question(place: str, values: dict[Any, Any], columns: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Each question gets its item of every list that is as long, but all the images, and options that are shared."""
+    record = Record(values, columns)
+    asked = record.look("question")
+    questions = as_texts(asked)
+    if asked is None or questions == [asked] or any(isinstance(item, dict) for item in questions):
+        yield place, values
+        return
+    lists = {name: as_cell_list(value) for name, value in values.items() if as_cell_list(value) != [value]}
+    parallel = {name: items for name, items in lists.items() if len(items) == len(questions)}
+    parallel.pop(record.field_for("image"), None)
+    if not isinstance(next(iter(lists.get(shared := record.field_for("options", "choices"), ())), None), list | dict):
+        parallel.pop(shared, None)
+    if (answers := record.field_for("answer")) and answers not in parallel:
+        count = len(as_cell_list(values[answers]))
+        yield place, DataError(f"its {len(questions)} questions do not match the {count} items of `{answers}`.")
+        return
+    for number in range(len(questions)):
+        yield f"{place}, question {number + 1}", values | {name: items[number] for name, items in parallel.items()}
+
+
+def _stored_records(
+    path: str,
+    columns: Mapping[str, str],
+    beside: Callable[[Mapping[str, object]], None] | None,
+    parsed: Iterable[tuple[str, Any]] | None,
+) -> Iterator[tuple[str, Any]]:
     if storage.suffix(path) in columnar.SUFFIXES:
         yield from columnar.read_rows(path)
     elif parsed is not None or is_json(path):
@@ -208,7 +277,7 @@ def peek(path: str, columns: Mapping[str, str], ignore: Ignore | None = None) ->
             value = dict.fromkeys(header.names)
     except DataError:
         pass
-    return Record(Fields(value if isinstance(value, Mapping) else {}, "", ignore), columns)
+    return Record(Fields(flattened(value, columns) if isinstance(value, dict) else {}, "", ignore), columns)
 
 
 def _first_json_record(path: str, columns: Mapping[str, str]) -> Any:
@@ -236,7 +305,8 @@ def _unwrapped(value: object) -> list[Any] | None:
         if isinstance(inner, list) and inner and isinstance(inner[0], dict):
             record = Record(value)
             own = any(record.has(role) for role in ("turns", "question", "caption", "boxes", "rejected"))
-            return None if own and name != "data" else inner
+            has_one_image = any(isinstance(item, str) and is_image(item) for item in value.values())
+            return None if (own and name != "data") or has_one_image else inner
     return None
 
 

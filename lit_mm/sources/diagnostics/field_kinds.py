@@ -1,0 +1,171 @@
+"""What a record's fields seem to hold, by their names and values, and the `columns` that would read them so.
+
+Ids, sources, sizes and the like are of no kind.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing.records import Record, as_cell_list, as_list, parsed_text
+from lit_mm.sources.parsing.tables import fold
+
+_KINDS = {
+    "question": r"(?!has|is|num).*question|problem|query|queries|prompt|instruction|q",
+    "answer": r"(?!has|is|num).*answer|solution|groundtruth|gt|gold|response|output|completion|target|ans",
+    "label": r"(gold|gt)?label",
+    "category": r"(.*(label|class(es)?|category|species|breed)|categories|tag)(name|id)?",
+    "phrase": r"(ref|referring)?(expression|phrase|sentence|sent|statement|claim|hypothesis)",
+    "place": r"(gt|target|click)?(point|polygon|region|rect|(b|bounding)?boxe?)(2d|xyxy|xywh)?",
+    "axis": r"(click|point|center|bbox|box|c)?x(min|center)?",
+    "score": r"confidence|conf|score|probability|prob|(is)?(correct|match|present)",
+}
+_KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
+_ABOUT_THE_FILE = re.compile(r".*(id|name|url|path|source|licen[cs]e|author|credit|copyright|date|time|exif)")
+_QUESTION_MARK = re.compile(r"\?(\s|$)|\N{FULLWIDTH QUESTION MARK}")
+_VERDICT = re.compile(r"true|false|yes|no|[01]|entailment|neutral|contradiction", re.IGNORECASE)
+_NEEDS_NO_QUOTES = re.compile(r"[^\W\d][\w. -]*")
+_SIDES = frozenset(("w", "width"))
+_MOST_DEPTH = 3
+OTHER = "other"
+
+
+class Kinds:
+    """A record's fields at any depth, but those that are ignored. The first object of a list stands for all."""
+
+    def __init__(self, record: Record, *, only_unread: bool = False) -> None:
+        self.record = record
+        self.fields: dict[str, dict[str, Any]] = {}
+        """By kind, then by dotted name: the value."""
+        read = record.values.read if only_unread else ()
+        for key, value in record.values.items():
+            if key not in read:
+                self._add(str(key), value)
+
+    def _add(self, name: str, value: Any) -> None:
+        ignore = self.record.values.ignore
+        if value is None or value == "" or (ignore and ignore.covers_part_of(name, ".")):
+            return
+        if isinstance(value, str) and value[0] in "[{":
+            value = parsed_text(value) or value
+        kind, first = _kind_of(name), _first_item(value)
+        if isinstance(first, dict) and "bytes" not in first and not (kind == "place" and _are_numbers(first)):
+            for key, inner in first.items() if name.count(".") < _MOST_DEPTH else ():
+                self._add(f"{name}.{key}", inner)
+            return
+        is_unlike_text = kind in ("question", "phrase") and (not isinstance(first, str) or is_image(first))
+        if is_unlike_text or (kind == "place" and not isinstance(value, list | dict)):
+            kind = OTHER
+        self.fields.setdefault(kind, {})[name] = value
+
+    def names(self, *kinds: str, test: Callable[[Any], object] | None = None) -> Iterator[str]:
+        for kind in filter(self.fields.__contains__, kinds):
+            yield from (name for name, value in self.fields[kind].items() if test is None or test(value))
+
+    def first(self, *kinds: str, test: Callable[[Any], object] | None = None) -> str | None:
+        return next(self.names(*kinds, test=test), None)
+
+    def prose(self) -> str | None:
+        """A field of no kind that holds several words."""
+        texts = self.names(OTHER, test=lambda value: str(_first_item(value)).count(" ") > 1 and _is_text(value))
+        return next((name for name in texts if not _ABOUT_THE_FILE.fullmatch(fold(name))), None)
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(name: str) -> str:
+    match = _KIND.fullmatch(fold(name.rpartition(".")[2]))
+    return str(match.lastgroup) if match else OTHER
+
+
+def _first_item(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _are_numbers(values: Mapping[Any, Any]) -> bool:
+    return all(isinstance(value, int | float) for value in values.values())
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(_first_item(value), str)
+
+
+def _is_box(value: object) -> bool:
+    return len(first if isinstance(first := _first_item(value), list | dict) else as_list(value)) == 4
+
+
+def asks(value: object) -> bool:
+    return isinstance(first := _first_item(value), str) and _QUESTION_MARK.search(first) is not None
+
+
+def is_verdict(value: object) -> bool:
+    return value is not None and _VERDICT.fullmatch(str(value).strip()) is not None
+
+
+def holds_image(value: object) -> bool:
+    if isinstance(first := _first_item(value), Mapping):
+        return "bytes" in first
+    return isinstance(first, bytes) or (isinstance(first, str) and is_image(first))
+
+
+def advice(record: Record) -> str:
+    """The sentence with the `columns` under which the record seems to make sense. Empty if there are none."""
+    if not (proposal := proposed_columns(record)):
+        return ""
+    columns = {**record.columns, **proposal}
+    pairs = [f"{role}: {name if _NEEDS_NO_QUOTES.fullmatch(name) else repr(name)}" for role, name in columns.items()]
+    return f"Set `columns: {{{', '.join(pairs)}}}`."
+
+
+def proposed_columns(record: Record) -> dict[str, str]:
+    """The field for each role that the usual names leave empty or fill wrongly."""
+    kinds = Kinds(record)
+    roles = _label_roles(record, kinds)
+    images = [] if record.has("image") else list(kinds.names(*kinds.fields, test=holds_image))
+    if len(images) > 1 and "question" not in roles:
+        return {}  # Only a question or a chat shows several.
+    roles = {"image": images[0] if len(images) == 1 else None, **roles}
+    open_roles = {role: name for role, name in roles.items() if not record.is_named(role)}
+    return {role: name for role, name in open_roles.items() if name and name != record.field_for(role)}
+
+
+def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
+    answer = record.field_for("answer") or kinds.first("answer")
+    if isinstance(_first_item(as_cell_list(record.look("turns", "prompt"))), dict):
+        return {"answer": answer or kinds.first("label")}
+    text, label = record.field_for("caption"), kinds.first("label")
+    question = record.field_for("question") or kinds.first("question", test=asks) or kinds.first("question")
+    question = question or (text if asks(record.look("caption")) else kinds.first(OTHER, test=asks))
+    phrase = question or kinds.first("phrase")
+    if (place := kinds.first("place", "axis")) and not (question and answer):
+        return _box_roles(record, kinds, place, phrase or (None if label else text))
+    if answer or (label and (phrase or text or is_verdict(record.look("label")))):
+        question = phrase or text or kinds.prose()
+    elif question and question != text and not text and not record.has("question"):
+        is_asked = any(kinds.names("question", OTHER, test=asks))
+        question = question if is_asked else None  # A prompt alone is what the image was made from.
+    if question:
+        nested = (name for name in kinds.names(OTHER, test=_is_text) if _are_siblings(name, question))
+        return {"question": question, "answer": answer or label or next(nested, text if text != question else None)}
+    if text:
+        return {}
+    if caption := phrase or kinds.first("answer", test=_is_text) or (None if label else kinds.prose()):
+        return {"caption": caption}
+    return {"categories": kinds.first("label", "category", "answer")}
+
+
+def _box_roles(record: Record, kinds: Kinds, place: str, phrase: str | None) -> dict[str, str | None]:
+    box = record.field_for("boxes") or kinds.first("place", test=_is_box)
+    has_box_columns = "." not in place and all(map(record.has, ("x", "y"))) and record.has_any(_SIDES)
+    if not (box or has_box_columns or record.has("xmin")):
+        return {}
+    if phrase:
+        return {"boxes": box, "phrase": phrase}
+    texts = (name for name in kinds.names(OTHER, test=_is_text) if _are_siblings(name, place))
+    return {"boxes": box, "categories": kinds.first("label", "category") or next(texts, None)}
+
+
+def _are_siblings(name: str, other: str) -> bool:
+    """Whether they are two fields of one nested object."""
+    return name != other and "." in name and name.rpartition(".")[0] == other.rpartition(".")[0]

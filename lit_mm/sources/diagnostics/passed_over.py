@@ -1,0 +1,105 @@
+"""Signs that a field which a reader passed over could be the label, or could change it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from lit_mm.samples import Object, Sample
+from lit_mm.sources.diagnostics.field_kinds import OTHER, Kinds, advice, asks, is_verdict, proposed_columns
+from lit_mm.sources.parsing.records import Record, as_cell_list
+from lit_mm.sources.parsing.tables import fold
+
+QUESTION = "seems to hold what is asked, and would not be shown"
+ASKS = "holds questions, which would not be asked"
+ANSWER = "may be the label, and would not be trained on"
+NO_LABEL = "is not read, and without it there is no label"
+PLACE = "says where the label applies, and would not be read"
+SCORE = "speaks against the label, which would be trained on as true"
+VERDICT = "may say whether the text is true, and all would be trained on"
+OF_LABELS = ANSWER, NO_LABEL, PLACE, SCORE, VERDICT
+"""The signs that do not matter where labels are not used."""
+SIGNS = QUESTION, ASKS, *OF_LABELS
+BY_MAJORITY = ASKS, VERDICT
+"""Those that any dataset shows in some records, and that count only where most do."""
+
+_AGAINST = re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE)
+"""No, or a number below one half."""
+
+
+def passed_over(record: Record, sample: Sample, boxed: Sequence[Object] | None) -> tuple[str, str] | None:
+    """The first sign that the sample does not explain its record, with the field that shows it.
+
+    `boxed` are its objects, if it was read as a record of boxes.
+    """
+    signs = _signs(record, Kinds(record, only_unread=True), sample, boxed)
+    return next(((sign, name) for sign, name in signs if name), None)
+
+
+def _signs(
+    record: Record, unread: Kinds, sample: Sample, boxed: Sequence[Object] | None
+) -> Iterator[tuple[str, str | None]]:
+    if sample.turns:
+        if not any(turn.role == "assistant" for turn in sample.turns):
+            yield NO_LABEL, unread.first("answer", "label")
+        return
+    if sample.question is not None:
+        yield from _beside_question(record, unread, sample)
+    elif boxed is not None:
+        if not record.has("phrase"):
+            is_described = [item.category for item in boxed] == ["object"]
+            yield (
+                QUESTION,
+                unread.first("question", "phrase") or (record.field_for("caption") if is_described else None),
+            )
+    elif not (sample.captions or sample.objects or sample.words or sample.document):
+        yield NO_LABEL, next(reversed(proposed_columns(record).values()), None) if unread.fields else None
+    elif not any(map(record.is_named, ("caption", "categories", "text"))):
+        yield from _beside_description(record, unread)
+    yield SCORE, next(filter(record.values.__contains__, unread.names("score", test=_is_against)), None)
+
+
+def _beside_question(record: Record, unread: Kinds, sample: Sample) -> Iterator[tuple[str, str | None]]:
+    if not sample.answers:
+        yield NO_LABEL, unread.first("answer", "label", "place")
+    elif unread.fields and not record.is_named("answer"):
+        yield VERDICT, None if is_verdict(sample.answers[0].text) else unread.first("label", test=is_verdict)
+        yield PLACE, next(filter(record.values.__contains__, unread.names("place", test=_is_one_place)), None)
+
+
+def _beside_description(record: Record, unread: Kinds) -> Iterator[tuple[str, str | None]]:
+    """Of a caption, a class or the words in the image."""
+    text, has_verdict = record.field_for("caption"), is_verdict(record.look("label"))
+    yield QUESTION, unread.first("question")
+    yield ASKS, text if asks(record.look("caption")) else unread.first(OTHER, test=asks)
+    yield ANSWER, unread.first("answer")
+    if text is None:
+        yield QUESTION, unread.first("phrase")
+        yield VERDICT, unread.prose() if has_verdict else None
+    else:
+        yield ANSWER, record.field_for("label") if fold(text) == "text" else None
+        yield VERDICT, record.field_for("label") if has_verdict else None
+    places = unread.names("place", "axis")
+    yield PLACE, next((name for name in places if text is None or not name.startswith("objects.")), None)
+
+
+def _is_against(value: object) -> bool:
+    return any(_AGAINST.fullmatch(str(item).strip()) for item in as_cell_list(value))
+
+
+def _is_one_place(value: object) -> bool:
+    """Not a list of many boxes, which belong to the image's words or things, and not to its question."""
+    items = as_cell_list(value)
+    return len(items) == 1 or (len(items) in (2, 4) and not isinstance(items[0], list | dict))
+
+
+def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
+    """The cause of a sign, and what to set. A line that would most likely give wrong labels is not spelt out."""
+    fix = "" if sign == SCORE or sample.answers else advice(record)
+    if sign == PLACE and not fix and sample.objects:
+        fix = "Write each record as a chat with `<points>` or `<boxes>`. If the class is the whole image's, ignore it."
+    elif sign == ASKS and name == record.field_for("caption"):
+        fix += " If they are captions, name the field as the `caption`."
+    elif sign == NO_LABEL:
+        fix += " If it is no label, list it under `ignore`."
+    else:
+        fix += f" To go on without it, set `ignore: [{name}]`."
+    return f"`{name}` {sign}. The record has: {record.shown()}. {fix.strip()}"

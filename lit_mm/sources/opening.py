@@ -16,6 +16,7 @@ from lit_mm.sources.diagnostics.doubts import REFUSED_SHARE, quotes_the_record
 from lit_mm.sources.diagnostics.field_kinds import advice
 from lit_mm.sources.diagnostics.unused_files import possible_labels, summarised
 from lit_mm.sources.formats import FORMATS
+from lit_mm.sources.formats.fields import tables_of_fields
 from lit_mm.sources.formats.hf import Hf
 from lit_mm.sources.formats.llava import is_surely_chat, shows_media
 from lit_mm.sources.formats.preferences import Preferences
@@ -32,6 +33,8 @@ from lit_mm.sources.textfiles import decoding_as
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
+_OF_ANY_TABLE = {"captions", "label_table", "hf", "imagefolder"}
+"""The formats that may claim a table of fields to extract."""
 _NO_PAIRS = (
     "holds no rejected answers. Name the two fields with `columns: {chosen: FIELD, rejected: FIELD}`. "
     "Single answers with a label, as KTO has them, are no pairs: `task: chat` trains on the desirable ones."
@@ -54,6 +57,7 @@ def _about_records(source: Source, files: Sequence[str]) -> str | None:
             values = next(read_records(file, source.columns))[1]
             record = Record(tracked(values, "", source.ignored), source.columns)
             fix = advice(record) or "Say which is which with `columns`."
+            fix += " If all other fields are to be extracted as JSON, set `task: extract`." * record.has("image")
             return f"The first record of {source.relative(file)} has: {record.shown()}. {fix}"
     return None
 
@@ -102,6 +106,8 @@ def _claims(source: Source, needs: Collection[str]) -> list[str]:
 def detect(source: Source, needs: Collection[str] = (), bare_images: bool = False) -> str:
     """The one format that the files are in. Among several, the one that has what the task `needs` is taken."""
     found = _claims(source, needs)
+    if "document" in needs and set(found) <= _OF_ANY_TABLE and tables_of_fields(source):
+        found = ["fields"]
     if len(found) > 1:
         found = [name for name in found if set(needs) & set(FORMATS[name].provides)] or found
     source.notes.clear()

@@ -14,9 +14,10 @@ from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import class_lists, storage
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
-from lit_mm.sources.diagnostics.field_kinds import advice
+from lit_mm.sources.diagnostics.field_kinds import advice, proposed_columns
 from lit_mm.sources.diagnostics.passed_over import explanation, passed_over
-from lit_mm.sources.images import ImageFinder, embedded_or_named, is_image
+from lit_mm.sources.images import ImageFinder, embedded_or_named, is_image, is_image_or_pdf, pictures_in
+from lit_mm.sources.pages import with_pages_of
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.jsonfiles import first_key
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, is_json, peek, read_records
@@ -108,6 +109,9 @@ class Source:
         self._found: dict[Hashable, object] = {}
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._peeked: dict[str, Record] = {}
+        self._last_images: tuple[ImageRef, ...] = ()
+        self._paged: Record | None = None
+        """The record that is being read, if it has a field for pages."""
         self._named_splits: defaultdict[str, set[str | None]] = defaultdict(set)
 
     def _refuse_only_zips(self, files: Sequence[str]) -> None:
@@ -156,13 +160,14 @@ class Source:
     @cached_property
     def image_stems(self) -> dict[str, str]:
         """Each image under `path`, by its path without the extension."""
-        return {posixpath.splitext(file)[0]: file for file in self.files if is_image(file)}
+        return {posixpath.splitext(file)[0]: file for file in pictures_in(self.files)}
 
     @cached_property
     def record_files(self) -> list[str]:
         """Files that may hold many records: in a folder, those that are not named after one image."""
         if not self.is_folder:
-            return [file for file in self.files if not is_image(file) and storage.suffix(file) not in SHARD_SUFFIXES]
+            others = (file for file in self.files if not is_image_or_pdf(file))
+            return [file for file in others if storage.suffix(file) not in SHARD_SUFFIXES]
         stems = {posixpath.basename(stem) for stem in self.image_stems} - {"train", "val", "valid", "test", "metadata"}
         found = [file for file in self.with_suffix(*RECORD_SUFFIXES, ".token") if storage.stem(file) not in stems]
         crowded = {folder for folder, n in Counter(map(storage.parent, found)).items() if n > 2048}
@@ -183,7 +188,7 @@ class Source:
         if not chosen and (is_the_rest or in_split(posixpath.basename(self.folder), self.split)):
             chosen = [file for file in files if not path_split(self.relative(file))]
         if not chosen and len(files) <= 2048:
-            chosen = [file for file in files if not is_image(file) and self._may_name_splits(file)]
+            chosen = [file for file in files if not is_image_or_pdf(file) and self._may_name_splits(file)]
             self.is_split_by_record = True
         if files and not chosen:
             raise self.lacking_split(files)
@@ -244,6 +249,10 @@ class Source:
 
     def image(self, name: object, file: str, size: tuple[int, int] | None = None) -> ImageRef:
         """The image that a record of `file` names, or holds as base64 or as bytes."""
+        image = self._image(name, file, size)
+        return with_pages_of(self._paged, image, self.readable(image), self.doubt_field) if self._paged else image
+
+    def _image(self, name: object, file: str, size: tuple[int, int] | None) -> ImageRef:
         if isinstance(name, list) and len(name) == 1:
             name = name[0]
         if isinstance(name, ImageRef):
@@ -318,14 +327,16 @@ class Source:
         try:
             made = parse(record)
         except DataError as error:
-            if self.problems or not (fix := advice(record)):
+            if self.problems or isinstance(error, UnreadableFile) or not (fix := advice(record)):
                 raise
-            raise type(error)(f"{error} The record has: {record.shown()}. {fix}") from None
+            cause = "cannot tell which field is the image." if "image" in proposed_columns(record) else error
+            raise DataError(f"{cause} The record has: {record.shown()}. {fix}") from None
         row: Any = made[0] if isinstance(made, list) and made else made
         sample = getattr(row, "sample", row)  # A row of boxes holds its sample.
         if isinstance(sample, Sample):
             has_boxes = sample is not row or any(item.box for item in sample.objects)
-            if found := passed_over(record, sample, row.objects if has_boxes else None):
+            repeats, self._last_images = sample.images == self._last_images, sample.images
+            if found := passed_over(record, sample, row.objects if has_boxes else None, repeats):
                 self.doubt(found[0], "" if found[0] in self.doubts else explanation(record, *found, sample))
         return made
 
@@ -342,7 +353,11 @@ class Source:
         `path` is where the record stands in its file, such as `annotations`, and goes before its fields' names.
         """
         record = Record(tracked(values, path, self.ignored), self.columns)
-        yield record
+        outer, self._paged = self._paged, record if record.has("page") else None
+        try:
+            yield record
+        finally:
+            self._paged = outer
         self.unused.add(record.values)
 
     def parse(self, where: str, values: object, parse: Callable[[Record], T], path: str = "") -> T | None:

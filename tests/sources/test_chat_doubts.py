@@ -183,10 +183,11 @@ def test_files_of_unlike_fields_are_named(tmp_path):
     assert "unlike fields (preds.jsonl, t.jsonl)" in read(tmp_path)[1]
 
 
-def test_a_class_in_parquet_outranks_a_guess_and_a_topic_does_not(tmp_path):
+def test_a_class_in_parquet_is_a_rival_of_a_guess_and_a_topic_is_not(tmp_path):
     path = rows(tmp_path, {**GUESS, "label": "cat"}, name="t.parquet")
-    (sample,), told = read(path)
-    assert sample.captions == ("cat",) and "`ignore: [label]`" in told
+    with pytest.raises(DataError, match=r"`columns: {question: prompt, answer: output}`.*`ignore: \[prompt, output]`"):
+        read(path)
+    assert read(path, ignore=["prompt", "output"])[0][0].captions == ("cat",)
     assert last_answers(read(path, ignore=["label"])[0]) == ["A guess."]
     assert last_answers(read(rows(tmp_path, {**GUESS, "category": "easy"}, name="u.parquet"))[0]) == ["A guess."]
 

@@ -232,7 +232,7 @@ def test_other_vqa_layouts(folder, content, weights):
             json.dumps([{"conversations": [{"from": "narrator", "value": "x"}]}]),
             "record 1: turn 1 has the role 'narrator'",
         ),
-        ("c.json", '[{"foo": 1}]', "Its fields are: foo"),
+        ("c.json", '[{"foo": 1}]', "The first record of c.json has: foo=1."),
     ],
 )
 def test_a_broken_file_is_refused_with_its_place_and_cause(folder, capsys, name, content, expected):

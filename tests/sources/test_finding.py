@@ -103,7 +103,8 @@ def test_the_right_image_gets_the_right_text(tmp_path, files, arguments, expecte
 
 def test_an_unknown_table_is_not_passed_over_for_the_folders_names(tmp_path, capsys):
     folder_of(tmp_path, {"metadata.csv": "file_name,prompt\nphotos/1.jpg,a\n", "photos/1.jpg": None})
-    assert "metadata.csv (fields: file_name, prompt)" in refusal(capsys, "dump", tmp_path)
+    shown = "metadata.csv has: file_name='photos/1.jpg', prompt='a'. Set `columns: {caption: prompt}`."
+    assert shown in refusal(capsys, "dump", tmp_path)
 
 
 def test_a_renamed_image_is_found_again(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image_or_pdf
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_list, parsed_text
 from lit_mm.sources.parsing.tables import fold
 
@@ -55,7 +55,7 @@ class Kinds:
             for key, inner in first.items() if name.count(".") < _MOST_DEPTH else ():
                 self._add(f"{name}.{key}", inner)
             return
-        is_unlike_text = kind in ("question", "phrase") and (not isinstance(first, str) or is_image(first))
+        is_unlike_text = kind in ("question", "phrase") and (not isinstance(first, str) or is_image_or_pdf(first))
         if is_unlike_text or (kind == "place" and not isinstance(value, list | dict)):
             kind = OTHER
         self.fields.setdefault(kind, {})[name] = value
@@ -106,7 +106,7 @@ def is_verdict(value: object) -> bool:
 def holds_image(value: object) -> bool:
     if isinstance(first := _first_item(value), Mapping):
         return "bytes" in first
-    return isinstance(first, bytes) or (isinstance(first, str) and is_image(first))
+    return isinstance(first, bytes) or (isinstance(first, str) and is_image_or_pdf(first))
 
 
 def advice(record: Record) -> str:

@@ -1,7 +1,7 @@
 """Signs that a field which a reader passed over could be the label, or could change it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.diagnostics.field_kinds import OTHER, Kinds, advice, asks, is_verdict, proposed_columns
@@ -23,19 +23,23 @@ BY_MAJORITY = ASKS, VERDICT
 
 _AGAINST = re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE)
 """No, or a number below one half."""
+_POINTS_AT = re.compile(r"\b(th(e|is|at)|given) (\w+ )?(region|bounding box|point)\b|\bwhat is (this|here)\?", re.I)
+"""A question about a place that its words do not give."""
 
 
-def passed_over(record: Record, sample: Sample, boxed: Sequence[Object] | None) -> tuple[str, str] | None:
+def passed_over(
+    record: Record, sample: Sample, boxed: Sequence[Object] | None, repeats: bool
+) -> tuple[str, str] | None:
     """The first sign that the sample does not explain its record, with the field that shows it.
 
-    `boxed` are its objects, if it was read as a record of boxes.
+    `boxed` are its objects, if it was read as a record of boxes. `repeats` says that the last record had the same image.
     """
-    signs = _signs(record, Kinds(record, only_unread=True), sample, boxed)
+    signs = _signs(record, Kinds(record, only_unread=True), sample, boxed, repeats)
     return next(((sign, name) for sign, name in signs if name), None)
 
 
 def _signs(
-    record: Record, unread: Kinds, sample: Sample, boxed: Sequence[Object] | None
+    record: Record, unread: Kinds, sample: Sample, boxed: Sequence[Object] | None, repeats: bool
 ) -> Iterator[tuple[str, str | None]]:
     if sample.turns:
         if not any(turn.role == "assistant" for turn in sample.turns):
@@ -51,21 +55,23 @@ def _signs(
                 unread.first("question", "phrase") or (record.field_for("caption") if is_described else None),
             )
     elif not (sample.captions or sample.objects or sample.words or sample.document):
-        yield NO_LABEL, next(reversed(proposed_columns(record).values()), None) if unread.fields else None
+        proposed = list(proposed_columns(record).values()) if unread.fields else []
+        yield NO_LABEL, proposed[-1] if proposed else unread.first("place", "axis", "question")
     elif not any(map(record.is_named, ("caption", "categories", "text"))):
-        yield from _beside_description(record, unread)
-    yield SCORE, next(filter(record.values.__contains__, unread.names("score", test=_is_against)), None)
+        yield from _beside_description(record, unread, repeats)
+    yield SCORE, _outermost(record, unread.names("score", test=_is_against))
 
 
 def _beside_question(record: Record, unread: Kinds, sample: Sample) -> Iterator[tuple[str, str | None]]:
     if not sample.answers:
-        yield NO_LABEL, unread.first("answer", "label", "place")
+        yield NO_LABEL, unread.first("answer", "label", "place") or record.field_for("caption")
     elif unread.fields and not record.is_named("answer"):
         yield VERDICT, None if is_verdict(sample.answers[0].text) else unread.first("label", test=is_verdict)
-        yield PLACE, next(filter(record.values.__contains__, unread.names("place", test=_is_one_place)), None)
+        if _POINTS_AT.search(sample.question or ""):
+            yield PLACE, _outermost(record, unread.names("place"))
 
 
-def _beside_description(record: Record, unread: Kinds) -> Iterator[tuple[str, str | None]]:
+def _beside_description(record: Record, unread: Kinds, repeats: bool) -> Iterator[tuple[str, str | None]]:
     """Of a caption, a class or the words in the image."""
     text, has_verdict = record.field_for("caption"), is_verdict(record.look("label"))
     yield QUESTION, unread.first("question")
@@ -74,32 +80,34 @@ def _beside_description(record: Record, unread: Kinds) -> Iterator[tuple[str, st
     if text is None:
         yield QUESTION, unread.first("phrase")
         yield VERDICT, unread.prose() if has_verdict else None
+        yield PLACE, unread.first("place", "axis")
     else:
         yield ANSWER, record.field_for("label") if fold(text) == "text" else None
         yield VERDICT, record.field_for("label") if has_verdict else None
-    places = unread.names("place", "axis")
-    yield PLACE, next((name for name in places if text is None or not name.startswith("objects.")), None)
+        # Nested boxes are those of other things, and the only box of an image is its crop.
+        yield PLACE, _outermost(record, unread.names("place", *["axis"] * repeats))
 
 
 def _is_against(value: object) -> bool:
     return any(_AGAINST.fullmatch(str(item).strip()) for item in as_cell_list(value))
 
 
-def _is_one_place(value: object) -> bool:
-    """Not a list of many boxes, which belong to the image's words or things, and not to its question."""
-    items = as_cell_list(value)
-    return len(items) == 1 or (len(items) in (2, 4) and not isinstance(items[0], list | dict))
+def _outermost(record: Record, names: Iterable[str]) -> str | None:
+    """The first that is a field of the record itself."""
+    return next((name for name in names if name in record.values), None)
 
 
 def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
     """The cause of a sign, and what to set. A line that would most likely give wrong labels is not spelt out."""
     fix = "" if sign == SCORE or sample.answers else advice(record)
-    if sign == PLACE and not fix and sample.objects:
-        fix = "Write each record as a chat with `<points>` or `<boxes>`. If the class is the whole image's, ignore it."
+    has_place = Kinds(record).first("place", "axis") is not None
+    if has_place and not (fix or sample.answers or sign == SCORE):
+        fix = "No `columns` can read it: write chats with `<points>` or `<boxes>`. If it is no label, use `ignore`."
     elif sign == ASKS and name == record.field_for("caption"):
         fix += " If they are captions, name the field as the `caption`."
-    elif sign == NO_LABEL:
+    elif sign == NO_LABEL or (sign == QUESTION and has_place and not sample.captions):
         fix += " If it is no label, list it under `ignore`."
     else:
-        fix += f" To go on without it, set `ignore: [{name}]`."
+        alike = Kinds(record, only_unread=True).names("question", "answer") if sign in (QUESTION, ANSWER) else ()
+        fix += f" To go on without it, set `ignore: [{', '.join(dict.fromkeys([name, *alike]))}]`."
     return f"`{name}` {sign}. The record has: {record.shown()}. {fix.strip()}"

@@ -27,11 +27,8 @@ def any_rows(source: Source, file: str, record: Record) -> Sequence[Sample | Box
         return pair_samples(source, file, record)
     if record.is_named("phrase"):
         return [box_row(source, file, record)]
-    if is_chat(record):
-        if not _has_own_label(source, record):
-            return chat_samples(source, file, record)
-        label, answer = record.field_for("categories"), question_columns(record)["answer"]
-        source.notes[f"`{label}` is trained on, and not `{answer}`. To read chats, set `ignore: [{label}]`"] = 1
+    if is_chat(record) and not _has_own_label(source, record):
+        return chat_samples(source, file, record)
     if is_question(record):
         return [vqa_sample(source, file, record, {})]
     if record.look("words", "ground_truth") is not None:

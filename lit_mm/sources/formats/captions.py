@@ -11,7 +11,7 @@ from lit_mm.samples import Message, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.annotation_files import paired_files
 from lit_mm.sources.formats.coco import coco_kind
-from lit_mm.sources.images import IMAGE_SUFFIXES
+from lit_mm.sources.images import IMAGE_SUFFIXES, place_of
 from lit_mm.sources.parsing.records import Record, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import first_line, read_text
@@ -44,10 +44,10 @@ class Captions(Reader):
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         pairs = paired_files(source, ".txt", ".caption")
-        by_image: dict[tuple[str, object], Sample] = {}
+        by_image: dict[object, Sample] = {}
         for file in files:
             for sample in _samples(source, file, pairs):
-                place = sample.image.path, len(by_image) if source.wants_pairs else sample.image.span
+                place = len(by_image) if source.wants_pairs else place_of(sample.image)
                 if first := by_image.get(place):
                     sample = _merged(first, sample)
                 by_image[place] = sample

@@ -10,7 +10,7 @@ from lit_mm.errors import ConfigError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.unused_files import seeming_masks
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import pictures_in
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import is_split, path_split, split_name
 
@@ -37,7 +37,7 @@ class ImageFolder(Reader):
             raise ConfigError(f"paths must be true or false, not {self.paths!r}.")
 
     def recognise(self, source: Source) -> list[str]:
-        return [file for file in source.files if is_image(file)]
+        return pictures_in(source.files)
 
     def files(self, source: Source) -> list[str]:
         return source.of_split(self.recognise(source))

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -36,7 +36,7 @@ from lit_mm.sources.parsing import jsonfiles
 from lit_mm.sources.parsing.records import Record, as_list, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
-Answered = Mapping[str, tuple[tuple[Answer, ...], dict[str, Any]]]
+Answered = Mapping[str, tuple[tuple[Answer, ...], Mapping[str, Any]]]
 """The answers and spare fields that an annotations file gives, by the question's id."""
 _BOX_INDEXES = frozenset(("boxesseq", "answerboxesseq", "expression", "phrase"))
 """Shikra's fields, by their folded names."""
@@ -62,7 +62,7 @@ class Vqa(Reader):
         answer_files = [file for file in files if _kind(source, file) == "answers"]
         if len(answer_files) == len(files):
             raise DataError(f"{files[0]} holds answers without questions. Put the questions file beside it.")
-        answered: dict[str, tuple[tuple[Answer, ...], dict[str, Any]]] = {}
+        answered: dict[str, tuple[tuple[Answer, ...], Mapping[str, Any]]] = {}
         for file in answer_files:
             answered.update(source.each_record(file, _annotation))
         for file in files:
@@ -70,7 +70,7 @@ class Vqa(Reader):
                 yield from source.each_record(file, partial(vqa_sample, source, file, answered=answered))
 
 
-def _annotation(record: Record) -> tuple[str, tuple[tuple[Answer, ...], dict[str, Any]]]:
+def _annotation(record: Record) -> tuple[str, tuple[tuple[Answer, ...], Mapping[str, Any]]]:
     return record.key(), (_answers(record, "answer"), record.others("id", "answer"))
 
 
@@ -123,7 +123,7 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
     answers = () if options else _answers(record, *_open_answer_roles(source, record))
     if answered and not answers and not (correct and record.look("answer") is not None):
         if key in answered:
-            answers, fields = answered[key][0], {**answered[key][1], **fields}
+            answers, fields = answered[key][0], _joined(answered[key][1], fields)
         elif not correct:
             raise DataError(f"question {key} is not in the annotations file.")
     if correct:
@@ -146,6 +146,15 @@ def vqa_sample(source: Source, file: str, record: Record, answered: Answered) ->
         correct=correct,
         hint=texts[1].strip(),
     )
+
+
+def _joined(*parts: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The fields of several records, with the two maps of each kept apart. The last record prevails."""
+    joined = ChainMap[str, Any]({}, {})
+    for part in parts:
+        for ours, theirs in zip(joined.maps, part.maps if isinstance(part, ChainMap) else [part], strict=False):
+            ours.update(theirs)
+    return joined
 
 
 def as_written(source: Source, record: Record, images: Sequence[ImageRef]) -> Sample | None:

@@ -14,7 +14,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.formats.any_record import PROVIDES, TASKS, any_rows
 from lit_mm.sources.formats.box_rows import BoxRow
 from lit_mm.sources.formats.box_settling import settled
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image_or_pdf
 from lit_mm.sources.parsing.jsonfiles import MAX_RECORD_CHARS
 from lit_mm.sources.parsing.records import Record, as_texts, flattened
 from lit_mm.sources.source import SHARD_SUFFIXES, Reader, Source
@@ -64,15 +64,15 @@ def _groups(source: Source, file: str, raw: IO[bytes]) -> dict[str, Members]:
             ending = ending.lower()
             if member.isdir() or storage.is_litter(name):
                 continue
-            if not member.isfile() or not (is_image(name) or ending in ("txt", "json", "cls")):
+            if not member.isfile() or not (is_image_or_pdf(name) or ending in ("txt", "json", "cls")):
                 source.unused.name(f"*.{ending}" if ending else name)
                 continue
-            if member.size > MAX_RECORD_CHARS * (16 if is_image(name) else 1) or member.issparse():
+            if member.size > MAX_RECORD_CHARS * (16 if is_image_or_pdf(name) else 1) or member.issparse():
                 raise DataError(f"{file}, {member.name}: {member.size:,} bytes are too many for one member.")
             members = groups.setdefault(posixpath.join(folder, stem), {})
             if ending in members:
                 raise DataError(f"{file}: two members are named {member.name}.")
-            if is_image(name) and in_place:
+            if is_image_or_pdf(name) and in_place:
                 members[ending] = ImageRef(file, member.name, span=(member.offset_data, member.size))
             elif content := shard.extractfile(member):
                 pieces = []
@@ -80,7 +80,7 @@ def _groups(source: Source, file: str, raw: IO[bytes]) -> dict[str, Members]:
                     pieces.append(piece)
                     check_expansion(file, raw.tell(), shard.fileobj.tell())
                 data = b"".join(pieces)
-                members[ending] = source.store(data, member.name) if is_image(name) and source.store else data
+                members[ending] = source.store(data, member.name) if is_image_or_pdf(name) and source.store else data
         # tarfile takes a header that is cut off or damaged for the end of the archive.
         shard.fileobj.seek(shard.offset)
         if shard.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -13,7 +14,7 @@ from typing import Any
 from lit_mm.errors import DataError
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import Fields, Ignore, tracked
-from lit_mm.sources.images import is_image
+from lit_mm.sources.images import is_image_or_pdf
 from lit_mm.sources.parsing import columnar, jsonfiles, tables
 from lit_mm.sources.textfiles import head
 
@@ -23,8 +24,9 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "id": ("dataid", "question_id", "qid", "id", "uid", "key"),
     "image": (
         *("image", "images", "image_path", "image_name", "image_file", "file_name", "file_path"),
-        *("img", "img_path", "img_name", "file", "path"),
+        *("img", "img_path", "img_name", "file", "path", "pdf", "pdf_path", "pdf_file"),
     ),
+    "page": ("page", "pages", "page_number", "page_numbers", "page_no", "page_num"),
     "video": ("video", "videos", "video_path"),
     "start": ("start", "start_time", "video_start"),
     "end": ("end", "end_time", "video_end"),
@@ -55,6 +57,8 @@ _fold = lru_cache(maxsize=4096)(tables.fold)
 _FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
 _PLAIN_NUMBERS = frozenset((int, float))
 _MOST_SHOWN = 30
+_MOST_DEPTH = 4
+_LONGEST_VALUE = 256
 _WRAPPERS = ("data", "annotations", "questions", "records", "items", "samples", "rows", "images")
 
 
@@ -143,23 +147,40 @@ class Record:
         value = self.get("id")
         return "" if value is None else as_id(value)
 
-    def others(self, *used: str) -> dict[str, Any]:
-        """The plain values that fill none of the `used` roles."""
+    def others(self, *used: str) -> Mapping[str, Any]:
+        """The plain values that fill none of the `used` roles, those of nested objects, and a short answer."""
         taken = set().union(*map(self._names, used))
-        return {
-            str(key): value
-            for key, value in self.values.items()
-            if isinstance(value, str | int | float) and key != "" and _fold(key) not in taken
-        }
+        names = [name for name in self.values if _fold(name) not in taken]
+        return self._plain(names, self.field_for("answer") if "answer" in used else None)
 
-    def unread(self, *kept: str | None) -> dict[str, Any]:
-        """As `others`, of the fields that have not been read so far."""
-        return {name: value for name, value in self.others().items() if name not in self.values.read}
+    def unread(self, label: str | None = None) -> Mapping[str, Any]:
+        """As `others`, of the fields that have not been read so far, and of the role or field `label`."""
+        names = [name for name in self.values if name not in self.values.read]
+        return self._plain(names, label and self.field_for(label))
+
+    def _plain(self, names: Iterable[Any], label: str | None) -> Mapping[str, Any]:
+        """The second map of a ChainMap is kept out of the dataset's fingerprint."""
+        own, further = {}, dict(_short_values(label, dict.get(self.values, label))) if label else {}
+        for name in names:
+            if isinstance(value := dict.get(self.values, name), dict):
+                further.update(_short_values(str(name), value))
+            elif isinstance(value, str | int | float) and name != "":
+                own[str(name)] = value
+        return ChainMap(own, further) if further else own
 
     def shown(self) -> str:
         """The fields with the start of their values, for a message."""
         fields = [f"{name}={_shown(value, 40)}" for name, value in islice(self.values.items(), _MOST_SHOWN)]
         return ", ".join(fields) + ", ..." * (len(self.values) > _MOST_SHOWN)
+
+
+def _short_values(name: str, value: object) -> Iterator[tuple[str, Any]]:
+    """The value, or those inside it under their dotted names."""
+    if isinstance(value, dict) and name.count(".") < _MOST_DEPTH:
+        for key, inner in value.items():
+            yield from _short_values(f"{name}.{key}", inner)
+    elif isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_VALUE):
+        yield name, value
 
 
 def read_records(
@@ -305,8 +326,9 @@ def _unwrapped(value: object) -> list[Any] | None:
         if isinstance(inner, list) and inner and isinstance(inner[0], dict):
             record = Record(value)
             own = any(record.has(role) for role in ("turns", "question", "caption", "boxes", "rejected"))
-            has_one_image = any(isinstance(item, str) and is_image(item) for item in value.values())
-            return None if (own and name != "data") or has_one_image else inner
+            firsts = (first for item in value.values() for first in as_list(item)[:1])
+            names_image = any(isinstance(first, str) and is_image_or_pdf(first) for first in firsts)
+            return None if (own and name != "data") or names_image else inner
     return None
 
 
@@ -317,7 +339,7 @@ def _keyed(value: object, columns: Mapping[str, str]) -> dict[str, dict[str, Any
     outer, inner, name = Record(value, columns), Record(first, columns), next(iter(value))
     if any(map(outer.has, ("id", "image", "turns", "question", "caption", "rejected"))):
         return {}
-    by_image = is_image(name) and not inner.has("image")
+    by_image = is_image_or_pdf(name) and not inner.has("image")
     captioned = inner.has("caption") and (by_image or inner.has("image"))
     if not (captioned or any(map(inner.has, ("turns", "question", "rejected")))):
         return {}

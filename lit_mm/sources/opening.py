@@ -29,6 +29,7 @@ from lit_mm.sources.parsing.tables import advice_on_tables, fold
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import SeveralSplits, are_several
 from lit_mm.sources.storage.local import LOOKUPS, recording
+from lit_mm.sources.storage.reach import confined
 from lit_mm.sources.textfiles import decoding_as
 
 _NAMED = 40
@@ -174,7 +175,8 @@ def _open_anew(
     memo: str | None,
     one_split: bool,
 ) -> tuple[Outcome, Index | None]:
-    with recording(*LOOKUPS if memo else ()) as recorded, decoding_as(source.encoding):
+    within_reach = confined(source.path, source.images)
+    with recording(*LOOKUPS if memo else ()) as recorded, decoding_as(source.encoding), within_reach:
         if memo:
             source = replace(source)  # The given one has made look-ups already, which the recording would lack.
         _ = source.files  # The index depends on this list, whether or not the reader asks for it.

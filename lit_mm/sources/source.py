@@ -22,6 +22,7 @@ from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.jsonfiles import first_key
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, is_json, peek, read_records
 from lit_mm.sources.splits import folder_split, in_split, is_split, path_split, split_name
+from lit_mm.sources.storage.reach import HTTP
 from lit_mm.sources.textfiles import check_encoding, read_lines
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class Source:
                 f"{self.path} does not exist. "
                 "Set `path` to an annotation file, a folder, a glob, or hf://datasets/OWNER/NAME."
             )
-        if self.images is not None and not storage.is_folder(self.images):
+        if self.images is not None and not (HTTP.match(self.images) or storage.is_folder(self.images)):
             raise ConfigError(f"{self.images} is not a folder. Set `images` to the folder of the image files.")
         self.finder = ImageFinder()
         self.needs: Collection[str] | None = ()

@@ -32,7 +32,7 @@ def passed_over(
 ) -> tuple[str, str] | None:
     """The first sign that the sample does not explain its record, with the field that shows it.
 
-    `boxed` are its objects, if it was read as a record of boxes. `repeats` says that the last record had the same image.
+    `boxed` are its objects, if it was read as a record of boxes. `repeats`: the last record had the same image.
     """
     signs = _signs(record, Kinds(record, only_unread=True), sample, boxed, repeats)
     return next(((sign, name) for sign, name in signs if name), None)

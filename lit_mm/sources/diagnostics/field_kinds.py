@@ -122,7 +122,7 @@ def proposed_columns(record: Record) -> dict[str, str]:
     """The field for each role that the usual names leave empty or fill wrongly."""
     kinds = Kinds(record)
     roles = _label_roles(record, kinds)
-    images = [] if record.has("image") else list(kinds.names(*kinds.fields, test=holds_image))
+    images = [] if record.has("image") or _is_chat(record) else list(kinds.names(*kinds.fields, test=holds_image))
     if len(images) > 1 and "question" not in roles:
         return {}  # Only a question or a chat shows several.
     roles = {"image": images[0] if len(images) == 1 else None, **roles}
@@ -130,9 +130,13 @@ def proposed_columns(record: Record) -> dict[str, str]:
     return {role: name for role, name in open_roles.items() if name and name != record.field_for(role)}
 
 
+def _is_chat(record: Record) -> bool:
+    return isinstance(_first_item(as_cell_list(record.look("turns", "prompt", "contents", "chosen"))), dict)
+
+
 def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
     answer = record.field_for("answer") or kinds.first("answer")
-    if isinstance(_first_item(as_cell_list(record.look("turns", "prompt"))), dict):
+    if _is_chat(record):
         return {"answer": answer or kinds.first("label")}
     text, label = record.field_for("caption"), kinds.first("label")
     question = record.field_for("question") or kinds.first("question", test=asks) or kinds.first("question")

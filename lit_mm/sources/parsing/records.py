@@ -83,7 +83,14 @@ class Record:
         return (_fold(self.columns[role]),) if role in self.columns else _usual_names(role)
 
     def has(self, role: str) -> bool:
-        return not self._keys.keys().isdisjoint(self._names(role))
+        if not self._keys.keys().isdisjoint(self._names(role)):
+            return True
+        return "." in role and self._inside(role).has(role.partition(".")[2])
+
+    def _inside(self, dotted: str) -> "Record":
+        """The object under the first part of a dotted name, or an empty one."""
+        inner = self.opened(dotted.partition(".")[0])
+        return Record(inner if isinstance(inner, dict) else {})
 
     def is_named(self, role: str) -> bool:
         """Whether `columns` says which field fills the role."""
@@ -112,8 +119,10 @@ class Record:
         return None if name is None else dict.get(self.values, name)
 
     def whole(self, *roles: str) -> Any:
-        """As `get`, and all inside the value counts as used."""
+        """As `get`, and all inside the value counts as used. Like `has`, it takes a dotted name."""
         name = self.field_for(*roles)
+        if name is None and "." in roles[0]:
+            return self._inside(roles[0]).whole(roles[0].partition(".")[2])
         return None if name is None else self.values.whole(name)
 
     def opened(self, *roles: str) -> Any:

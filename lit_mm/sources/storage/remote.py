@@ -31,6 +31,10 @@ class _ServerFault(StorageError):
     """A failure that may pass, and so is tried again."""
 
 
+class _Refused(StorageError):
+    """The server wants other credentials."""
+
+
 def _setting(name: str, default: float) -> float:
     try:
         return float(os.environ.get(name) or default)
@@ -105,7 +109,7 @@ def _call_once(url: str, action: Callable[[], T]) -> T:
         raise FileNotFoundError(url)
     failure = redact(f"cannot read {url}: {type(fault).__name__}: {' '.join(str(fault).split())}.")
     if status in _REFUSED or isinstance(fault, PermissionError) or "Credentials" in type(fault).__name__:
-        raise StorageError(f"{failure} Check the credentials.")
+        raise _Refused(f"{failure} Check the credentials.")
     is_bad_url = isinstance(fault, ValueError) or "Redirect" in type(fault).__name__
     if is_bad_url or (status in range(400, 500) and status not in _TRY_LATER):
         raise StorageError(failure)
@@ -153,6 +157,10 @@ def entries(url: str) -> list[tuple[str, bool]]:
 
     try:
         return _call(url, listed)
+    except _Refused:
+        if not HTTP.match(url):
+            raise
+        return []  # Web servers often serve files, and forbid their listing.
     except FileNotFoundError:
         return []
 

@@ -37,12 +37,15 @@ class OutOfReach(BadSample, UnreadableFile):
 def is_private(host: str) -> bool:
     """Whether a host is, by its spelling alone, not on the public internet. No name is resolved."""
     host = host.rstrip(".").lower()
+    ending = host.rpartition(".")[2]
+    if ending.isalpha() or not ending:
+        return ending in ("localhost", "")
     with suppress(OSError, ValueError):
         host = socket.inet_ntoa(socket.inet_aton(host))  # As in 127.1, 0x7f000001 and 2130706433.
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host.rpartition(".")[2] in ("localhost", "")
+        return False
     if isinstance(address, ipaddress.IPv6Address):
         if address.ipv4_mapped or address in _NAT64:
             return is_private(str(ipaddress.IPv4Address(address.packed[-4:])))

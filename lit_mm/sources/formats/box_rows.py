@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from typing import cast
 
 from lit_mm.errors import DataError
-from lit_mm.samples import ImageRef, Object, Polygon, Sample
+from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample
 from lit_mm.sources.formats.shapes import stated_size
 from lit_mm.sources.parsing.records import (
     Record,
@@ -144,10 +145,7 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
         parallels=tuple(source.image(name, file) for name in as_texts(record.get("parallels"))),
         fields=record.others("id", "image", "caption", "boxes", "quads", "categories", "parallels"),
     )
-    objects = tuple(
-        _object(name, boxes[place] if boxes else None, quads[place] if quads else None)
-        for place, name in enumerate(names)
-    )
+    objects = tuple(Object(name, _box(boxes, at), quads[at] if quads else None) for at, name in enumerate(names))
     orders = ANY_ORDER if boxes else ("xyxy",)
     spelling = Spelling((str(record.field_for("boxes", "quads")),), orders, xyxy_by_default=True)
     return BoxRow(sample, source.where, spelling, objects, _is_bare(record.look("boxes", "quads")))
@@ -179,7 +177,7 @@ def _phrase_row(source: Source, file: str, record: Record) -> BoxRow:
     if len(boxes) not in (1, len(phrases)):
         raise DataError(f"{len(phrases)} phrases do not match {len(boxes)} boxes.")
     each = [phrases] if len(boxes) == 1 else [(phrase,) for phrase in phrases]
-    objects = tuple(replace(_object("", box, None), phrases=own) for box, own in zip(boxes, each, strict=True))
+    objects = tuple(Object("", _box(boxes, at), phrases=own) for at, own in enumerate(each))
     return BoxRow(_sample(record, record.key() if record.has("image") else "", image), source.where, spelling, objects)
 
 
@@ -240,17 +238,13 @@ def _objects(source: Source, record: Record) -> tuple[Spelling, tuple[Object, ..
     if {len(part) for part in (boxes, quads) if part} | {len(names), len(crowd), len(difficult)} != {count}:
         raise DataError(f"{count} boxes do not match {len(names)} categories, or their flags or oriented boxes.")
     return spelling, tuple(
-        replace(
-            _object(name, boxes[place] if boxes else None, quads[place] if quads else None),
-            crowd=crowd[place],
-            difficult=difficult[place],
-        )
-        for place, name in enumerate(names)
+        Object(name, _box(boxes, at), quads[at] if quads else None, crowd=crowd[at], difficult=difficult[at])
+        for at, name in enumerate(names)
     )
 
 
-def _object(name: str, box: Polygon | None, quad: Polygon | None) -> Object:
-    return Object(name, (box[0], box[1], box[2], box[3]) if box else None, quad)
+def _box(boxes: list[Polygon], at: int) -> Box | None:
+    return cast(Box, boxes[at]) if boxes else None
 
 
 def _boxes(record: Record) -> tuple[Spelling, list[Polygon]]:

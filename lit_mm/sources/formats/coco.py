@@ -165,11 +165,11 @@ def annotated_images(
     document: Record,
     parse: Callable[[Record, ImageRef], T | None],
     note_image: Callable[[str, Record], None] = lambda key, record: None,
-) -> Iterator[tuple[str, ImageRef, list[T], dict[str, Any]]]:
+) -> Iterator[tuple[str, ImageRef, list[T], Mapping[str, Any]]]:
     """Id, image, parsed annotations and other fields of each image, in the file's order."""
     if not isinstance(document.look("images"), list):
         raise DataError(f"{file}: a COCO file needs a list of `images`. Check `format`.")
-    images: dict[str, tuple[ImageRef, list[T], dict[str, Any]]] = {}
+    images: dict[str, tuple[ImageRef, list[T], Mapping[str, Any]]] = {}
     of_other_splits: set[str] = set()
 
     def add_image(record: Record) -> None:

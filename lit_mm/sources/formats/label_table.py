@@ -52,10 +52,10 @@ class LabelTable(Reader):
             samples = list(source.each_record(file, partial(_sample, source, file)))
             _doubt_beside_class_folders(source, file, samples)
             for sample in samples:
-                first = by_image.setdefault(place := place_of(sample.image), sample)
-                absent = first.absent if sample.absent is None else (*(first.absent or ()), *sample.absent)
-                objects = tuple(dict.fromkeys(first.objects + sample.objects))
-                by_image[place] = replace(first, objects=objects, absent=absent and tuple(dict.fromkeys(absent)))
+                first = by_image.setdefault(place := place_of(sample.image), replace(sample, objects=(), absent=None))
+                objects = first.objects if sample.absent else tuple(dict.fromkeys(first.objects + sample.objects))
+                absent = first.absent if sample.absent is None else (first.absent or ()) + sample.absent
+                by_image[place] = replace(first, objects=objects, absent=absent)
         for sample in by_image.values():
             if sample.objects:
                 yield replace(sample, captions=(", ".join(item.category for item in sample.objects),))
@@ -134,6 +134,7 @@ def _doubt_beside_class_folders(source: Source, file: str, samples: Sequence[Sam
 
 
 def _sample(source: Source, file: str, record: Record) -> Sample | None:
+    """Where rows have a confidence, only their classes were looked for. Those of a negative are also `absent`."""
     name, field = image_name(record), _class_field(source, file, record)
     if field is None:
         names = [column for column in _class_columns(record) if _ticked(record, column) and fold(column) != "unlabeled"]
@@ -143,10 +144,8 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
     if not names:
         source.leave_out("rows without a class are left out")
         return None
-    image, is_absent, fields = source.image(name, file), is_negative(record), record.unread(field)
-    if is_absent:
-        return Sample(image.name, (image,), absent=tuple(names), fields=fields)
-    absent = () if field and record.has("confidence") else None  # Its rows name each class that was looked for.
+    absent = tuple(names) if is_negative(record) else () if field and record.has("confidence") else None
+    image, fields = source.image(name, file), record.unread(field)
     return Sample(image.name, (image,), objects=tuple(map(Object, names)), absent=absent, fields=fields)
 
 

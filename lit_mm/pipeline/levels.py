@@ -65,7 +65,7 @@ def _found(dataset: Dataset) -> Levels | None:
     key = cache_key("levels", index.version, rows.tobytes())
     if (known := recall(key)) is not None:
         return (known[0], known[1]) if known else None
-    found = []
+    found: list[np.ndarray] = []
     with recording(*LOOKUPS) as recorded:
         images = dict.fromkeys(image for row in rows.tolist() for image in index[row].images)
         for looked_at, image in enumerate(images):

@@ -67,7 +67,7 @@ def _read_by_opencv(file: IO[bytes], frame: int, has_alpha: bool = True) -> Deep
     if not found:
         raise ValueError("its pixels cannot be decoded")
     values = np.atleast_3d(found[0])
-    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
+    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype.name).max
     return Deep(values[..., 2::-1], values[..., 3:] / opaque if values.shape[2] == 4 and has_alpha else None)
 
 

@@ -91,6 +91,10 @@ def named_pages(image: ImageRef) -> tuple[int, ...]:
     return _page_numbers(image.name.partition(_PAGE)[2]) if _PAGE in image.name else ()
 
 
+def first_page(image: ImageRef) -> int:
+    return next(iter(named_pages(image)), 1)
+
+
 def place_of(image: ImageRef) -> Place:
     """Equal for two names of one picture."""
     return image.path, image.span, named_pages(image)

@@ -15,7 +15,7 @@ from lit_mm.samples import ImageRef, Size
 from lit_mm.sources import storage
 from lit_mm.sources.documents import is_pdf, is_tiff, open_pdf, tiff_page
 from lit_mm.sources.headers import Header, file_of, header_of, opened_image, sized
-from lit_mm.sources.images import named_pages
+from lit_mm.sources.images import first_page
 from lit_mm.sources.video import read_frames
 from lit_mm.vision.deep import read_deep, stretched
 from lit_mm.vision.geometry import Matrix, scaling
@@ -44,18 +44,16 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
     if scale is not None and (decoded := _plain_jpeg(image, scale)):
         return decoded
     with file_of(image, whole=image.page is None) as file, warnings.catch_warnings(action="ignore"):
-        start, page = file.read(1024), (named_pages(image) or (1,))[0]
+        start = file.read(1024)
         if is_pdf(start):
-            return _pdf_page(file, image, page, scale or 1.0)
-        if deep := read_deep(file, page):
+            return _pdf_page(file, image, scale or 1.0)
+        if deep := read_deep(file, image):
             pixels = stretched(deep, image.levels)
-            return _placed(pixels, Header((pixels.shape[1], pixels.shape[0]), deep.orientation), 1)
+            return _placed(pixels, _unchanged(image, Header((pixels.shape[1], pixels.shape[0]), deep.orientation)), 1)
         opened = opened_image(file)
         if is_tiff(start):
-            opened.seek(tiff_page(file, page)[0])
-        header = header_of(opened)
-        if image.width is not None and header.upright != image.size:
-            raise BadSample(f"the image {image} changed its size while it was being read.")
+            opened.seek(tiff_page(file, first_page(image))[0])
+        header = _unchanged(image, header_of(opened))
         if isinstance(opened, JpegImageFile):
             _check_jpeg(image, opened)
         width, height = opened.size
@@ -67,23 +65,29 @@ def decode(image: ImageRef, scale: float | None = 1.0) -> Decoded:
     return _placed(pixels, header, reduction)
 
 
+def _unchanged(image: ImageRef, header: Header) -> Header:
+    if image.width is not None and header.upright != image.size:
+        raise BadSample(f"the image {image} changed its size while it was being read.")
+    return header
+
+
 def some_deep_values(image: ImageRef) -> NDArray[np.generic] | None:
     """The values on a grid over the image, if it has more than 8 bits. A document's first page stands for it."""
     if (image.name or image.path).lower().endswith((".jpg", ".jpeg", ".webp")) or image.path.lower().endswith(".pdf"):
         return None
     with file_of(image, whole=False) as file, warnings.catch_warnings(action="ignore"):
-        if (deep := read_deep(file, (named_pages(image) or (1,))[0])) is None:
+        if (deep := read_deep(file, image)) is None:
             return None
     down, across = (math.ceil(side / _SAMPLED_SIDE) for side in deep.values.shape[:2])
     return deep.values[::down, ::across].copy()
 
 
-def _pdf_page(file: IO[bytes], image: ImageRef, number: int, scale: float) -> Decoded:
+def _pdf_page(file: IO[bytes], image: ImageRef, scale: float) -> Decoded:
     """Drawn at the size at which it will be seen."""
     width, height = (image if image.width else sized(image)).size
     scale = min(scale, math.sqrt(_MOST_DRAWN_PIXELS / (width * height)))
     with open_pdf(file, image) as pdf:
-        page = pdf[number - 1]
+        page = pdf[first_page(image) - 1]
         with closing(page.render(scale * width / page.get_width(), rev_byteorder=True)) as bitmap:
             pixels = bitmap.to_numpy().copy()
     return Decoded(pixels, scaling(width / pixels.shape[1], height / pixels.shape[0]))

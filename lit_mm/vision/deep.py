@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
 
+from lit_mm.errors import BadSample
+from lit_mm.samples import ImageRef
 from lit_mm.sources.documents import is_tiff, tiff_page
 from lit_mm.sources.headers import header_of, opened_image
+from lit_mm.sources.images import first_page
 
 Levels = tuple[float, float]
 """The values that become black and white."""
@@ -27,17 +30,17 @@ class Deep(NamedTuple):
     orientation: int = 1
 
 
-def read_deep(file: IO[bytes], page: int) -> Deep | None:
+def read_deep(file: IO[bytes], image: ImageRef) -> Deep | None:
     """None for an image of at most 8 bits. Pillow reads grey images, and OpenCV those that Pillow would cut down."""
     file.seek(0)
     start, frame = file.read(26), 0
     if is_tiff(start):
-        frame, tags = tiff_page(file, page)
+        frame, tags = tiff_page(file, first_page(image))
         bits, bands = max(tags.get(Tag.BitsPerSample, (1,))), tags.get(Tag.SamplesPerPixel, 1)
         if bits <= 8:
             return None
         if bands > 1 and (tags.get(Tag.PhotometricInterpretation) != _RGB or tags.get(Tag.PlanarConfiguration) == 2):
-            raise ValueError(f"its {bands} bands of {bits} bits are not stored as RGB pixels. Save it as grey or RGB")
+            raise BadSample(f"the {bands} deep bands of {image} are not stored as RGB pixels. Save it as grey or RGB.")
         if bands > 1 or bits > 32:
             return _read_by_opencv(file, frame, has_alpha=tags.get(Tag.ExtraSamples) != (0,))
     elif start.startswith(b"\x89PNG") and start[24:25] == b"\x10":

@@ -16,7 +16,7 @@ from lit_mm.training.config.settings import STAGE_OF_MODE, Key, leaves
 
 _STAGES = tuple(STAGE_OF_MODE.values())
 _OF_THE_DATAMODULE = (*(item.name for item in fields(Options)), *_STAGES, "processor", "model_config", "fewshot")
-_FOR_TRAINING = ("holdout", "weight", "repeat", "group_by", "augment", "exclude")
+_FOR_TRAINING = ("holdout", "weight", "repeat", "balance_by", "group_by", "augment", "exclude")
 _MANY_PATHS = 10
 _OF_HOLDOUT = " An entry that comes of `holdout` or of a dataset's own splits has the keys of its train entry."
 

@@ -153,7 +153,7 @@ def source_of(config: Entry) -> Source:
         path, images, split = hub.locate(os.fspath(config.path), images, config.split, config.config)
     else:
         path, split = saved_copy(config.path, None if config.split == ALL else config.split), None
-    reading = config.columns, config.ignore, config.box_format, config.encoding, config.unlabelled
+    reading = config.columns, config.ignore, config.box_format, config.encoding, config.unlabelled, config.where
     return Source(path, images, split, *reading)
 
 

@@ -158,7 +158,13 @@ class Entry:
     def fields_read(self) -> tuple[str | None, ...]:
         """The fields of the records that the entry reads, beside those that its format does."""
         within = self.options_of_task.get("within")
-        return self.group_by, self.balance_by, *self.reported_fields, within if isinstance(within, str) else None
+        return (
+            self.group_by,
+            self.balance_by,
+            *self.where,
+            *self.reported_fields,
+            within if isinstance(within, str) else None,
+        )
 
     def as_mapping(self) -> dict[str, object]:
         """The entry as it would be written in YAML, without the keys that are at their defaults."""

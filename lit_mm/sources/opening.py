@@ -219,6 +219,7 @@ def vouch_for(
         raise DataError(f"{summary.problems[0]} Fix the file; `lit-mm check` lists all such records{more}.")
     if not summary.size:
         split = f" in the split {source.split!r}" if source.split else ""
+        split += " that meet all of `where`" * bool(source.only)
         causes = [*remarks(summary), *(f"{note} ({summary.notes[note]:,})." for note in summary.left_out)]
         about = _about_records(source, source.record_files)
         raise DataError(" ".join(filter(None, [f"{source.path} holds no samples{split}.", *causes, about])))

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
 from lit_mm.samples import ImageRef, Sample
 from lit_mm.sources import class_lists, storage
+from lit_mm.sources.conditions import Conditions
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.diagnostics.field_kinds import advice, proposed_columns
 from lit_mm.sources.diagnostics.passed_over import explanation, passed_over
@@ -55,6 +56,8 @@ class Source:
     box_format: BoxFormatSpec | None = None
     encoding: str | None = None
     unlabelled: str | None = None
+    only: Mapping[str, object] = field(default_factory=dict)
+    """The entry's `where`."""
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
     allows_short_ways: ClassVar[bool] = True
@@ -79,6 +82,7 @@ class Source:
             )
         if self.images is not None and not (HTTP.match(self.images) or storage.is_folder(self.images)):
             raise ConfigError(f"{self.images} is not a folder. Set `images` to the folder of the image files.")
+        self.conditions = Conditions(self.only)
         self.finder = ImageFinder()
         self.needs: Collection[str] | None = ()
         """The parts of a sample that the entry's task needs, if it names one. None if it uses no labels."""
@@ -376,7 +380,7 @@ class Source:
         """`parse` of each record of the file that is in the split. `parsed` is as for `read_records`."""
 
         def if_in_split(record: Record) -> T | None:
-            if self.takes(file, record):
+            if self.takes(file, record) and self.conditions.keep_record(record):
                 return self.explained(record, parse)
             use_whole(record.values)  # What the other splits hold is not this entry's to name.
             return None

@@ -51,7 +51,7 @@ class Llava(Reader):
             _note_mixed_layouts(source, files)
         for file in files:
             is_text = storage.suffix(file) not in columnar.SUFFIXES
-            is_plain = is_text and not source.columns and not source.is_split_by_record
+            is_plain = is_text and not (source.columns or source.only or source.is_split_by_record)
             if not (source.allows_short_ways and is_plain and is_json(file)):
                 yield from _samples(source, file)
                 continue

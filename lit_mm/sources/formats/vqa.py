@@ -63,6 +63,7 @@ class Vqa(Reader):
         if len(answer_files) == len(files):
             raise DataError(f"{files[0]} holds answers without questions. Put the questions file beside it.")
         answered: dict[str, tuple[tuple[Answer, ...], Mapping[str, Any]]] = {}
+        source.conditions.are_for_samples = bool(answer_files)
         for file in answer_files:
             answered.update(source.each_record(file, _annotation))
         for file in files:

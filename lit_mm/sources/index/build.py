@@ -166,7 +166,8 @@ def _build(reader: Reader, source: Source, files: Sequence[str], rows: "_Rows", 
             source.store, source.readable = store, store.readable
             own_places = source.path, source.images, str(blob), str(blob_draft)
             with pa.ipc.new_stream(spool, SCHEMA) as writer, reach.confined(*own_places):
-                for batch in _with_progress(rows.batches(reader.read(source, files)), source.path):
+                samples = source.conditions.kept_samples(reader.read(source, files))
+                for batch in _with_progress(rows.batches(samples), source.path):
                     writer.write_batch(batch)
             if source.is_split_by_record and not (source.splits or source.problems):
                 raise source.lacking_split(files)

@@ -191,8 +191,14 @@ def test_numbers_read_alike_in_every_locale(tmp_path, seed):
         return f"{number:,.10g}".translate({ord(","): thousands, ord("."): mark})
 
     rows = [TABLES["boxes"][0], *(["a.png", *map(spelled, box), "cell"] for box in boxes)]
-    found = boxes_of(text_table(tmp_path / "b.csv", rows, rng.choice(",;\t")))
-    assert found == [pytest.approx(box) for box in boxes]
+    for path in (text_table(tmp_path / "b.csv", rows, rng.choice(",;\t")), workbook(tmp_path / "b.xlsx", data=rows)):
+        assert boxes_of(path) == [pytest.approx(box) for box in boxes]
+
+
+def test_a_code_fence_around_a_table_is_no_row(folder):
+    plain = text_table(folder / "plain.csv", TABLES["boxes"])
+    (folder / "fenced.csv").write_text(f"```csv\n{plain.read_text()}```\n")
+    assert dump(folder / "fenced.csv") == dump(plain)
 
 
 def test_a_number_that_reads_two_ways_is_refused(folder, capsys):

@@ -1,6 +1,7 @@
 """A table's cells: text that may also be read as a number, with a decimal point or a decimal comma."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from lit_mm.errors import DataError
@@ -51,7 +52,7 @@ class ShownNumber(Cell):
 
 def _readings(text: str) -> dict[str, float]:
     """The number that a text spells under each decimal mark that it fits."""
-    text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).strip().replace("\N{MINUS SIGN}", "-")
     marks = [mark for mark, number in _NUMBERS.items() if number.fullmatch(text) and re.search(r"\d", text)]
     return {mark: float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", ".")) for mark in marks}
 

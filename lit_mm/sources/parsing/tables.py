@@ -22,7 +22,8 @@ _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
 _ROWS_FOR_DECIMAL_MARK = 200
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _FILE_NAME = re.compile(r"\.\w{3,4}(#\d+)?$")
-_FAILED_FORMULAS = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"))
+_NO_VALUES = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "```"))
+"""What failed formulas leave in a cell, and the end of a code fence around a table that was copied from a page."""
 Rows = Iterator[tuple[str, dict[str, str] | DataError]]
 
 
@@ -109,11 +110,7 @@ def read_rows(path: str, header: Header) -> Rows:
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
     with open_text(path) as file:
-        rows = _split(itertools.islice(lines_of(file, path), header.line, None), header, path)
-        first = list(itertools.islice(rows, _ROWS_FOR_DECIMAL_MARK))
-        as_cell = cell_type({text for _, texts in first for text in texts}, header.delimiter)
-        cells = ((line, list(map(as_cell, texts))) for line, texts in itertools.chain(first, rows))
-        yield from _named(path, header, cells)
+        yield from _named(path, header, _split(itertools.islice(lines_of(file, path), header.line, None), header, path))
 
 
 def _workbook_rows(path: str, header: Header) -> Rows:
@@ -127,14 +124,15 @@ def _workbook_rows(path: str, header: Header) -> Rows:
             yield place, {**row, header.sheet_field: sheet} if header.sheet_field and isinstance(row, dict) else row
 
 
-def _named(path: str, header: Header, rows: Iterable[tuple[int, Sequence[Cell]]]) -> Rows:
+def _named(path: str, header: Header, rows: Iterator[tuple[int, Sequence[str]]]) -> Rows:
     unit = "line" if header.sheet is None else f"sheet {header.sheet!r}, row"
     names = [fold(name) for name in header.names if name]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UnreadableFile(f"{path}, {unit} {header.line}: two columns are named {repeated[0]!r}. Rename one.")
-    for line, cells in rows:
-        if not _FAILED_FORMULAS.isdisjoint(cells):
-            cells = [Cell() if cell in _FAILED_FORMULAS else cell for cell in cells]
+    first = list(itertools.islice(rows, _ROWS_FOR_DECIMAL_MARK))
+    as_cell = cell_type({text for _, texts in first for text in texts if type(text) is str}, header.delimiter)
+    for line, texts in itertools.chain(first, rows):
+        cells = [as_cell("" if text in _NO_VALUES else text) if type(text) is str else text for text in texts]
         if not any(cell.strip() for cell in cells) or [fold(cell) for cell in cells if cell] == names:
             continue
         if header.sheet is None and any(cell.strip() for cell in cells[len(header.names) :]):

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from lit_mm.errors import LitMMError, UnreadableFile
 from lit_mm.sources import storage
-from lit_mm.sources.parsing.cells import Cell, ShownNumber
+from lit_mm.sources.parsing.cells import ShownNumber
 
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_BYTES = 200 << 20
@@ -25,7 +25,7 @@ _LAYOUT_CODES = re.compile(r"\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].")
 """In a number format: colours, conditions and padding, and a currency with its locale."""
 _DIGITS = re.compile(r"(?P<before>[^0#?@]*)(?P<whole>[#,0]*0)(?:\.(?P<decimals>0+))?(?P<after>[^0#?,]*)")
 
-Sheets = dict[str, list[tuple[int, list[Cell]]]]
+Sheets = dict[str, list[tuple[int, list[str]]]]
 """By name: each row that holds something, with its number."""
 
 
@@ -69,14 +69,14 @@ def _check_size(path: str, file: IO[bytes]) -> None:
         raise UnreadableFile(f"{path} unpacks to over {MAX_BYTES >> 20} MB, the limit for a workbook. Save it as CSV.")
 
 
-def _rows(sheet: Any, xml: bytes) -> Iterator[tuple[int, list[Cell]]]:
+def _rows(sheet: Any, xml: bytes) -> Iterator[tuple[int, list[str]]]:
     """A cell that is merged over several rows is in each of them."""
     from openpyxl.utils import column_index_from_string
 
     merges = defaultdict(list)
     for letters, first, last in _MERGED_DOWN.findall(xml):
         merges[int(first)].append((column_index_from_string(letters.decode()) - 1, int(last)))
-    carried: dict[int, tuple[int, Cell]] = {}
+    carried: dict[int, tuple[int, str]] = {}
     sheet.reset_dimensions()  # Some programs state a wrong size, to which the rows would be cut.
     for number, row in enumerate(sheet.iter_rows(), 1):
         if number > _MOST_ROWS:
@@ -85,19 +85,17 @@ def _rows(sheet: Any, xml: bytes) -> Iterator[tuple[int, list[Cell]]]:
         carried |= {column: (last, cells[column]) for column, last in merges.get(number, ()) if column in cells}
         if cells:
             cells |= {column: cell for column, (last, cell) in carried.items() if number <= last}
-            yield number, [cells.get(column, Cell()) for column in range(max(cells) + 1)]
+            yield number, [cells.get(column, "") for column in range(max(cells) + 1)]
 
 
-def _shown(cell: Any) -> Cell:
+def _shown(cell: Any) -> str:
     value = cell.value
-    if isinstance(value, str):
-        return Cell(value.replace("_x000D_\n", "\n").replace("_x000D_", "\n"))  # Excel's escape of a carriage return.
     if isinstance(value, bool):
-        return Cell(str(value).upper())
+        return str(value).upper()
     if isinstance(value, datetime.datetime | datetime.time):
-        return Cell(str(value).removesuffix(" 00:00:00").removesuffix("" if value.second else ":00"))
+        return str(value).removesuffix(" 00:00:00").removesuffix("" if value.second else ":00")
     if not isinstance(value, int | float):
-        return Cell(value)
+        return re.sub("_x000D_\n?", "\n", str(value))  # Excel's escape of a carriage return.
     number = ShownNumber(_formatted(value, cell.number_format))
     number.value = float(value)
     return number

@@ -23,7 +23,7 @@ from lit_mm.samples import ImageRef, Message, Sample
 from lit_mm.sources.diagnostics.accounting import tracked
 from lit_mm.sources.formats import FORMATS
 from lit_mm.sources.formats.chats.media import Media
-from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists, joined
+from lit_mm.sources.formats.chats.turns import SPEAKERS, as_literal, index_lists
 from lit_mm.sources.formats.imagefolder import ImageFolder
 from lit_mm.sources.formats.paddleocr import LINE, PaddleOcr
 from lit_mm.sources.formats.question_images import images_of
@@ -219,9 +219,10 @@ def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
     In release 0.1.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
     drawn from all splits. A question about all objects named no categories. A holdout went by `first_groups`.
+    Images without a label file did not stop a run.
     """
     of_shots = {"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {}
-    earlier = {"overlap": "keep", "name_all": False, "first_groups": True, **of_shots}
+    earlier = {"overlap": "keep", "name_all": False, "first_groups": True, "unlabelled": "skip", **of_shots}
     return state.get("entry_defaults", earlier)
 
 
@@ -439,13 +440,22 @@ def _first_chat(media: Media, record: Record, sample: Sample, is_shikra: bool) -
             else:
                 images += islice(listed, text.count("<image>"))
         role = SPEAKERS[str(turn.look("from", "role")).strip().lower()]
-        text = joined([text for text, _ in parts])
+        text = _first_joined([text for text, _ in parts])
         turns.append(Message(role, text, index_lists(turn, "boxes_seq"), index_lists(turn, "points_seq")))
     images += [image for image in listed if image not in named_by_parts]
     chat = Sample(sample.key, tuple(images), sample.videos, turns=tuple(turns))
     if is_shikra:
         return replace(chat, turns=with_box_markers(turns), objects=sample.objects, points=sample.points)
     return chat
+
+
+def _first_joined(pieces: Sequence[str]) -> str:
+    """Two text parts in a row were kept apart by a newline, unless one brought white space of its own."""
+    text, markers = "", ("<image>", "<video>")
+    for piece in pieces:
+        touching = text and piece and not text[-1].isspace() and not piece[0].isspace()
+        text += "\n" + piece if touching and piece not in markers and not text.endswith(markers) else piece
+    return text
 
 
 def _first_part(part: object) -> tuple[str, object]:

@@ -25,7 +25,7 @@ def _present(**values: Any) -> dict[str, Any]:
 
 
 def _image(image: ImageRef) -> dict[str, Any]:
-    return _present(path=str(image), width=image.width, height=image.height)
+    return _present(path=str(image), page=image.page, width=image.width, height=image.height)
 
 
 def _turn(turn: Message) -> dict[str, Any]:
@@ -61,6 +61,8 @@ def describe(sample: Sample) -> dict[str, Any]:
             )
             for o in sample.objects
         ],
+        incomplete=sample.incomplete,
+        absent=sample.absent,
         points=sample.points,
         words=[_present(text=word.text, box=word.box, confidence=word.confidence) for word in sample.words],
         document=sample.document and json.loads(sample.document),
@@ -81,12 +83,15 @@ def main() -> None:
     parser.add_argument("--ignore", nargs="+", metavar="NAME", help="fields and files to pass over in silence")
     parser.add_argument("--box-format", help="how the records write boxes, such as xywh")
     parser.add_argument("--encoding", help="of the text files, such as cp1252; default: UTF-8, or as marked")
+    parser.add_argument("--unlabelled", choices=("empty", "skip"), help="what images without a label file are")
+    parser.add_argument("--where", nargs="+", default=[], metavar="FIELD=VALUE", help="keep only these records")
     arguments = parser.parse_args()
-    if not all("=" in pair for pair in arguments.columns):
-        raise ConfigError("--columns takes ROLE=FIELD pairs, such as image=file.")
-    columns = dict(pair.split("=", 1) for pair in arguments.columns)
+    if not all("=" in pair for pair in (*arguments.columns, *arguments.where)):
+        raise ConfigError("--columns takes ROLE=FIELD pairs, such as image=file, and --where FIELD=VALUE pairs.")
+    columns, where = (dict(pair.split("=", 1) for pair in pairs) for pairs in (arguments.columns, arguments.where))
     path, images, split = hub.locate(arguments.path, arguments.images, arguments.split, arguments.config)
-    source = Source(path, images, split, columns, arguments.ignore, arguments.box_format, arguments.encoding)
+    reading = arguments.ignore, arguments.box_format, arguments.encoding, arguments.unlabelled
+    source = Source(path, images, split, columns, *reading, where)
     _, _, index = open_source(source, arguments.format)
     vouch_for(source, index, chosen=arguments.format is not None)
     unread = []

@@ -189,9 +189,8 @@ def open_dataset(
     needs = needs_of(task)
     if stage != "predict" and needs and not set(needs) & set(summary.provides):
         fitting = fitting_tasks(summary.provides)
-        fix = (
-            f"Set `task` to one of: {', '.join(fitting)}." if fitting else "Without answers it can be a predict entry."
-        )
+        fix = "If its fields are to be extracted, set `task: extract`. Without answers it can be a predict entry."
+        fix = f"Set `task` to one of: {', '.join(fitting)}." if fitting else fix
         raise NoLabels(
             f"the task {components.name_of(task)!r} needs {' or '.join(needs)}, and this {format} data has none. {fix}"
         )

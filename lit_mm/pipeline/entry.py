@@ -51,13 +51,14 @@ class Entry:
     decides."""
     images: Text | os.PathLike[str] | None = None
     """The folder of the images. Default: beside the annotations or one level up, also in `images/` and in a folder
-    named for the split, such as `val2017/`."""
+    named for the split, such as `val2017/`. It may be a web server. Records may name files there, also where they
+    may not name others."""
     split: str | None = None
     """The part to read, such as `train`. It chooses files or folders by name, VOC's and YOLO's lists, or records by
     their `split` field. `all` reads them as one. Default: the one for the entry's stage; a train entry's other splits
     then become val and test entries of the same name, for a stage that has none."""
     config: str | None = None
-    """Which of a Hub dataset's configs to read. Default: its only one."""
+    """Which of a Hub dataset's configs to read. Default: its only or default one."""
     task: Spec | None = None
     """What to ask of each sample: a name, or `{name: ocr, style: document}`. Default: the format's natural task."""
     columns: Mapping[str, str] = field(default_factory=dict)

@@ -125,6 +125,8 @@ def reselected_in(stream: TrainingStream, stored: Progress) -> list[str]:
         for dataset in datasets
         if dataset.config.holdout
         or dataset.is_own_split
+        or dataset.format == "yolo"  # Its images without a label file were samples.
+        or not {"incomplete", "absent"}.isdisjoint(dataset.index.summary.provides)
         or any(overlap.fate == "drop" for overlap in dataset.overlaps)
         or dataset.earlier_keys.may_differ(dataset.label in stored.reread and bool(dataset.config.limit))
     ]

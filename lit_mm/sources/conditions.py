@@ -14,7 +14,7 @@ _TRUTHS = {"true": "yes", "false": "no"}
 
 
 def comparable(value: object) -> str:
-    """One text for the ways in which files and configs spell a value: `Chest` and `chest`, 1 and `1.0`, yes and true."""
+    """One text for the spellings of a value: `Chest` and `chest`, 1 and `1.0`, yes and true."""
     text = plain_name("" if value is None else str(value)).casefold()
     if re.fullmatch(r"-?\d+\.\d*0", text):
         return text.rstrip("0").removesuffix(".")

@@ -22,6 +22,7 @@ from lit_mm.sources.pages import with_pages_of
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
 from lit_mm.sources.parsing.jsonfiles import first_key
 from lit_mm.sources.parsing.records import FIELDS, RECORD_SUFFIXES, Record, as_text, is_json, peek, read_records
+from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.splits import folder_split, in_split, is_split, path_split, split_name
 from lit_mm.sources.storage.reach import HTTP
 from lit_mm.sources.textfiles import check_encoding, read_lines
@@ -292,7 +293,7 @@ class Source:
                 f"the class {name} has {len(found) or 'no'} names in {files}, where names without a code count from 0. "
                 f"Write each class there once, as in `{name},NAME`. To train on the codes, set `ignore: [{files}]`."
             )
-        return found.pop() if found else name
+        return plain_name(found.pop() if found else name)
 
     def attempt(self, where: str, parse: Callable[..., T], *arguments: object) -> T | None:
         """`parse(*arguments)`. A `DataError` is kept as a problem at `where`, so that reading can go on."""

@@ -73,13 +73,13 @@ def test_a_mistake_names_what_there_is(tmp_path):
     path = questions(tmp_path, [{"organ": "chest", "year": 1}, {"organ": "head", "year": 2}])
     with pytest.raises(ConfigError, match="Did you mean 'organ'"):
         kept(path, orgen="chest")
-    with pytest.raises(ConfigError, match="no record has organ 'chets'. Its values: 'chest', 'head'"):
+    with pytest.raises(ConfigError, match=r"no record has organ 'chets'. Its values: 'chest', 'head'"):
         kept(path, organ="chets")
     with pytest.warns(LitMMWarning, match="no record has organ 'haed'"):
         kept(path, organ=["chest", "haed"])
     with pytest.raises(DataError, match="no samples that meet all of `where`"):
         kept(path, organ="chest", year=2)
-    with pytest.raises(ConfigError, match="balance_by: .*Did you mean 'organ'"):
+    with pytest.raises(ConfigError, match=r"balance_by: .*Did you mean 'organ'"):
         batches(module(train={"e": {"path": path, "balance_by": "orgen"}}), 1)
 
 
@@ -92,7 +92,7 @@ def test_a_balanced_entry_draws_values_alike_and_every_sample_in_turn(tmp_path):
     assert Counter(organs[number] for number in numbers) == {"chest": 16, "head": 16, None: 16}
     assert set(numbers) == set(range(20))
     unbalanced = module(train={"e": {"path": entry["path"]}}, **options)
-    with pytest.raises(ConfigError, match="the balance of train.e was by organ"):
+    with pytest.raises(ConfigError, match=r"the balance of train.e was by organ"):
         unbalanced.load_state_dict(data.state_dict())
         batches(unbalanced, 1)
 

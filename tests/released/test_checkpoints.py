@@ -75,7 +75,9 @@ def test_a_checkpoint_tests_to_the_same_scores_and_predictions(name, root, monke
         scores = {key: value for key, value in released["scores"].items() if key.split("/")[1] == entry}
         scores.pop(f"test/{entry}/unparsed", None)  # The releases took an answer without any box for a parsed one.
         assert scores and shared_part(found["scores"], scores) == pytest.approx(scores, rel=2e-3)
-        assert [shared_part(*pair) for pair in zip(found["predictions"][entry], lines, strict=True)] == lines
+        for ours, line in zip(found["predictions"][entry], lines, strict=True):
+            loss = {"loss": pytest.approx(line["loss"], rel=1e-4)} if "loss" in line else {}  # CPUs round differently.
+            assert shared_part(ours, line) == line | loss
 
 
 @pytest.mark.slow

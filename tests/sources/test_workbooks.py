@@ -13,7 +13,7 @@ from lit_mm.errors import LitMMError, LitMMWarning
 from lit_mm.pipeline.datasets import open_dataset
 from lit_mm.pipeline.splitting import open_datasets
 from lit_mm.sources.parsing import workbooks
-from tests.support import dump, picture, refusal
+from tests.support import coco, dump, picture, refusal
 
 TABLES = {
     "captions": [["image", "caption"], ["a.png", 'A "red" café,\nin two lines'], ["a.png", "007"], ["b.png", "=1+1"]],
@@ -193,6 +193,28 @@ def test_numbers_read_alike_in_every_locale(tmp_path, seed):
     rows = [TABLES["boxes"][0], *(["a.png", *map(spelled, box), "cell"] for box in boxes)]
     for path in (text_table(tmp_path / "b.csv", rows, rng.choice(",;\t")), workbook(tmp_path / "b.xlsx", data=rows)):
         assert boxes_of(path) == [pytest.approx(box) for box in boxes]
+
+
+def test_rows_without_a_header_read_alike(folder):
+    rows = TABLES["boxes"][1:]
+    with_commas = [
+        [str(cell).replace(".", ",") if n in range(1, 5) else cell for n, cell in enumerate(r)] for r in rows
+    ]
+    expected = [row[1:5] for row in rows]
+    assert boxes_of(workbook(folder / "b.xlsx", data=rows)) == expected
+    assert boxes_of(text_table(folder / "b.csv", with_commas, ";")) == expected
+
+
+@pytest.mark.parametrize("kind", ["boxes", "labels", "coco"])
+def test_names_that_look_alike_are_one_category(folder, kind):
+    names = ["red café", "red\xa0café", "red  cafe\u0301\u200b"]
+    rows = {
+        "boxes": [TABLES["boxes"][0], *([f"{n}.png", 2, 2, 9, 9, name] for n, name in zip("abc", names, strict=True))],
+        "labels": [["image", "label"], *([f"{n}.png", name] for n, name in zip("abc", names, strict=True))],
+    }
+    scenes = {number: [(name, [2, 2, 9, 9])] for number, name in enumerate(names)}
+    path = text_table(folder / "t.csv", rows[kind]) if kind in rows else coco(folder, scenes)["path"]
+    assert open_dataset("e", "train", Entry(path)).categories == ("red café",)
 
 
 def test_a_code_fence_around_a_table_is_no_row(folder):

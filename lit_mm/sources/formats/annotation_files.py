@@ -11,6 +11,7 @@ from lit_mm.samples import Sample
 from lit_mm.sources import storage
 from lit_mm.sources.images import is_image, is_image_or_pdf, pictures_in, place_of
 from lit_mm.sources.parsing.records import as_text
+from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.source import Source
 from lit_mm.sources.splits import in_split, is_split
 from lit_mm.sources.textfiles import read_lines
@@ -21,8 +22,7 @@ _FEW_UNLABELLED, _SMALL_SHARE = 2, 0.05
 
 
 def as_label(value: object) -> str:
-    """People type labels, and macOS and Windows write the same accent in two ways."""
-    return unicodedata.normalize("NFC", as_text(value, "label").strip())
+    return plain_name(as_text(value, "label"))
 
 
 def some_fit(files: Sequence[str], fits: Callable[[str], bool]) -> bool:

@@ -1,13 +1,11 @@
 """Tables of boxes: a row per box, with or without a header, or a row per image with nested `objects`."""
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
@@ -18,13 +16,13 @@ from lit_mm.sources.formats.box_settling import settled
 from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.formats.layout import has_other_labels, is_layout
 from lit_mm.sources.images import is_image
+from lit_mm.sources.parsing import tables
 from lit_mm.sources.parsing.records import Record, as_id, read_records
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import split_name
-from lit_mm.sources.textfiles import head, read_lines
 
 _RETINANET_COLUMNS = ("image", "x1", "y1", "x2", "y2", "class")
-_NUMBER = re.compile(r"-?[\d.]+([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-?[\d.,]+([eE][-+]?\d+)?")
 
 
 class BoxTable(Reader):
@@ -34,8 +32,8 @@ class BoxTable(Reader):
     last_resort = True
 
     def recognise(self, source: Source) -> list[str]:
-        tables = [file for file in source.record_files if _bare_delimiter(source, file) or _is_box_table(source, file)]
-        return tables and tables + [file for file in source.record_files if _has_verdicts(source, file)]
+        found = [file for file in source.record_files if _bare_header(source, file) or _is_box_table(source, file)]
+        return found and found + [file for file in source.record_files if _has_verdicts(source, file)]
 
     def files(self, source: Source) -> list[str]:
         if not source.is_folder:
@@ -86,30 +84,23 @@ def _is_box_table(source: Source, file: str) -> bool:
     return (nested or record.has("boxes") or box_columns(record) is not None) and not coco_kind(file)
 
 
-def _bare_delimiter(source: Source, file: str) -> str | None:
-    """Of a file of RetinaNet's rows, which have no header: path, x1, y1, x2, y2, class."""
-    if storage.suffix(file) not in (".csv", ".tsv", ".txt") or source.peek(file).values:
+def _bare_header(source: Source, file: str) -> tables.Header | None:
+    """For a table of RetinaNet's rows, which has none: path, x1, y1, x2, y2, class."""
+    if storage.suffix(file) not in (*tables.SUFFIXES, ".txt") or source.peek(file).values:
         return None
-    lines = head(file).lstrip("\ufeff").splitlines()[:20]
-    for line, delimiter in product(lines, ",;\t"):
-        name, *cells = _cells(line, delimiter) or [""]
-        if not is_image(name) or len(cells) < 5 or any(cells[5:]):
-            continue
-        if not any(cells) or (cells[4] and all(map(_NUMBER.fullmatch, cells[:4]))):
-            return delimiter
+    with suppress(DataError):
+        for row in tables.top_rows(file):
+            name, *cells = row.names or ("",)
+            if not is_image(name) or len(cells) < 5 or any(cells[5:]):
+                continue
+            if not any(cells) or (cells[4] and all(map(_NUMBER.fullmatch, cells[:4]))):
+                return replace(row, names=_RETINANET_COLUMNS, line=0)
     return None
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    except csv.Error:
-        return [line]
 
 
 def _rows(source: Source, file: str) -> Iterator[BoxRow]:
     parse = partial(box_row, source, file)
-    if (delimiter := _bare_delimiter(source, file)) is None:
+    if (header := _bare_header(source, file)) is None:
         if source.peek(file).has("caption") and box_columns(source.peek(file)):
             fix = "Set `format: captions` to train on them instead"
             source.notes[
@@ -117,12 +108,12 @@ def _rows(source: Source, file: str) -> Iterator[BoxRow]:
             ] = 1
         yield from source.each_record(file, parse)
         return
-    for number, line in read_lines(file):
-        cells = _cells(line, delimiter)
-        if not any(cells) or line == f"sep={delimiter}":
-            continue
-        values: object = dict(zip(_RETINANET_COLUMNS, cells + [""] * 5, strict=False))
-        if any(cells[6:]) or (len(cells) < 6 and (any(cells[1:]) or not is_image(cells[0]))):
-            values = DataError(f"expected path, x1, y1, x2, y2 and class, found {len(cells)} cells.")
-        if row := source.parse(f"{file}, line {number}", values, parse):
+    for place, values in tables.read_rows(file, header):
+        if isinstance(values, dict) and len(values) < 6:
+            name, *cells = values.values()
+            if name.startswith("sep="):
+                continue
+            if any(cells) or not is_image(name):
+                values = DataError(f"expected path, x1, y1, x2, y2 and class, found {len(values)} cells.")
+        if row := source.parse(f"{file}, {place}", values, parse):
             yield row

@@ -16,6 +16,7 @@ from lit_mm.sources.parsing.box_formats import as_corners
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_flag, as_id, as_list, as_number, as_numbers, as_text
 from lit_mm.sources.parsing.run_lengths import mask_size
+from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.source import Reader, Source
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ def _roboflow_parent(declared: list[Any]) -> str | None:
 def _category(source: Source, record: Record, has_parent: bool) -> tuple[str, str]:
     if has_parent:
         record.get("supercategory")  # It told the parent from the others.
-    number, name = as_id(record.need("id")), as_text(record.need("name"), "name").strip()
+    number, name = as_id(record.need("id")), plain_name(as_text(record.need("name"), "name"))
     if group := record.look("supercategory"):  # It counts as used only for an entry that draws episodes within it.
         source.supercategories[name] = str(group)
     return number, name

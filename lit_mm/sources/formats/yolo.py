@@ -18,6 +18,7 @@ from lit_mm.sources.headers import sized
 from lit_mm.sources.images import is_image
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list, as_number, as_text
+from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import in_split
 from lit_mm.sources.storage import reach
@@ -89,17 +90,20 @@ def _setup(source: Source, found: Sequence[str]) -> _Setup:
     if not described:
         folders = source.folder, f"{source.folder}/labels", storage.parent(source.folder)
         listed = (f"{folder}/{name}" for folder in folders for name in _NAME_FILES)
-        file = next(filter(storage.exists, listed), None)
+        inside = [file for file in source.files if storage.stem(file) + storage.suffix(file) in _NAME_FILES]
+        file = next(filter(storage.exists, [*listed, *inside]), None)
         if file is None:
             raise ConfigError(f"{source.path} has no class names. Add a data.yaml with `names`, or a classes.txt.")
-        return _Setup(file, dict(enumerate(line for _, line in read_lines(file))), {})
+        if rival := next((other for other in inside if read_text(other).split() != read_text(file).split()), None):
+            raise ConfigError(f"{file} and {rival} list other classes. Mend one, or list it under `ignore`.")
+        return _Setup(file, dict(enumerate(plain_name(line) for _, line in read_lines(file))), {})
     try:
         # Every value as text: YAML would turn the class `no` into False.
         settings = yaml.load(read_text(described[0]), yaml.BaseLoader)
         _refuse_expansion(described[0], settings)
         names = settings["names"]
         pairs = names.items() if isinstance(names, dict) else enumerate(as_list(names))
-        return _Setup(described[0], {int(number): name.strip() for number, name in pairs}, settings)
+        return _Setup(described[0], {int(number): plain_name(name) for number, name in pairs}, settings)
     except (yaml.YAMLError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise DataError(
             f"{described[0]}: expected YAML with a list of `names`: {' '.join(str(error).split())}"
@@ -134,7 +138,7 @@ def _compare_notes(source: Source, setup: _Setup, file: str) -> None:
     """Label Studio's rows hold the ids of its notes, which need not be the line numbers of its classes.txt."""
     with source.record(read_document(file)) as notes:
         for category in map(Record, as_list(notes.get("categories"))):
-            number, name = as_id(category.need("id")), as_text(category.need("name"), "name").strip()
+            number, name = as_id(category.need("id")), plain_name(as_text(category.need("name"), "name"))
             if setup.names.get(int(as_number(number, "the id"))) != name:
                 raise DataError(
                     f"class {number} is {name!r} here, but not in {setup.file}. "

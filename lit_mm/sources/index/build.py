@@ -67,6 +67,8 @@ _PARTS = (
     "options",
     "rejected",
     "episode",
+    "incomplete",
+    "absent",
 )
 
 

@@ -22,6 +22,7 @@ from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Request, Se
 
 _SAMPLE_KEYS = (
     *("path", "format", "images", "config", "split", "columns", "ignore", "box_format", "encoding"),
+    *("where", "unlabelled", "levels"),
     *("holdout", "group_by", "overlap", "limit", "exclude"),
 )
 """The keys of an entry that say which samples it has."""

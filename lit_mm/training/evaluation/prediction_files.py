@@ -21,6 +21,7 @@ from lit_mm.sources.formats.coco import Coco
 from lit_mm.sources.headers import read_header
 from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
+from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.textfiles import decoding_as
 from lit_mm.vision.geometry import Matrix, transform
 
@@ -133,7 +134,7 @@ def _own_ids(dataset: Dataset) -> tuple[Ids, Ids]:
         for image in map(Record, as_list(document.whole("images"))):
             images[f"{dataset.name}/{as_id(image.need('id'))}"] = image.need("id")
         for category in map(Record, as_list(document.whole("categories"))):
-            categories[str(category.need("name")).strip().casefold()] = category.need("id")
+            categories[plain_name(str(category.need("name"))).casefold()] = category.need("id")
     return images, categories
 
 

@@ -1,7 +1,7 @@
 """A dataset's turns and their typed parts as `Message`s."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,7 +46,6 @@ _CALLS = "tool_calls", "function_call", "function_calls"
 _EXTRAS = frozenset(map(fold, (*_REASONING, *_CALLS, "image", "images", "audio", "audios")))
 _WRAPPED_CALL = "tool_call", "function_call", "tool_use", "value", "content", "text"
 _EXCHANGES = ("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output")
-_MARKERS = "<image>", "<video>"
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _IMAGE_TAG = re.compile(r"<image>|<img>([^<>]+)</img>")
 
@@ -341,15 +340,6 @@ def _merged(number: int, first: Said, second: Said) -> Said:
 
 def as_literal(text: str) -> str:
     return re.sub("<(?=image>|video>)", LITERAL, text)
-
-
-def joined(pieces: Sequence[str]) -> str:
-    """Two text parts in a row are kept apart by a newline, unless one brings white space of its own."""
-    text = ""
-    for piece in pieces:
-        touching = text and piece and not text[-1].isspace() and not piece[0].isspace()
-        text += "\n" + piece if touching and piece not in _MARKERS and not text.endswith(_MARKERS) else piece
-    return text
 
 
 def index_lists(turn: Record, name: str) -> tuple[tuple[int, ...], ...]:

@@ -217,6 +217,16 @@ def test_names_that_look_alike_are_one_category(folder, kind):
     assert open_dataset("e", "train", Entry(path)).categories == ("red café",)
 
 
+def test_yolos_class_names_may_lie_beside_the_labels(tmp_path, capsys):
+    picture(tmp_path / "images/train/a.png")
+    (labels := tmp_path / "labels/train").mkdir(parents=True)
+    (labels / "a.txt").write_text("1 0.5 0.5 0.2 0.2\n")
+    (labels / "classes.txt").write_text("cat\nred\xa0dog\n")
+    assert dump(tmp_path)[0]["objects"][0]["category"] == "red dog"
+    (tmp_path / "classes.txt").write_text("red dog\ncat\n")
+    assert "list other classes" in refusal(capsys, "dump", tmp_path)
+
+
 def test_a_code_fence_around_a_table_is_no_row(folder):
     plain = text_table(folder / "plain.csv", TABLES["boxes"])
     (folder / "fenced.csv").write_text(f"```csv\n{plain.read_text()}```\n")

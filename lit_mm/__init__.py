@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lit_mm.batches.batch import Batch
+    from lit_mm.batches.boxes import BoxBatch
     from lit_mm.batches.episodes.batch import EpisodeBatch
     from lit_mm.batches.layout import LayoutBatch
     from lit_mm.batches.pairs.batch import PairBatch
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Batch": "batches.batch",
+    "BoxBatch": "batches.boxes",
     "ChatSession": "tools.chat",
     "Entry": "pipeline.entry",
     "EpisodeAccuracy": "metrics.episodes",
@@ -44,6 +46,7 @@ _HOMES = {
 }
 __all__ = [
     "Batch",
+    "BoxBatch",
     "ChatSession",
     "Entry",
     "EpisodeAccuracy",

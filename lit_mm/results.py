@@ -42,6 +42,8 @@ class Target:
     """Of a preference pair, whose chosen answer is in `answers`."""
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The plain values of the sample's record."""
+    original_size: Size | None = None
+    """Of the upright image, in a batch of boxes."""
     checked: tuple[str, ...] | None = None
     """The categories in which a box that matches none of `objects` is known to be wrong. None stands for all."""
 

@@ -206,6 +206,8 @@ class Sample:
     """In a list of fixed episodes: the name of the sample's episode, and `support` or `query`."""
     incomplete: tuple[str, ...] = ()
     """Categories of which the image holds more than `objects` has, as when a shape has no box. `""` stands for any."""
+    withheld: tuple[Box, ...] = ()
+    """Where the objects are whose categories a few-shot phase does not know. They are no background."""
     absent: tuple[str, ...] | None = None
     """Where only some categories were looked for: those that were not found. None means that all were looked for."""
 

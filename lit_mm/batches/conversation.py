@@ -22,7 +22,6 @@ from lit_mm.runtime.console import screen_size
 from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Answer, Sample
 from lit_mm.sources.images import check_one_page, place_of
-from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
 from lit_mm.tasks.chat import Chat
 from lit_mm.text.written_boxes import with_tokens_meant
@@ -173,10 +172,8 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         return list(map(int, tokens.ids[tokens.answer_start :]))
 
     def _groups(self, planned: PlannedConversation) -> tuple[str, ...]:
-        if names := self.setup.report_by:
-            record = Record(planned.visit.sample.fields)
-            labels = [f"{name}=" for name in names] if len(names) > 1 else [""]
-            return tuple(label + str(record.get(name)).strip() for label, name in zip(labels, names, strict=True))
+        if self.setup.report_by:
+            return self.setup.groups_of(planned.visit.sample)
         categories, novel = planned.conversation.categories, self.setup.novel
         if not novel or len(categories) != 1:
             return ()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lit_mm.batches.boxes import BoxProducer
 from lit_mm.batches.conversation import ConversationProducer
 from lit_mm.batches.episodes.producer import EpisodeProducer
 from lit_mm.batches.layout import LayoutProducer
@@ -9,6 +10,7 @@ from lit_mm.batches.pairs.producer import PairProducer
 from lit_mm.batches.producer import Producer
 
 PRODUCERS: dict[str, type[Producer[Any, Any, Any]]] = {
+    "boxes": BoxProducer,
     "conversation": ConversationProducer,
     "episode": EpisodeProducer,
     "layout": LayoutProducer,

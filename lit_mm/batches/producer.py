@@ -16,6 +16,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.fewshot.pools import Pool
 from lit_mm.results import Skipped
 from lit_mm.samples import Sample
+from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
 from lit_mm.tasks.traits import Traits
 from lit_mm.vision.augmentation import Augmentation
@@ -80,6 +81,11 @@ class EntrySetup:
     packing: bool
     """Whether a row holds several samples. It never does outside training."""
     resize_on_device: bool = False
+
+    def groups_of(self, sample: Sample) -> tuple[str, ...]:
+        """The sample's value of the `report_by` field, or `FIELD=VALUE` for each of several."""
+        record, names = Record(sample.fields), self.report_by
+        return tuple(f"{name}=" * (len(names) > 1) + str(record.get(name)).strip() for name in names)
 
 
 class AnyBatch:

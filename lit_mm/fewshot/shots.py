@@ -66,7 +66,8 @@ class OnlyCategories:
         objects = [item for item in sample.objects if item.category in self.kept or item.is_blind_spot]
         hidden = _boxes([item for item in sample.objects if item.category in self.blacked])
         objects = [item for item in objects if not is_hidden(item.box, hidden)]
-        return replace(sample, objects=tuple(objects), hidden=tuple(hidden))
+        withheld = _boxes([item for item in sample.objects if item.category not in (*self.kept, *self.blacked, "")])
+        return replace(sample, objects=tuple(objects), hidden=tuple(hidden), withheld=tuple(withheld))
 
 
 @dataclass(frozen=True)

@@ -101,14 +101,14 @@ class FastPath:
     def __init__(
         self,
         model: Any,
-        family: Family,
+        family: Family | None,
         *,
         varlen: bool = False,
         compiler: Compiler | None = None,
         graphs_up_to: int | None = None,
         in_tower: bool = True,
     ) -> None:
-        """Without options, only the adapters' needless casts go.
+        """Without options, or for a model of no `family`, only the adapters' needless casts go.
 
         Args:
             varlen: Make one row of a batch's samples, and one of its images, each where the model can take it.
@@ -117,11 +117,11 @@ class FastPath:
             in_tower: False leaves the vision tower as it is.
         """
         self.compiler, self.graphs_up_to = compiler, graphs_up_to
-        self.flat = varlen and not why_not_flat(model, family)
-        self.flat_tower = varlen and in_tower and isinstance(family.layout, Patches)
+        self.flat = varlen and family is not None and not why_not_flat(model, family)
+        self.flat_tower = varlen and in_tower and family is not None and isinstance(family.layout, Patches)
         self.token_losses = compiler.function(token_losses, "the loss") if compiler else token_losses
         self._model, self._language, self._adapters = model, model.get_decoder(), adapted_layers(model).values()
-        towers = outermost(model, lambda name: family.weight_parts.of(name) == "vision")
+        towers = outermost(model, lambda name: family.weight_parts.of(name) == "vision") if family else {}
         self._towers: list[Any] = list(towers.values()) if in_tower else []
         self._forwards: dict[torch.nn.Module, Callable[..., Any]] = {}
         if compiler:

@@ -13,6 +13,7 @@ from lit_mm.errors import ConfigError, located
 from lit_mm.families.model_inputs import ComposedInputs, PretrainedInputs, TinyInputs
 from lit_mm.families.processors import input_side
 from lit_mm.families.registry import WithConfig
+from lit_mm.models.detector import Detector
 from lit_mm.models.loading import load_model, skeleton_of
 from lit_mm.models.options import TUNING_KEYS
 from lit_mm.models.tuning import Tuning, idle_weights
@@ -153,8 +154,9 @@ def _without_idle_weights(model: Any, side: int, mapped: bool = False) -> Any:
     return model
 
 
-RECIPES = {"tiny": Tiny, "pretrained": Pretrained, "composed": Composed}
-_PRESETS = {"model=tiny": Tiny, "model=hf": Pretrained, "model=composed": Composed}
+RECIPES = {"tiny": Tiny, "pretrained": Pretrained, "composed": Composed, "detector": Detector}
+_PRESETS = {"model=tiny": Tiny, "model=hf": Pretrained, "model=composed": Composed, "model=detector": Detector}
+_OF_LANGUAGE_MODELS = ("lora_rank", "feature_cache_gb", "compile")
 
 
 def processor_of(recipe: Recipe) -> WithConfig:
@@ -171,6 +173,9 @@ def recipe_of(settings: Mapping[str, Any]) -> tuple[Recipe, Tuning]:
             Tuning, {key: values.pop(key) for key in TUNING_KEYS if key in values}, "model", {}
         )
         factory = components.factory_of(kind, RECIPES, "model kind")
+        for key in _OF_LANGUAGE_MODELS if factory is Detector else ():
+            if getattr(tuning, key):
+                raise ConfigError(f"a detector has no `{key}`. Remove it.")
         # These two turn flat rows on and off in any model, which is built with its own attention all the same.
         attention = values.get("attention")
         if attention == "varlen" or (attention == "sdpa" and "attention" not in inspect.signature(factory).parameters):

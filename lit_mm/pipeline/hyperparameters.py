@@ -143,7 +143,7 @@ def stored_arguments(
     if run and "processor" not in overrides and not isinstance(kept.get("processor"), str):
         kept.pop("processor", None)
         _check_loadable(kept, trust)
-        return {**kept, "processor": _processor_of(run["model"], trust)}
+        return kept if run["model"]["kind"] == "detector" else {**kept, "processor": _processor_of(run["model"], trust)}
     _check_loadable(kept, trust)
     return kept
 

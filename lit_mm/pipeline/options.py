@@ -66,6 +66,8 @@ class Options:
     """The entries' shares are raised to the power 1/temperature, so a higher one evens them out."""
     steps_per_epoch: Count | None = setting(None, TRAINING)
     """The optimizer steps of an epoch. Default: enough to draw as many samples as the train entries hold."""
+    min_steps_per_epoch: Count = setting(1, TRAINING)
+    """Without `steps_per_epoch`, an epoch of a small dataset passes over it again until it has so many steps."""
     on_error: Literal["skip", "raise"] = "skip"
     """`skip` bad samples, or `raise` at the first."""
     error_budget: Share = 0.01

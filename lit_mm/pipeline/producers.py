@@ -77,7 +77,7 @@ def open_entries(
 ) -> dict[str, dict[str, OpenEntry]]:
     """By stage, then by name. All tasks are built first, so that a mistake in one shows before any download."""
     prompts, references = load_prompts(options.prompts), components.Lazy(lambda: phase.references)
-    setups = []
+    setups, defaults = [], {**defaults, "classes": _classes(phase)}
     for dataset in (dataset for named in phase.datasets.values() for dataset in named.values()):
         with located(dataset.label):
             setup = _setup(dataset, _build_task(dataset, prompts, references, defaults), options, references)
@@ -96,11 +96,23 @@ def as_val_entry(
 ) -> OpenEntry:
     """The samples of an open train entry, asked about as they would be in validation."""
     references, as_val = components.Lazy(lambda: phase.references), replace(dataset, stage="val", seed=0)
-    prompts = load_prompts(options.prompts)
+    prompts, defaults = load_prompts(options.prompts), {**defaults, "classes": _classes(phase)}
     task = _build_task(as_val, prompts, references, defaults)
     if isinstance(task, Episodes):  # A query that is a shot needs training's guard against giving its category away.
         task = _build_task(dataset, prompts, references, defaults)
     return _open_entry(as_val, _setup(as_val, task, options, references), options, chat_format)
+
+
+def _classes(phase: Phase) -> list[str]:
+    """The categories by class number. Training's come first, so that no other entry changes their numbers."""
+    classes: list[str] = []
+    for stage, named in phase.datasets.items():
+        used = (
+            own.config.options_of_task.get("categories", own.categories * (stage != "predict"))
+            for own in named.values()
+        )
+        classes += sorted({str(name) for names in used if isinstance(names, Iterable) for name in names} - {*classes})
+    return classes
 
 
 def _build_task(

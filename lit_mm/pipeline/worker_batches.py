@@ -97,7 +97,8 @@ class TrainingStream:
 
     def steps_per_epoch(self, topology: Topology) -> int:
         samples_per_step = topology.global_batch * self.samples_per_row
-        return self.options.steps_per_epoch or math.ceil(self.samples_per_epoch / samples_per_step)
+        one_pass = math.ceil(self.samples_per_epoch / samples_per_step)
+        return self.options.steps_per_epoch or max(one_pass, self.options.min_steps_per_epoch)
 
     def plan(self, position: int, first_attempt: int = 0, skipped: tuple[Skipped, ...] = ()) -> PlannedSample:
         draw = self.mix[position]

@@ -1,7 +1,7 @@
 """A task turns a sample into a conversation, and knows nothing of tokens, pixels, workers or ranks.
 
 Any callable `(sample, rng) -> Conversation` is a task. Its optional attributes are the fields of `traits.Traits`.
-A constructor that has a parameter `stage`, `categories` or `references` is handed that value.
+A constructor that has a parameter `stage`, `categories`, `classes` or `references` is handed that value.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from lit_mm.conversation import Conversation
 from lit_mm.samples import Sample
+from lit_mm.tasks.boxes import Boxes
 from lit_mm.tasks.caption import Caption
 from lit_mm.tasks.chat import Chat
 from lit_mm.tasks.detection import Detection
@@ -37,6 +38,7 @@ TASKS: dict[str, type] = {
     "reg": Reg,
     "fewshot_detection": FewshotDetection,
     "fewshot_classification": FewshotClassification,
+    "boxes": Boxes,
     "layout": Layout,
     "episodes": TensorEpisodes,
     "preference": Preference,

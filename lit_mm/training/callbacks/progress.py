@@ -7,6 +7,7 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
+from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.runtime.ranks import from_each_rank
 
@@ -69,10 +70,11 @@ class Throughput(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         now, sides = time.perf_counter(), (batch.chosen, batch.rejected) if isinstance(batch, PairBatch) else (batch,)
+        sides = tuple(side for side in sides if isinstance(side, Batch))  # A detector's batch has no tokens.
         sizes = [
             sum(map(len, batch.keys)),
             sum(length for side in sides for row in side.lengths for length in row),
-            sum(tiling.count for tiling in sides[0].tilings),
+            sum(tiling.count for side in sides[:1] for tiling in side.tilings),
             sum(side.input_ids.numel() for side in sides),
         ]
         self._rows.append([*sizes, self._started - self._since, now - self._since])
@@ -85,10 +87,11 @@ class Throughput(Callback):
         elapsed = seconds.sum(axis=1).max()
         values = {
             "speed/samples_per_s": samples.sum() / elapsed,
-            "speed/tokens_per_s": tokens.sum() / elapsed,
-            "speed/padding_share": 1 - tokens.sum() / positions.sum(),
             "speed/data_wait_share": waiting.sum() / seconds.sum(),
         }
+        if tokens.any():
+            values["speed/tokens_per_s"] = tokens.sum() / elapsed
+            values["speed/padding_share"] = 1 - tokens.sum() / positions.sum()
         for name, load in (("tokens", tokens), ("tiles", tiled)):
             if load.any():
                 values[f"balance/heaviest_over_mean_{name}"] = load.max(axis=0).sum() / load.mean(axis=0).sum()

@@ -18,7 +18,7 @@ from lit_mm.runtime import components
 from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.training.checkpoint.record import BaseModel, Checkpoint
 
-_NAMING_KEYS = {"pretrained": ("name",), "composed": ("vision", "language")}
+_NAMING_KEYS = {"pretrained": ("name",), "detector": ("name",), "composed": ("vision", "language")}
 """The settings of each recipe that name a model. The last is the one whose type an export keeps."""
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In the order in which transformers looks for them. Each may be an index of several files."""

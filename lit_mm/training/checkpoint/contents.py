@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_mm.errors import located
 from lit_mm.models.adapters import adapted_layers
+from lit_mm.models.detector import classes_of
 from lit_mm.pipeline.hyperparameters import storable
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.training.checkpoint.bases import find_base, with_absolute_names
@@ -20,6 +21,7 @@ from lit_mm.training.checkpoint.stored_weights import (
     vocabulary_weights,
 )
 from lit_mm.training.config.settings import Keywords, Settings, rule_of
+from lit_mm.training.detector_module import DetectorModule
 from lit_mm.training.export.processor import budget_of, lesson_of
 
 
@@ -94,13 +96,21 @@ class RecordRun(Callback):
         from_base, tensors = self._from_base(pl_module.model), checkpoint["state_dict"]
         for key in [key for key in tensors if plain_name(key.removeprefix("model.")) in from_base]:
             del tensors[key]
-        data, chat_format = self._stored["data"], trainer.datamodule.pipeline.chat_format  # type: ignore[attr-defined]
         checkpoint["lit_mm"] = {
             "version": VERSION,
             **self._stored,
-            "data": data | {"image_tokens": budget_of(chat_format.family, (), data).tokens},
             "base": {key: asdict(model) for key, model in (self._base or {}).items()},
             "from_base": sorted(from_base),
             "adapted": sorted(adapted_layers(pl_module.model)),
+            **self._vocabulary(pl_module),
+        }
+
+    def _vocabulary(self, pl_module: Any) -> Keywords:
+        """What the model's outputs stand for, and for a language model the image budget that its family chose."""
+        if isinstance(pl_module, DetectorModule):
+            return {"added_tokens": None, "classes": classes_of(pl_module.model)}
+        data, chat_format = self._stored["data"], pl_module.data.pipeline.chat_format
+        return {
+            "data": data | {"image_tokens": budget_of(chat_format.family, (), data).tokens},
             "added_tokens": dict(chat_format.tokenizer.get_added_vocab()),
         }

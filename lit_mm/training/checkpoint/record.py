@@ -68,6 +68,8 @@ class Checkpoint:
     """The layers that must have an adapter."""
     added_tokens: Mapping[str, int] | None
     """The id of each added token, if it is known."""
+    classes: list[str]
+    """Of a detector: the category of each of its outputs."""
 
     @staticmethod
     def open(path: str | Path) -> "Checkpoint":
@@ -86,6 +88,7 @@ class Checkpoint:
             from_base=record["from_base"],
             adapted=record["adapted"],
             added_tokens=record["added_tokens"],
+            classes=record.get("classes", []),
         )
 
     @property

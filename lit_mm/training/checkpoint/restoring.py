@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from lit_mm.errors import ConfigError, LitMMWarning, located
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import FAMILIES, family_of
+from lit_mm.models.detector import Detector
 from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, processor_of, recipe_of
 from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.models.weight_types import hold_weights
@@ -52,9 +53,21 @@ def restore(
     return restored
 
 
+def restore_detector(checkpoint: Checkpoint, base: Sequence[str] = ()) -> tuple[Detector, Any]:
+    """The recipe and the trained model."""
+    with located(checkpoint.path):
+        check_named_class(checkpoint.model["kind"], {"detector": Detector}, False, "a detector's checkpoint")
+        recipe = cast(Detector, recipe_of(at_stored_base(_with_base(checkpoint.model, base), checkpoint, "--base "))[0])
+        model = recipe.build(checkpoint.classes).requires_grad_(False).eval()
+        load_weights(model, checkpoint)
+    return recipe, model
+
+
 def untrained(checkpoint: Checkpoint, trust: bool, base: Sequence[str]) -> Restored:
     """As `restore`, but the model has its base's weights, mapped and in the types of their files."""
     model, data = checkpoint.model, checkpoint.data
+    if checkpoint.classes:
+        raise ConfigError("it holds a detector, which writes no text. For its boxes, use it as `ckpt` in mode=predict.")
     for named, ours in ((model["kind"], RECIPES), (data["codec"], CODECS), (data["family"], FAMILIES)):
         check_named_class(named, ours, trust, "--trust")
     if model.get("attention") not in (None, *_ATTENTION_EVERYWHERE):

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from lit_mm.errors import ConfigError, warn
 from lit_mm.models.adapters import adapted_layers, attach_adapter
+from lit_mm.models.detector import class_weights, in_classes
 from lit_mm.models.weight_types import copy_into, local_part, own_rows, type_of_new_values
 from lit_mm.training.checkpoint.record import Checkpoint
 
@@ -127,12 +128,14 @@ def load_weights(
     """Put the checkpoint's weights into a model of its base, in place and one at a time. Its adapters are merged in.
 
     The model may be sharded, or have adapters of its own. `model.new_weights` gains the names of what
-    changed. With a `tokenizer`, the model may have other added tokens than the checkpoint.
+    changed. With a `tokenizer`, the model may have other added tokens than the checkpoint, and a
+    detector may have other classes.
     Without `merge`, an adapter stays beside a layer of 16 bits. `fix` ends the warning of what rounding loses.
     """
     stored, changed, done, rounding = StoredWeights(checkpoint), set(), set(), _RoundingLoss()
     stored.check_fits(model)
     by_token = vocabulary_weights(model) if tokenizer is not None else set()
+    by_class = class_weights(model) if checkpoint.classes else set()
     for name, held in tensors_of(model).items():
         layer = name.removesuffix(".weight")
         if id(held) in done or not (name in stored.names or layer in stored.adapted):
@@ -142,6 +145,8 @@ def load_weights(
             value = _whole(held)
         elif name in by_token:
             value = stored.in_vocabulary(name, held, tokenizer.get_added_vocab())
+        elif name in by_class:
+            value = in_classes(stored.tensor(name), checkpoint.classes, held, model)
         else:
             value = stored.tensor(name)
         dtype, rows = type_of_new_values(held), own_rows(held)

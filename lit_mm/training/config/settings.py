@@ -129,6 +129,10 @@ class Settings:
         return isinstance(strategy, Mapping) and "data_parallel_size" in strategy
 
     @property
+    def has_detector(self) -> bool:
+        return self.model.get("kind") == "detector"
+
+    @property
     def optimization(self) -> tuple[Choice, Choice]:
         """The optimizer and the schedule. Nothing is imported."""
         return Choice.of("optimizer", self.optimizer), Choice.of("schedule", self.schedule)

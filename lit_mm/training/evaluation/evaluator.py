@@ -26,6 +26,9 @@ from lit_mm.training.evaluation.prediction_files import Outcome, write_coco_resu
 from lit_mm.training.losses.dpo import PairLosses, pair_entries
 from lit_mm.training.losses.sample_losses import SampleLosses
 
+Scored = tuple[float, int, dict[str, float]]
+"""A sample's summed loss, its number of terms and its own scores. A pair is one term."""
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -42,11 +45,8 @@ class Evaluation:
         return (self.stage != "val" and not has_pairs) or len(self.pipeline.metrics(name, self.stage)) > 0
 
     def outcomes(self, model: Any, name: str, batch: Batch | PairBatch, *, generate: bool) -> Iterator[Outcome]:
-        """Of the batch's samples, bad ones too. The loss and the answer share one pass through the tower."""
-        has_loss, parts = self.stage != "predict", self.pipeline.chat_format.family.weight_parts
-        with one_tower_pass(model, parts) if has_loss and generate else nullcontext():
-            losses = self._losses(model, batch) if has_loss else []
-            predictions = self.predictions(model, name, batch) if generate else []
+        """Of the batch's samples, bad ones too."""
+        losses, predictions = self.scored(model, name, batch, generate)
         for at, target in enumerate(batch.targets):
             loss, terms, scores = losses[at] if losses else (0.0, 0, {})
             said = predictions[at] if predictions else None
@@ -54,8 +54,14 @@ class Evaluation:
         for at, bad in enumerate(batch.skipped, len(batch.targets)):
             yield Outcome(batch.numbers[at], Target(bad.key), error=bad.cause)
 
-    def _losses(self, model: Any, batch: Batch | PairBatch) -> list[tuple[float, int, dict[str, float]]]:
-        """Each sample's summed loss, its number of terms and its own scores. A pair is one term."""
+    def scored(self, model: Any, name: str, batch: Any, generate: bool) -> tuple[list[Scored], list[Prediction]]:
+        """The losses and the answers, which share one pass through the tower."""
+        has_loss, parts = self.stage != "predict", self.pipeline.chat_format.family.weight_parts
+        with one_tower_pass(model, parts) if has_loss and generate else nullcontext():
+            losses = self._losses(model, batch) if has_loss else []
+            return losses, self.predictions(model, name, batch) if generate else []
+
+    def _losses(self, model: Any, batch: Batch | PairBatch) -> list[Scored]:
         if not isinstance(batch, PairBatch):
             losses, tokens = SampleLosses(model)(model, batch)
             return [(loss, count, {}) for loss, count in zip(losses.tolist(), tokens.tolist(), strict=True)]

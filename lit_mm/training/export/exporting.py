@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor
 
 from lit_mm.errors import ConfigError, located, warn
 from lit_mm.training.checkpoint.bases import base_dtype, naming_keys, with_absolute_names
 from lit_mm.training.checkpoint.record import Checkpoint
-from lit_mm.training.checkpoint.restoring import Restored, restore, untrained
+from lit_mm.training.checkpoint.restoring import Restored, restore, restore_detector, untrained
 from lit_mm.training.checkpoint.stored_weights import StoredWeights, is_same, tensors_of, vocabulary_weights
 from lit_mm.training.export.processor import ServedInputs
 
@@ -62,6 +63,17 @@ def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None
         warn(f"the export differs from training on {gap} `ChatSession` and mode=predict use training's own code.")
 
 
+def save_detector(checkpoint: Checkpoint, folder: Path, base: Sequence[str], dtype: torch.dtype) -> None:
+    """With a processor that sizes images as training did."""
+    recipe, model = restore_detector(checkpoint, base)
+    task, images = recipe.task, recipe.image_processor
+    sides = {"height": task["size"], "width": task["size"]}
+    sides = sides if task["square"] else {"shortest_edge": task["size"], "longest_edge": task["max_size"]}
+    images.size, images.resample = type(images.size)(**sides), Image.Resampling.BICUBIC
+    model.to(dtype).save_pretrained(folder)
+    recipe.processor.save_pretrained(folder)
+
+
 def export(
     checkpoint: str | Path,
     folder: Path,
@@ -81,6 +93,8 @@ def export(
             restored = untrained(stored, trust, base)
             found = _adapter_of(stored, restored, base)
         save_export(restored, folder, found)
+    elif stored.classes:
+        save_detector(stored, folder, base, getattr(torch, dtype or "float32"))
     else:
         restored = restore(stored, trust, base, getattr(torch, dtype) if dtype else base_dtype(stored))
         save_export(restored, folder)

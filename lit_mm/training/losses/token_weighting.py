@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from lit_mm.batches.batch import IGNORE
+from lit_mm.batches.boxes import BoxBatch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.models.weight_types import local_part
 from lit_mm.runtime.torch_private import multiply_all
@@ -22,7 +23,7 @@ class TokenWeightedLoss(Callback):
 
     Lightning averages those means, which gives a token in a short answer many times the weight of one in a long
     answer. This backpropagates each batch's sum instead, and divides by the step's count before clipping.
-    In a batch of preference pairs, it is the pairs that are counted.
+    In a batch of preference pairs, it is the pairs that are counted, and in one of boxes the images.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,7 +34,9 @@ class TokenWeightedLoss(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         batch = self._batch  # Its labels are counted only now, as a later hook may have edited them.
-        tokens = batch.loss_terms() if isinstance(batch, PairBatch) else (batch.labels[:, 1:] != IGNORE).sum()
+        tokens = (
+            batch.loss_terms() if isinstance(batch, PairBatch | BoxBatch) else (batch.labels[:, 1:] != IGNORE).sum()
+        )
         self._step += tokens
         factor = tokens / _SCALE
         loss.register_hook(lambda gradient: (gradient * factor).to(gradient.dtype))

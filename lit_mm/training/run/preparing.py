@@ -9,6 +9,7 @@ import torch
 from lit_mm import migrations
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError, LitMMWarning, located, warn
+from lit_mm.models.detector import PARTS, Detector
 from lit_mm.models.recipes import Recipe, fit_vocabulary, opened, processor_of, recipe_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.hyperparameters import storable
@@ -21,6 +22,7 @@ from lit_mm.training.checkpoint.saving import Direction, direction_of
 from lit_mm.training.checkpoint.stored_weights import load_weights
 from lit_mm.training.config.resolving import no_entry
 from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Settings
+from lit_mm.training.detector_module import DetectorModule
 from lit_mm.training.losses.dpo import has_pairs
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.trainer import check_options
@@ -31,6 +33,8 @@ _UNSHARDABLE = ("adafactor", "torch.optim.Adafactor")
 
 def data_arguments(settings: Settings, recipe: Recipe) -> Keywords:
     values = {"run_dir": settings.run_dir, **settings.data}
+    if isinstance(recipe, Detector):
+        return recipe.with_its_task(values)
     return {**values, "processor": values.get("processor") or (lambda: processor_of(recipe))}
 
 
@@ -139,19 +143,35 @@ def build_module(
     if settings.trains and not has_pairs(data.pipeline):
         _warn_of_dpo_settings(tuning)
     torch.manual_seed(settings.seed)
-    parts = data.pipeline.chat_format.family.weight_parts
-    model = fit_vocabulary(opened(recipe) if tuning.dtype else recipe.build(), data.tokenizer)
 
     def start(placed: torch.nn.Module) -> None:
         if settings.init_from and settings.origin:
             with located(settings.origin.path):
-                load_weights(placed, settings.origin, data.tokenizer)
+                load_weights(placed, settings.origin, None if isinstance(recipe, Detector) else data.tokenizer)
 
-    module = VisionLanguageModule(model, tuning, parts, optimizer, schedule, start=start)
+    module: VisionLanguageModule
+    if isinstance(recipe, Detector):
+        if settings.is_sharded:
+            raise ConfigError("trainer=fsdp shards language models. Use trainer=ddp for a detector.")
+        model = recipe.build(_classes(settings, data))
+        module = DetectorModule(recipe, model, tuning, PARTS, optimizer, schedule, start=start)
+    else:
+        parts = data.pipeline.chat_format.family.weight_parts
+        model = fit_vocabulary(opened(recipe) if tuning.dtype else recipe.build(), data.tokenizer)
+        module = VisionLanguageModule(model, tuning, parts, optimizer, schedule, start=start)
     freeze_unless_training(module.model, settings)
     if settings.trains and module.features.cache is not None:
         module.features.cache.check_training()  # Now, and not after a first validation.
     return module
+
+
+def _classes(settings: Settings, data: MultimodalDataModule) -> list[str]:
+    """A detector's. A new run has those that it trains on, and those of `init_from` that it will be scored on."""
+    earlier = settings.origin.classes if settings.origin else []
+    if settings.ckpt or not settings.trains:
+        return earlier
+    tasks = [entry.producer.setup.task for entry in data.pipeline.entries["train"].values()]
+    return [name for name in tasks[0].classes if name in earlier or any(name in task.categories for task in tasks)]
 
 
 def _warn_of_dpo_settings(tuning: Tuning) -> None:

@@ -13,11 +13,13 @@ from lightning.pytorch import Trainer
 from lit_mm.batches.isolation import check_attention
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError
+from lit_mm.models.detector import Detector
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import short_path, show
 from lit_mm.stream.lanes import Topology
 from lit_mm.training.checkpoint.contents import RecordRun
 from lit_mm.training.config.settings import Settings
+from lit_mm.training.detector_module import DetectorModule
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.out_of_memory import naming_the_fix
 from lit_mm.training.run.preparing import build_module, checked_model, prepared_data, watched_direction
@@ -67,12 +69,7 @@ def _is_not_on_distinct_sizes(record: logging.LogRecord) -> bool:
 def _run(settings: Settings) -> None:
     recipe, tuning = checked_model(settings)
     data = prepared_data(settings, recipe)
-    for entry in (entry for named in data.pipeline.entries.values() for entry in named.values()):
-        if (kind := entry.producer.setup.traits.batch_kind) not in VisionLanguageModule.batch_kinds:
-            raise ConfigError(
-                f"{entry.dataset.label}: {kind} batches are for a LightningModule of your own, "
-                "as in examples/layout_to_image.py and examples/prototypical.py."
-            )
+    _check_batch_kinds(data, isinstance(recipe, Detector))
     if data.options.packing and settings.trains:
         check_attention(data.pipeline.chat_format, settings.model.get("attention"))
     better = watched_direction(settings, data)
@@ -88,6 +85,18 @@ def _run(settings: Settings) -> None:
         _write_metrics(module.results, settings)
         best = getattr(trainer.checkpoint_callback, "best_model_score", None) if better else None
         show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
+
+
+def _check_batch_kinds(data: MultimodalDataModule, is_detector: bool) -> None:
+    for entry in (entry for named in data.pipeline.entries.values() for entry in named.values()):
+        label, kind = entry.dataset.label, entry.producer.setup.traits.batch_kind
+        if is_detector != (kind in DetectorModule.batch_kinds):
+            raise ConfigError(f"{label}: the task `boxes` and model=detector go together. Use both, or neither.")
+        if not is_detector and kind not in VisionLanguageModule.batch_kinds:
+            raise ConfigError(
+                f"{label}: {kind} batches are for a LightningModule of your own, "
+                "as in examples/layout_to_image.py and examples/prototypical.py."
+            )
 
 
 def _fit_and_score(

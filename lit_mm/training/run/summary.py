@@ -125,7 +125,8 @@ def _next_commands(pipeline: Pipeline, settings: Settings, checkpoint: str) -> I
     elif can_review:
         entry = f"train.{next(iter(pipeline.entries['train']))}"
         yield "Find labels that may be wrong", ["review", short_path(folder), "--entry", entry, *trust]
-    yield "Ask the model", ["chat", weights, *_chat_flags(pipeline), *trust]
+    if not settings.has_detector:
+        yield "Ask the model", ["chat", weights, *_chat_flags(pipeline), *trust]
     yield "Save it for transformers", ["export", weights, _new_folder(folder / "export"), *trust]
     # After `init_from` the base may differ from the published one, which an adapter cannot carry.
     if settings.model.get("lora_rank") and settings.model["kind"] == "pretrained" and not settings.init_from:

@@ -95,8 +95,9 @@ def build_trainer(settings: Settings, better: Direction | None, record: Callback
         record,
         *map(_instantiated, options.pop("callbacks", None) or ()),
         *_named(settings.callbacks or {}, "callbacks", Callback),
-        ChoosePath(settings.model.get("attention")),  # After the user's, which may change what trains.
     ]
+    if not settings.has_detector:  # After the user's callbacks, which may change what trains.
+        callbacks.append(ChoosePath(settings.model.get("attention")))
     if settings.trains:
         callbacks.append(LogSteps(folder, settings.ckpt))
     if settings.ckpt:

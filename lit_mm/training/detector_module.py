@@ -1,0 +1,58 @@
+"""The LightningModule for a detector. It differs from the language models' only in how a batch meets the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_mm.batches.boxes import BoxBatch
+from lit_mm.models.detector import Detector
+from lit_mm.models.detector_pass import DetectorPass, detections
+from lit_mm.models.fast_path import FastPath
+from lit_mm.results import Prediction
+from lit_mm.training.evaluation.evaluator import Evaluation, Scored
+from lit_mm.training.module import VisionLanguageModule
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectorEvaluation(Evaluation):
+    recipe: Detector
+
+    def scored(self, model: Any, name: str, batch: Any, generate: bool) -> tuple[list[Scored], list[Prediction]]:
+        found = detections(self.recipe, model, batch, with_loss=self.stage != "predict")
+        return [(loss, int(self.stage != "predict"), {}) for _, loss in found], [said for said, _ in found]
+
+    def predictions(self, model: Any, name: str, batch: Any, most_tokens: int | None = None) -> list[Prediction]:
+        return [said for said, _ in detections(self.recipe, model, batch, with_loss=False)]
+
+
+class DetectorModule(VisionLanguageModule):
+    batch_kinds = ("boxes",)
+
+    def __init__(self, recipe: Detector, *positional: Any, **named: Any) -> None:
+        super().__init__(*positional, **named)
+        self.recipe = recipe
+
+    def new_path(self, **options: Any) -> FastPath:
+        return FastPath(self.model, None)
+
+    def sample_losses(self, batch: BoxBatch) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        """The model's loss is one for the whole batch, so each image is given that."""
+        loss = DetectorPass(self.recipe, self.model, batch).outputs().loss
+        if self.trainer.world_size > 1:  # DDP waits for every weight, and a batch without boxes leaves some idle.
+            loss = loss + 0 * sum(weight.sum() for weight in self.parameters() if weight.requires_grad)
+        return loss.expand(len(batch.keys)), torch.ones_like(batch.checked[:, 0], dtype=torch.int64)
+
+    def _add_by_entry(self, batch: Any, *columns: Tensor) -> None:
+        for (key,), values in zip(batch.keys, torch.stack(columns, dim=1).detach(), strict=True):
+            self._running[self._names.index(key.partition("/")[0])].add_(values)
+
+    def _freeze_idle_weights(self, device: torch.device) -> None:
+        """`sample_losses` gives them a gradient."""
+
+    def eval_batching(self, stage: str, name: str) -> None:
+        """Images are scored one by one, so a larger batch gains nothing."""
+
+    def evaluation(self, stage: str) -> Evaluation:
+        return DetectorEvaluation(self.data.pipeline, stage, recipe=self.recipe)

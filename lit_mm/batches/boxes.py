@@ -146,7 +146,9 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
         super().__init__(setup, chat_format)
         self.task: Boxes = setup.task
         self._may_flip = not speaks_of_sides(" ".join(self.task.categories))
-        if setup.stage != "predict" and not self.task.categories:
+        if setup.stage == "predict":
+            return
+        if not self.task.categories:
             raise ConfigError("its objects have no categories, which a detector needs.")
         if lacking := [name for name in self.task.categories if name not in self.task.classes]:
             raise ConfigError(f"classes: {unknown('category', lacking[0], self.task.classes)}")

@@ -73,11 +73,8 @@ class Detector:
             task = options | components.options_of(given)
             return entry | {"task": task, "augment": True if entry.get("augment") is None else entry["augment"]}
 
-        stages = {stage: data[stage] for stage in STAGES if isinstance(data.get(stage), Mapping)}
-        return {
-            **data,
-            **{key: {name: item and changed(item) for name, item in own.items()} for key, own in stages.items()},
-        }
+        stages = {stage: data[stage].items() for stage in STAGES if isinstance(data.get(stage), Mapping)}
+        return {**data, **{stage: {name: own and changed(own) for name, own in stages[stage]} for stage in stages}}
 
     def build(self, classes: Sequence[str] = ()) -> Any:
         """With an output for each of the `classes`, or else with its own. A class that it knows keeps its weights."""

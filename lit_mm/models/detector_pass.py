@@ -138,7 +138,7 @@ class DetectorPass:
     def _as_background(self, logits: Tensor, excused: Tensor) -> Tensor:
         """The logits, changed so that the `excused` guesses neither cost anything nor learn anything."""
         if self._recipe.reads_names:
-            return logits.masked_fill(excused.float() @ self._text[1] > 0, _NO)
+            return logits.masked_fill((excused.float() @ self._text[1] > 0) | excused.all(-1, keepdim=True), _NO)
         classes, background = logits[..., : len(self.classes)], logits[..., len(self.classes) :]
         if not self._has_softmax:
             return torch.cat([classes.masked_fill(excused, _NO), background], dim=-1)

@@ -105,13 +105,12 @@ def as_val_entry(
 
 def _classes(phase: Phase) -> list[str]:
     """The categories by class number. Training's come first, so that no other entry changes their numbers."""
-    classes: list[str] = []
+    classes, found = list[str](), set[str]()
     for stage, named in phase.datasets.items():
-        used = (
-            own.config.options_of_task.get("categories", own.categories * (stage != "predict"))
-            for own in named.values()
-        )
-        classes += sorted({str(name) for names in used if isinstance(names, Iterable) for name in names} - {*classes})
+        for dataset in named.values():
+            used = dataset.config.options_of_task.get("categories", () if stage == "predict" else dataset.categories)
+            found |= set(map(str, used)) if isinstance(used, Iterable) else set()  # Building its task names the fault.
+        classes += sorted(found - set(classes))
     return classes
 
 

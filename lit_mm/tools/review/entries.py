@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, TypeVar
 
@@ -11,15 +12,19 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from lit_mm.batches.boxes import SURE
 from lit_mm.errors import BadSample
+from lit_mm.models.detector import Detector
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Skipped
 from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.ocr import Reading
 from lit_mm.tasks.referring import Reg
+from lit_mm.tools.review.detections import Detections
 from lit_mm.tools.review.judges import Judge, Place, judge_for
 from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
+from lit_mm.training.detector_module import DetectorEvaluation
 from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.prediction_files import Outcome
 
@@ -37,19 +42,20 @@ class _Ranked:
 
 @torch.inference_mode()
 def review_entry(
-    model: Any, pipeline: Pipeline, stage: str, name: str, most_generated: int
+    model: Any, pipeline: Pipeline, stage: str, name: str, most_generated: int, detector: Detector | None = None
 ) -> tuple[ReviewedEntry, list[str]]:
     """The entry, and what its reader should know of it."""
     dataset = pipeline.entry(name, stage).dataset
-    evaluation = Evaluation(pipeline.validating_on(name), "val") if stage == "train" else Evaluation(pipeline, stage)
-    entry = evaluation.pipeline.entry(name, evaluation.stage)
-    judge = judge_for(entry, every_label=stage == "train")
+    kind = partial(DetectorEvaluation, recipe=detector) if detector else Evaluation
+    evaluation = kind(pipeline.validating_on(name), "val") if stage == "train" else kind(pipeline, stage)
+    entry, every_label = evaluation.pipeline.entry(name, evaluation.stage), stage == "train"
+    judge = Detections(entry, every_label, detector) if detector else judge_for(entry, every_label)
     size = pipeline.options.eval_rows
     skipped: list[Skipped] = []
     ranked = sorted(_scored(judge, model, dataset, size, skipped), key=lambda item: -item.sample.badness)
     worst = ranked[:most_generated]
     outcomes = evaluation.with_own_scores(name, list(_generated(judge, model, evaluation, dataset, worst, size)))
-    samples = [_with_outcome(item.sample, outcome) for item, outcome in zip(worst, outcomes, strict=True)]
+    samples = [_with_outcome(item.sample, own, bool(detector)) for item, own in zip(worst, outcomes, strict=True)]
     reviewed = ReviewedEntry(
         stage,
         name,
@@ -104,7 +110,8 @@ def _generated(
             yield Outcome(items[at].number, batch.targets[at], prediction=said)
 
 
-def _with_outcome(sample: ReviewedSample, outcome: Outcome) -> ReviewedSample:
+def _with_outcome(sample: ReviewedSample, outcome: Outcome, only_sure: bool) -> ReviewedSample:
+    """`only_sure` is for a detector, most of whose boxes are faint guesses."""
     if (said := outcome.prediction) is None:
         return sample
     sample = replace(sample, prediction=said.text, scores={**sample.scores, **outcome.scores})
@@ -114,7 +121,7 @@ def _with_outcome(sample: ReviewedSample, outcome: Outcome) -> ReviewedSample:
     boxes = (
         ShownBox(item.category, item.box, item.quad, confidence=confidence)
         for item, confidence in zip(said.objects, confidences, strict=True)
-        if item.box
+        if item.box and not (only_sure and (confidence or 0) < SURE)
     )
     return replace(sample, predicted_boxes=tuple(boxes), predicted_points=said.points)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar, cast
 
 from lit_mm.batches.batch import Batch, Encoded
+from lit_mm.batches.boxes import BoxBatch
 from lit_mm.batches.conversation import ConversationProducer, PlannedConversation
 from lit_mm.batches.encoder import Plan
 from lit_mm.batches.pairs.batch import PairBatch
@@ -51,7 +52,7 @@ class Judge(ABC, Generic[RowT, ScoredT]):
         """The sample without a prediction, and the answer that is to get one."""
 
     @abstractmethod
-    def to_generate_from(self, chosen: Iterable[tuple[int, Place]]) -> Batch:
+    def to_generate_from(self, chosen: Iterable[tuple[int, Place]]) -> Batch | BoxBatch:
         """A row for each sample's number and answer."""
 
 

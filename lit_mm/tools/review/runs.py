@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lit_mm.errors import ConfigError, LitMMError, unknown
+from lit_mm.models.detector import Detector
 from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.hyperparameters import foreign_classes
@@ -23,7 +24,7 @@ from lit_mm.tools.review.entries import exclude_setting, excluded_keys, review_e
 from lit_mm.tools.review.records import Review
 from lit_mm.tools.review.spikes import spikes
 from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
-from lit_mm.training.checkpoint.restoring import restore
+from lit_mm.training.checkpoint.restoring import restore, restore_detector
 from lit_mm.training.run import unfinished
 
 
@@ -34,6 +35,7 @@ class OpenRun:
     step: int
     model: Any
     pipeline: Pipeline
+    detector: Detector | None = None
 
 
 def _locate(run: Path) -> tuple[Path, Path]:
@@ -58,20 +60,25 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust: bool = False, base
     """`overrides` change the stored data settings, as `data.train.cells.path=FOLDER` does for a moved dataset."""
     folder, path = _locate(run)
     checkpoint = Checkpoint.open(path)
-    data = {**checkpoint.data, "predict": {}}
+    data = {**checkpoint.data, "predict": {}, "run_dir": None}
     for override in overrides:
         data = _merged(data, _parsed(override))
     for name in (name for key, value in data.items() for name in foreign_classes(key, value)):
         check_named_class(name, {}, trust, "--trust")
-    restored = restore(checkpoint, trust, base)
-    data |= {"processor": data.get("processor") or (lambda: processor_of(restored.recipe)), "run_dir": None}
+    detector = None
+    if checkpoint.classes:
+        detector, model = restore_detector(checkpoint, base)
+        data = detector.with_its_task(data)
+    else:
+        restored = restore(checkpoint, trust, base)
+        model, data["processor"] = restored.model, data.get("processor") or (lambda: processor_of(restored.recipe))
     state = {**checkpoint.loader_state, "stream": None}
     try:
         pipeline = Pipeline.from_arguments(Arguments.parse(data), state)
     except LitMMError as error:
         raise type(error)(f"{error} A review takes other settings as in data.STAGE.NAME.path=PATH.") from None
-    model = restored.model.to("cuda" if torch.cuda.is_available() else "cpu")
-    return OpenRun(folder, path, checkpoint.step, model, pipeline)
+    model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+    return OpenRun(folder, path, checkpoint.step, model, pipeline, detector)
 
 
 def _parsed(override: str) -> dict[str, Any]:
@@ -96,7 +103,7 @@ def review_run(run: OpenRun, label: str | None, most_generated: int) -> Review:
     """Of the entry `STAGE.NAME`, or without a `label` of all val and test entries."""
     entries, notes = [], []
     for stage, name in _chosen(run, label):
-        entry, own_notes = review_entry(run.model, run.pipeline, stage, name, most_generated)
+        entry, own_notes = review_entry(run.model, run.pipeline, stage, name, most_generated, run.detector)
         entries.append(entry)
         notes += own_notes
     found_spikes = spikes(run.folder, run.pipeline, note=notes.append)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from lit_mm.batches.isolation import check_attention
-from lit_mm.errors import check_choice, warn
+from lit_mm.errors import ConfigError, check_choice, warn
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.families.registry import family_of
 from lit_mm.families.small_copy import random_model, shrunken
@@ -152,6 +152,8 @@ def _one_line(text: object) -> str:
 
 def verify_settings(settings: Settings, name: str, weights: bool) -> Report:
     """Verify the model of a run's settings, and print the report under the title `name`."""
+    if settings.has_detector:
+        raise ConfigError("verify checks how a language model is fed. For a detector, look at `lit-mm preview`.")
     model = dict(settings.model)
     if (attention := model.pop("attention", None)) not in (None, "varlen"):
         warn(f"model.attention={attention} is not checked. The checks use the model's default, on the CPU.")

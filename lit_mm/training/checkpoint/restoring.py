@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -56,8 +56,8 @@ def restore(
 def restore_detector(checkpoint: Checkpoint, base: Sequence[str] = ()) -> tuple[Detector, Any]:
     """The recipe and the trained model."""
     with located(checkpoint.path):
-        check_named_class(checkpoint.model["kind"], {"detector": Detector}, False, "a detector's checkpoint")
-        recipe = cast(Detector, recipe_of(at_stored_base(_with_base(checkpoint.model, base), checkpoint, "--base "))[0])
+        settings = at_stored_base(_with_base(checkpoint.model, base), checkpoint, "--base ")
+        recipe = Detector(settings["name"], settings.get("size"))
         model = recipe.build(checkpoint.classes).requires_grad_(False).eval()
         load_weights(model, checkpoint)
     return recipe, model

@@ -70,9 +70,7 @@ class Evaluation:
         scores = {name: values.tolist() for name, values in found.scores.items()}
         return [(loss, 1, {name: scores[name][at] for name in scores}) for at, loss in enumerate(found.losses.tolist())]
 
-    def predictions(
-        self, model: Any, name: str, batch: Batch | PairBatch, most_tokens: int | None = None
-    ) -> list[Prediction]:
+    def predictions(self, model: Any, name: str, batch: Any, most_tokens: int | None = None) -> list[Prediction]:
         """Generate an answer to each prompt. The ranks of a sharded model must call this together."""
         batch = batch.chosen if isinstance(batch, PairBatch) else batch
         if sharded := isinstance(model, FSDPModule):

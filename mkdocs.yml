@@ -66,6 +66,7 @@ nav:
           - cache.md
       - Models:
           - models.md
+          - detectors.md
           - families.md
           - verify.md
       - Training:

@@ -60,7 +60,7 @@ def open_run(run: Path, overrides: Sequence[str] = (), trust: bool = False, base
     """`overrides` change the stored data settings, as `data.train.cells.path=FOLDER` does for a moved dataset."""
     folder, path = _locate(run)
     checkpoint = Checkpoint.open(path)
-    data = {**checkpoint.data, "predict": {}, "run_dir": None}
+    data: dict[str, Any] = {**checkpoint.data, "predict": {}, "run_dir": None}
     for override in overrides:
         data = _merged(data, _parsed(override))
     for name in (name for key, value in data.items() for name in foreign_classes(key, value)):

@@ -69,8 +69,8 @@ class Throughput(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        now, sides = time.perf_counter(), (batch.chosen, batch.rejected) if isinstance(batch, PairBatch) else (batch,)
-        sides = tuple(side for side in sides if isinstance(side, Batch))  # A detector's batch has no tokens.
+        now, parts = time.perf_counter(), (batch.chosen, batch.rejected) if isinstance(batch, PairBatch) else (batch,)
+        sides = [side for side in parts if isinstance(side, Batch)]  # A detector's batch has no tokens.
         sizes = [
             sum(map(len, batch.keys)),
             sum(length for side in sides for row in side.lengths for length in row),

@@ -46,8 +46,8 @@ PRESETS = {
 SIZES = {"photo": (4032, 3024), "small": (640, 480), "page": (2480, 3508), "screen": (1932, 1092)}
 MEDIA = ["photo", "small", "page", "clip"]
 ANSWERS = [f"{colour} box" for colour in ("red", "green", "blue", "pink")] + ["the" + " box" * 300]
-PRESETS = sorted(path.stem for path in (ROOT / "conf/model").glob("*.yaml") if path.stem != "detector")  # No chats.
-each_preset = pytest.mark.parametrize("preset", PRESETS)
+LANGUAGE_MODELS = sorted(path.stem for path in (ROOT / "conf/model").glob("*.yaml") if path.stem != "detector")
+each_preset = pytest.mark.parametrize("preset", LANGUAGE_MODELS)
 
 
 @pytest.fixture(scope="module")

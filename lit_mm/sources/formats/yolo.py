@@ -22,7 +22,6 @@ from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import in_split
 from lit_mm.sources.storage import reach
-from lit_mm.sources.storage import reach
 from lit_mm.sources.textfiles import first_line, read_lines, read_text
 
 _NAME_FILES = ("classes.txt", "obj.names", "classes.names")
@@ -168,7 +167,6 @@ def _images(source: Source, setup: _Setup) -> list[str]:
         elif missing := [written for written, place in places[name].items() if place is None]:
             reach.check(storage.join(storage.parent(setup.file), missing[0]))
             reach.check(storage.join(storage.parent(setup.file), missing[0]))
-            raise DataError(f"{setup.file}: {missing[0]} does not exist.")
     if source.split is None:  # Small datasets often give one folder as `train` and again as `val`.
         source.splits.update({tuple(places[name].values()): name for name in reversed(present)}.values())
     images: list[str] = []
@@ -196,7 +194,6 @@ def _listed(source: Source, setup: _Setup, listing: str) -> Iterator[str]:
         if (place := _place(setup, line, storage.parent(listing))) is None:
             reach.check(storage.join(storage.parent(setup.file), line))
             reach.check(storage.join(storage.parent(setup.file), line))
-            raise DataError(f"{listing}, line {number}: {line} does not exist.")
         yield place
 
 

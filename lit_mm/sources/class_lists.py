@@ -12,15 +12,23 @@ from lit_mm.sources.textfiles import read_lines
 
 CODE = re.compile(r"\d+|n\d{8}|/[mg]/\w+")
 _LIST = re.compile(
-    r"(.*[_. -])?(class(es|names|list)?|categories|synsets?|label_?(names|list|s?map)|map|id2label|label2id)"
-    r"([_. -].*)?\.(txt|csv|tsv|json)|labels\.txt|words\.txt|.*\.names",
+    r"(?!.*(colou?r|weight|count|split|stat|freq))(.*[_. -])?"
+    r"(class(es|names|list)?|categories|synsets?|label_?(names|list)|label\w*map|id2label|label2id)"
+    r"([_. -].*)?\.(txt|csv|tsv|json|pbtxt)|labels\.(txt|csv|json)|(words|names)\.txt|.*\.names",
     re.IGNORECASE,
 )
+_PBTXT_FIELD = re.compile(r"""(\w+)\s*:\s*("[^"]*"|'[^']*'|\d+)""")
 _USUAL_FOLDERS = ("meta", "metadata", "annotations", "labels", "classes")
 
 
 def is_class_list(path: str) -> bool:
     return _LIST.fullmatch(posixpath.basename(path)) is not None
+
+
+def holds_labels(path: str, first: Record) -> bool:
+    """Whether a file that is named like a list gives the classes of images."""
+    is_by_id = storage.stem(path).lower() == "labels" and first.has("id") and not first.has("name")
+    return is_by_id or any(map(first.has, ("image", "image_id", "annotations")))
 
 
 def files_around(folder: str) -> list[str]:
@@ -36,21 +44,28 @@ def names_by_code(path: str) -> dict[str, str]:
     rows = _json_rows(path) if storage.suffix(path) == ".json" else _text_rows(path)
     if any(is_image(cell) for row in rows for cell in row):
         return {}
-    coded = {}
+    coded: dict[str, str] = {}
     for row in rows:
-        codes, names = list(filter(CODE.fullmatch, row)), [cell for cell in row if cell and not CODE.fullmatch(cell)]
+        codes, names = list(filter(CODE.fullmatch, row)), list(filter(_is_name, row))
         if codes and names:
-            coded |= dict.fromkeys(codes[:1], names[0])
+            coded[codes[0]] = names[0]
     if 2 * len(coded) >= len(rows):
         return coded
-    if any(len(row) != 1 for row in rows) or all(CODE.fullmatch(row[0]) for row in rows):
+    if any(len(row) != 1 for row in rows) or not any(_is_name(row[0]) for row in rows):
         return {}
     has_header = Record({rows[0][0]: 1}).field_for("categories", "name", "class", "class_name") is not None
     return {str(number): name for number, (name,) in enumerate(rows[has_header:])}
 
 
+def _is_name(cell: str) -> bool:
+    return any(map(str.isalpha, cell)) and not CODE.fullmatch(cell)
+
+
 def _text_rows(path: str) -> list[list[str]]:
     lines = [line for _, line in read_lines(path)]
+    if storage.suffix(path) == ".pbtxt":  # TensorFlow's label map.
+        items = [dict(re.findall(_PBTXT_FIELD, item)) for item in " ".join(lines).split("}")[:-1]]
+        return [[item.get("id", ""), item.get("display_name", item.get("name", "")).strip("'\"")] for item in items]
     if storage.suffix(path) == ".csv":
         return [[cell.strip() for cell in row] for row in csv.reader(lines)]
     pairs = [re.fullmatch(rf"({CODE.pattern})[\s,:]+(.+)|(.+?)[\s,:]+(\d+)", line) for line in lines]

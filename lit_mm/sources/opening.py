@@ -57,8 +57,10 @@ def _about_records(source: Source, files: Sequence[str]) -> str | None:
         with suppress(DataError, StopIteration):
             values = next(read_records(file, source.columns))[1]
             record = Record(tracked(values, "", source.ignored), source.columns)
-            fix = advice(record) or "Say which is which with `columns`."
-            fix += " If all other fields are to be extracted as JSON, set `task: extract`." * record.has("image")
+            other = " If all other fields are to be extracted as JSON, set `task: extract`." * record.has("image")
+            if record.has("image_id") and not record.has("image"):
+                other = " If the images are not beside it, set `images` to their folder."
+            fix = advice(record) or f"Say which is which with `columns`.{other}"
             return f"The first record of {source.relative(file)} has: {record.shown()}. {fix}"
     return None
 
@@ -253,7 +255,7 @@ def doubts(summary: Summary, chosen: bool, needs: Collection[str] | None = ()) -
     A user who has `chosen` the format or the task has said what the labels are, but not what a tag or field means.
     """
     is_unserved = bool(needs) and set(needs or ()).isdisjoint(summary.provides)
-    for sign in sorted(summary.doubts, key=lambda sign: sign != passed_over.QUESTION):
+    for sign in sorted(summary.doubts, key=lambda sign: sign not in (passed_over.QUESTION, passed_over.BOX)):
         count, first = summary.doubts[sign]
         is_by_chance = sign in passed_over.BY_MAJORITY and 2 * count <= summary.size
         if is_by_chance or (needs is None and sign in passed_over.OF_LABELS):

@@ -16,7 +16,7 @@ from lit_mm.sources import class_lists, storage
 from lit_mm.sources.conditions import Conditions
 from lit_mm.sources.diagnostics.accounting import Ignore, UnusedFields, tracked, use_whole
 from lit_mm.sources.diagnostics.field_kinds import advice, proposed_columns
-from lit_mm.sources.diagnostics.passed_over import explanation, passed_over
+from lit_mm.sources.diagnostics.passed_over import SCORE, explanation, passed_over, speaks_against
 from lit_mm.sources.images import ImageFinder, embedded_or_named, is_image, is_image_or_pdf, pictures_in
 from lit_mm.sources.pages import with_pages_of
 from lit_mm.sources.parsing.box_formats import BoxFormatSpec, parse_box_format
@@ -240,6 +240,7 @@ class Source:
                         holder, [name.lower(), *(folder.lower() for folder in (*usual, self.split or ""))]
                     )
                     found += [*named, *(f"{holder}/{folder}" for folder in splits), holder]
+            found += self._subfolders(storage.parent(here), ["data"]) if not self.images else []  # FiftyOne's.
             self._roots[(here, name, *usual)] = tuple(dict.fromkeys([self.images, *found] if self.images else found))
         return self._roots[(here, name, *usual)]
 
@@ -293,6 +294,8 @@ class Source:
                 f"the class {name} has {len(found) or 'no'} names in {files}, where names without a code count from 0. "
                 f"Write each class there once, as in `{name},NAME`. To train on the codes, set `ignore: [{files}]`."
             )
+        if found:
+            self.notes[f"the classes get their names from {', '.join(map(self.relative, lists))}"] = 1
         return plain_name(found.pop() if found else name)
 
     def attempt(self, where: str, parse: Callable[..., T], *arguments: object) -> T | None:
@@ -343,8 +346,11 @@ class Source:
             has_boxes = sample is not row or any(item.box for item in sample.objects)
             repeats, self._last_images = sample.images == self._last_images, sample.images
             if found := passed_over(record, sample, row.objects if has_boxes else None, repeats):
-                self.doubt(found[0], "" if found[0] in self.doubts else explanation(record, *found, sample))
+                self._doubt_passed_over(record, *found, sample)
         return made
+
+    def _doubt_passed_over(self, record: Record, sign: str, name: str, sample: Sample) -> None:
+        self.doubt(sign, "" if sign in self.doubts else explanation(record, sign, name, sample))
 
     def once(self, find: Callable[..., T], *arguments: Hashable) -> T:
         """`find(self, *arguments)`, worked out once for this source: for what takes a pass over whole files."""
@@ -371,7 +377,10 @@ class Source:
 
         def counted() -> T:
             with self.record(values, path) as record:
-                return parse(record)
+                made = parse(record)
+                if path == "annotations" and (name := speaks_against(record)):
+                    self._doubt_passed_over(record, SCORE, name, Sample())
+                return made
 
         return self.attempt(where, counted)
 
@@ -389,9 +398,16 @@ class Source:
         def count_beside(values: Mapping[str, object]) -> None:
             self.unused.add(tracked(dict(values), "", self.ignored))
 
+        is_barren = parsed is None and self.once(_split_of_file, file) != "test"  # A test set may withhold its labels.
+        notes_before = self.notes.copy() if is_barren else self.notes
         for place, values in read_records(file, self.columns, count_beside, parsed):
             if (result := self.parse(f"{file}, {place}", values, if_in_split)) is not None:
+                is_barren = is_barren and result == []
                 yield result
+        for note, count in (self.notes - notes_before).items() if is_barren else ():
+            if note in self.left_out:
+                fix = f"Mend it, or set `ignore: [{self.relative(file)}]`."
+                self.doubt("a file without samples", f"it gives no sample, as {note}. {fix}", count=count, where=file)
 
     def each_line(self, file: str, parse: Callable[[str], T | None]) -> Iterator[T]:
         """`parse` of each line of the file that is not blank, with a `DataError` kept as that line's problem."""
@@ -439,7 +455,7 @@ def _class_lists(source: Source) -> dict[str, dict[str, str]]:
     """By file. A list that has codes among its names, as one of digits and letters does, explains none."""
     files = source.files if source.is_folder else class_lists.files_around(source.folder)
     named = [file for file in filter(class_lists.is_class_list, files) if not source.ignores_file(file)]
-    unread = [file for file in named if not any(map(source.peek(file).has, ("image", "image_id", "annotations")))]
+    unread = [file for file in named if not class_lists.holds_labels(file, source.peek(file))]
     lists = {file: names for file in unread if (names := class_lists.names_by_code(file))}
     lists = {file: names for file, names in lists.items() if names.keys().isdisjoint(names.values())}
     source.also_read.update(lists)

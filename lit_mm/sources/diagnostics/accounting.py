@@ -32,6 +32,8 @@ class Ignore:
         """By pattern, the first file and the first field that it hid."""
         self._hidden: dict[str, bool] = {}
         """By a field's path, whether it is hidden. Every record asks for the same few."""
+        self._covered: dict[str, bool] = {}
+        """Likewise, whether a part of the path is covered."""
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
@@ -69,11 +71,16 @@ class Ignore:
         """`area` covers `annotations.area`, and `masks` or `masks/` covers `train/masks/a.png`."""
         if not self.patterns:
             return False
+        if separator == "." and path in self._covered:
+            return self._covered[path]
         parts = path.split(separator)
         spans = ((start, end) for start in range(len(parts)) for end in range(start + 1, len(parts) + 1))
         names = {separator.join(parts[start:end]): end < len(parts) for start, end in spans}
         if separator != "/":
-            return self.covers(*names)
+            is_covered = self.covers(*names)
+            if len(self._covered) < _MOST_REMEMBERED:
+                self._covered[path] = is_covered
+            return is_covered
         found = self._matching([*names, *(f"{name}/" for name, is_folder in names.items() if is_folder)])
         for pattern in found:
             self._files.setdefault(pattern, path)
@@ -143,7 +150,6 @@ class UnusedFields:
     def __init__(self, ignore: Ignore) -> None:
         self.counts: Counter[str] = Counter()
         self._ignore = ignore
-        self._ignored: set[str] = set()
 
     def add(self, value: object) -> None:
         """Count what is unread in a value that was `tracked`."""
@@ -163,8 +169,5 @@ class UnusedFields:
         """Count an unused value, also one that no dict holds, such as a column of a label file."""
         if path in self.counts:
             self.counts[path] += count
-        elif path in self._ignored or self._ignore.covers_part_of(path, "."):
-            if len(self._ignored) < _MOST_REMEMBERED:
-                self._ignored.add(path)
-        else:
+        elif not self._ignore.covers_part_of(path, "."):
             self.counts[path if len(self.counts) < _MOST_NAMES else _OTHERS] += count

@@ -1,7 +1,4 @@
-"""What a record's fields seem to hold, by their names and values, and the `columns` that would read them so.
-
-Ids, sources, sizes and the like are of no kind.
-"""
+"""What a record's fields seem to hold, by their names and values, and the `columns` that would read them so."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -21,13 +18,15 @@ _KINDS = {
     "place": r"(gt|target|click)?(point|polygon|region|rect|(b|bounding)?boxe?)(2d|xyxy|xywh)?",
     "axis": r"(click|point|center|bbox|box|c)?x(min|center)?",
     "score": r"confidence|conf|score|probability|prob|(is)?(correct|match|present)",
+    "objection": r"(is|has)?(foil|negative|wrong|incorrect|hallucinat(ed|ion))",
+    "about": r".*(id|name|url|path|source|licen[cs]e|author|credit|copyright|date|time|exif)",
 }
 _KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
-_ABOUT_THE_FILE = re.compile(r".*(id|name|url|path|source|licen[cs]e|author|credit|copyright|date|time|exif)")
 _QUESTION_MARK = re.compile(r"\?(\s|$)|\N{FULLWIDTH QUESTION MARK}")
 _VERDICT = re.compile(r"true|false|yes|no|[01]|entailment|neutral|contradiction", re.IGNORECASE)
 _NEEDS_NO_QUOTES = re.compile(r"[^\W\d][\w. -]*")
-_SIDES = frozenset(("w", "width"))
+SIDES = frozenset(("w", "width", "xmax", "x2"))
+"""Fields that make a box of a record's x and y."""
 _MOST_DEPTH = 3
 OTHER = "other"
 
@@ -48,9 +47,10 @@ class Kinds:
         ignore = self.record.values.ignore
         if value is None or value == "" or (ignore and ignore.covers_part_of(name, ".")):
             return
-        if isinstance(value, str) and value[0] in "[{":
+        kind = kind_of(name)
+        if isinstance(value, str) and value[0] in "[{" and kind != "about":
             value = parsed_text(value) or value
-        kind, first = _kind_of(name), _first_item(value)
+        first = _first_item(value)
         if isinstance(first, dict) and "bytes" not in first and not (kind == "place" and _are_numbers(first)):
             for key, inner in first.items() if name.count(".") < _MOST_DEPTH else ():
                 self._add(f"{name}.{key}", inner)
@@ -69,12 +69,11 @@ class Kinds:
 
     def prose(self) -> str | None:
         """A field of no kind that holds several words."""
-        texts = self.names(OTHER, test=lambda value: str(_first_item(value)).count(" ") > 1 and _is_text(value))
-        return next((name for name in texts if not _ABOUT_THE_FILE.fullmatch(fold(name))), None)
+        return self.first(OTHER, test=lambda value: _is_text(value) and _first_item(value).count(" ") > 1)
 
 
 @lru_cache(maxsize=4096)
-def _kind_of(name: str) -> str:
+def kind_of(name: str) -> str:
     match = _KIND.fullmatch(fold(name.rpartition(".")[2]))
     return str(match.lastgroup) if match else OTHER
 
@@ -91,7 +90,7 @@ def _is_text(value: object) -> bool:
     return isinstance(_first_item(value), str)
 
 
-def _is_box(value: object) -> bool:
+def is_box(value: object) -> bool:
     return len(first if isinstance(first := _first_item(value), list | dict) else as_list(value)) == 4
 
 
@@ -111,11 +110,17 @@ def holds_image(value: object) -> bool:
 
 def advice(record: Record) -> str:
     """The sentence with the `columns` under which the record seems to make sense. Empty if there are none."""
-    if not (proposal := proposed_columns(record)):
-        return ""
-    columns = {**record.columns, **proposal}
-    pairs = [f"{role}: {name if _NEEDS_NO_QUOTES.fullmatch(name) else repr(name)}" for role, name in columns.items()]
-    return f"Set `columns: {{{', '.join(pairs)}}}`."
+    return f"Set {columns_line(record, proposal)}." if (proposal := proposed_columns(record)) else ""
+
+
+def columns_line(record: Record, more: Mapping[str, str]) -> str:
+    """The entry's `columns` with more roles, as it is to be written."""
+    pairs = [f"{role}: {as_yaml(name)}" for role, name in {**record.columns, **more}.items()]
+    return f"`columns: {{{', '.join(pairs)}}}`"
+
+
+def as_yaml(name: str) -> str:
+    return name if _NEEDS_NO_QUOTES.fullmatch(name) else repr(name)
 
 
 def proposed_columns(record: Record) -> dict[str, str]:
@@ -125,7 +130,10 @@ def proposed_columns(record: Record) -> dict[str, str]:
     images = [] if record.has("image") or _is_chat(record) else list(kinds.names(*kinds.fields, test=holds_image))
     if len(images) > 1 and "question" not in roles:
         return {}  # Only a question or a chat shows several.
-    roles = {"image": images[0] if len(images) == 1 else None, **roles}
+    if len(images) == 1:
+        roles = {"image": images[0], **roles}
+    elif "question" in roles and not record.has("image"):
+        roles["image_id"] = next((name for name in kinds.names("about") if fold(name).endswith(".imageid")), None)
     open_roles = {role: name for role, name in roles.items() if not record.is_named(role)}
     return {role: name for role, name in open_roles.items() if name and name != record.field_for(role)}
 
@@ -156,17 +164,16 @@ def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
         return {}
     if caption := phrase or kinds.first("answer", test=_is_text) or (None if label else kinds.prose()):
         return {"caption": caption}
-    return {"categories": kinds.first("label", "category", "answer")}
+    return {} if record.has("image_id") else {"categories": kinds.first("label", "category", "answer")}
 
 
 def _box_roles(record: Record, kinds: Kinds, place: str, phrase: str | None) -> dict[str, str | None]:
-    box = record.field_for("boxes") or kinds.first("place", test=_is_box)
-    has_box_columns = "." not in place and all(map(record.has, ("x", "y"))) and record.has_any(_SIDES)
-    if not (box or has_box_columns or record.has("xmin")):
+    box = record.field_for("boxes") or kinds.first("place", test=is_box)
+    if not (box or ("." not in place and record.has_any(SIDES))):
         return {}
     if phrase:
         return {"boxes": box, "phrase": phrase}
-    texts = (name for name in kinds.names(OTHER, test=_is_text) if _are_siblings(name, place))
+    texts = (name for name in kinds.names("about", OTHER, test=_is_text) if _are_siblings(name, place))
     return {"boxes": box, "categories": kinds.first("label", "category") or next(texts, None)}
 
 

@@ -2,9 +2,21 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from lit_mm.samples import Object, Sample
-from lit_mm.sources.diagnostics.field_kinds import OTHER, Kinds, advice, asks, is_verdict, proposed_columns
+from lit_mm.sources.diagnostics.field_kinds import (
+    OTHER,
+    SIDES,
+    Kinds,
+    advice,
+    as_yaml,
+    asks,
+    is_box,
+    is_verdict,
+    kind_of,
+    proposed_columns,
+)
 from lit_mm.sources.parsing.records import Record, as_cell_list
 from lit_mm.sources.parsing.tables import fold
 
@@ -13,16 +25,19 @@ ASKS = "holds questions, which would not be asked"
 ANSWER = "may be the label, and would not be trained on"
 NO_LABEL = "is not read, and without it there is no label"
 PLACE = "says where the label applies, and would not be read"
+BOX = "holds the box of the label, and would not be read"
 SCORE = "speaks against the label, which would be trained on as true"
 VERDICT = "may say whether the text is true, and all would be trained on"
-OF_LABELS = ANSWER, NO_LABEL, PLACE, SCORE, VERDICT
+OF_LABELS = ANSWER, NO_LABEL, PLACE, BOX, SCORE, VERDICT
 """The signs that do not matter where labels are not used."""
 SIGNS = QUESTION, ASKS, *OF_LABELS
 BY_MAJORITY = ASKS, VERDICT
 """Those that any dataset shows in some records, and that count only where most do."""
 
-_AGAINST = re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE)
-"""No, or a number below one half."""
+_AGAINST = {
+    "score": re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE),  # Any number below one half.
+    "objection": re.compile(r"true|yes|1", re.IGNORECASE),
+}
 _POINTS_AT = re.compile(r"\b(th(e|is|at)|given) (\w+ )?(region|bounding box|point)\b|\bwhat is (this|here)\?", re.I)
 """A question about a place that its words do not give."""
 
@@ -44,8 +59,7 @@ def _signs(
     if sample.turns:
         if not any(turn.role == "assistant" for turn in sample.turns):
             yield NO_LABEL, unread.first("answer", "label")
-        return
-    if sample.question is not None:
+    elif sample.question is not None:
         yield from _beside_question(record, unread, sample)
     elif boxed is not None:
         if not record.has("phrase"):
@@ -54,12 +68,12 @@ def _signs(
                 QUESTION,
                 unread.first("question", "phrase") or (record.field_for("caption") if is_described else None),
             )
-    elif not (sample.captions or sample.objects or sample.words or sample.document):
+    elif not (sample.captions or sample.objects or sample.absent or sample.words or sample.document):
         proposed = list(proposed_columns(record).values()) if unread.fields else []
         yield NO_LABEL, proposed[-1] if proposed else unread.first("place", "axis", "question")
     elif not any(map(record.is_named, ("caption", "categories", "text"))):
         yield from _beside_description(record, unread, repeats)
-    yield SCORE, _outermost(record, unread.names("score", test=_is_against))
+    yield SCORE, speaks_against(record)
 
 
 def _beside_question(record: Record, unread: Kinds, sample: Sample) -> Iterator[tuple[str, str | None]]:
@@ -80,16 +94,31 @@ def _beside_description(record: Record, unread: Kinds, repeats: bool) -> Iterato
     if text is None:
         yield QUESTION, unread.first("phrase")
         yield VERDICT, unread.prose() if has_verdict else None
+        yield BOX, unread.first("place", test=is_box)
         yield PLACE, unread.first("place", "axis")
     else:
         yield ANSWER, record.field_for("label") if fold(text) == "text" else None
         yield VERDICT, record.field_for("label") if has_verdict else None
         # Nested boxes are those of other things, and the only box of an image is its crop.
-        yield PLACE, _outermost(record, unread.names("place", *["axis"] * repeats))
+        is_crop = record.has_any(SIDES) and not repeats
+        yield PLACE, _outermost(record, unread.names("place") if is_crop else unread.names("place", "axis"))
 
 
-def _is_against(value: object) -> bool:
-    return any(_AGAINST.fullmatch(str(item).strip()) for item in as_cell_list(value))
+def speaks_against(record: Record) -> str | None:
+    """An unread field such as `confidence: 0` or `is_foil: true`, which says that the label is not true."""
+    ignore = record.values.ignore
+    for name in judging(tuple(record.values)):
+        if name not in record.values.read and not (ignore and ignore.covers_part_of(record.values.path_of(name), ".")):
+            against = _AGAINST[kind_of(name)]
+            if any(against.fullmatch(str(item).strip()) for item in as_cell_list(dict.get(record.values, name))):
+                return name
+    return None
+
+
+@lru_cache(maxsize=256)
+def judging(names: tuple[object, ...]) -> list[str]:
+    """Those that may say whether a label is true."""
+    return [name for name in map(str, names) if kind_of(name) in _AGAINST]
 
 
 def _outermost(record: Record, names: Iterable[str]) -> str | None:
@@ -100,14 +129,15 @@ def _outermost(record: Record, names: Iterable[str]) -> str | None:
 def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
     """The cause of a sign, and what to set. A line that would most likely give wrong labels is not spelt out."""
     fix = "" if sign == SCORE or sample.answers else advice(record)
-    has_place = Kinds(record).first("place", "axis") is not None
-    if has_place and not (fix or sample.answers or sign == SCORE):
+    if kind_of(name) in ("place", "axis") and not (fix or sample.answers):
         fix = "No `columns` can read it: write chats with `<points>` or `<boxes>`. If it is no label, use `ignore`."
     elif sign == ASKS and name == record.field_for("caption"):
         fix += " If they are captions, name the field as the `caption`."
-    elif sign == NO_LABEL or (sign == QUESTION and has_place and not sample.captions):
+    elif sign == NO_LABEL or (sign == QUESTION and not (sample.captions or sample.objects)):
         fix += " If it is no label, list it under `ignore`."
     else:
         alike = Kinds(record, only_unread=True).names("question", "answer") if sign in (QUESTION, ANSWER) else ()
-        fix += f" To go on without it, set `ignore: [{', '.join(dict.fromkeys([name, *alike]))}]`."
+        paths = map(record.values.path_of, (name, *alike))
+        names = dict.fromkeys([*(record.values.ignore.patterns if record.values.ignore else ()), *paths])
+        fix += f" To go on without it, set `ignore: [{', '.join(map(as_yaml, names))}]`."
     return f"`{name}` {sign}. The record has: {record.shown()}. {fix.strip()}"

@@ -9,6 +9,8 @@ from functools import partial
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Sample
 from lit_mm.sources import storage
+from lit_mm.sources.diagnostics.field_kinds import asks
+from lit_mm.sources.diagnostics.passed_over import ASKS
 from lit_mm.sources.formats.annotation_files import paired_files
 from lit_mm.sources.formats.coco import coco_kind
 from lit_mm.sources.images import IMAGE_SUFFIXES, place_of
@@ -80,7 +82,11 @@ def _is_token_file(file: str) -> bool:
 def _samples(source: Source, file: str, pairs: Mapping[str, str]) -> Iterator[Sample]:
     if file in pairs:
         image = source.paired_image(pairs[file])
-        yield Sample(posixpath.splitext(image.name)[0], (image,), captions=(read_text(file).strip(),))
+        yield Sample(
+            posixpath.splitext(image.name)[0],
+            (image,),
+            captions=(_bare_caption(source, read_text(file).strip(), file),),
+        )
     elif _is_token_file(file):
         yield from source.each_line(file, partial(_from_token_line, source, file))
     else:
@@ -94,7 +100,15 @@ def _from_token_line(source: Source, file: str, line: str) -> Sample:
     text, quoting = found[5].strip(), found[1] or (found[3] or found[4] or "\t") in ",;"
     if quoting and re.fullmatch(r'"([^"]|"")*"', text):
         text = text[1:-1].replace('""', '"')
-    return Sample(images=(source.image(found[2], file),), captions=(text,))
+    return Sample(images=(source.image(found[2], file),), captions=(_bare_caption(source, text, source.where),))
+
+
+def _bare_caption(source: Source, text: str, where: str) -> str:
+    """A text with no field's name to say what it is. It may be a question, or the code of a class."""
+    if asks(text):
+        fix = "Write a table with the header `image,question,answer`. If they are captions, set `task: caption`."
+        source.doubt(ASKS, f"it {ASKS}: {text[:60]!r}. {fix}", where=where)
+    return source.class_name(text)
 
 
 def is_download_report(record: Record) -> bool:

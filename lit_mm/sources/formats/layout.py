@@ -12,7 +12,7 @@ from lit_mm.sources.source import Reader, Source
 
 
 class Layout(Reader):
-    """Boxes are x0, y0, x1, y1 by default. A record whose numbers are all under 1.5 is in fractions of the size."""
+    """Boxes are x0, y0, x1, y1 by default. Where all numbers are under 1.5, they are fractions of the size."""
 
     task = "layout"
     provides = ("objects", "captions")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from lit_mm.errors import DataError
 from lit_mm.samples import ImageRef
-from lit_mm.sources.diagnostics.field_kinds import holds_image
+from lit_mm.sources.diagnostics.field_kinds import columns_line, holds_image
 from lit_mm.sources.formats.choice_answers import survey_of
 from lit_mm.sources.formats.choice_options import has_option_fields, options_of
 from lit_mm.sources.images import embedded_or_named, is_image
@@ -54,7 +54,7 @@ def check_no_unread_image(record: Record, role_of_ids: str = "image") -> None:
             role = role_of_ids if re.search(r"id$", fold(name)) else "image"
             raise DataError(
                 f"the record has no image, and its field {name!r} seems to hold one. "
-                f"Set `columns: {{{role}: {name}}}`, or `ignore: [{name}]`."
+                f"Set {columns_line(record, {role: name})}, or `ignore: [{name}]`."
             )
 
 

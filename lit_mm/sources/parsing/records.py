@@ -48,8 +48,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "points": ("points",),
     "phrase": ("expression", "phrase"),
     "prompt": (),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
 }
 """For each role that `columns` can name, the fields that fill it by default, in order of preference."""
 
@@ -350,7 +350,7 @@ def _keyed(value: object, columns: Mapping[str, str]) -> dict[str, dict[str, Any
         return {}
     by_image = is_image_or_pdf(name) and not inner.has("image")
     captioned = inner.has("caption") and (by_image or inner.has("image"))
-    if not (captioned or any(map(inner.has, ("turns", "question", "rejected")))):
+    if not (captioned or any(map(inner.has, ("turns", "question", "questions", "rejected")))):
         return {}
     role = "image" if by_image else "id"
     return {

@@ -32,6 +32,8 @@ SHARD_SUFFIXES = (".tar", ".tgz")
 _MOST_PLACES = 10_000
 _MOST_WATCHED = 256
 _MOST_OTHER_SPLITS = 5
+_ALL_LOOKED_AT, _THEN_ONE_IN = 2000, 13
+"""After so many records without a doubt, only some are searched for labels that were passed over, until one has any."""
 _LIKE_SPLIT = frozenset(("subset", "set", "partition", "dataset", "datasplit", "splitname"))
 """Fields, by their folded names, that give a record's split where their value is the name of one."""
 _NOTE = re.compile(
@@ -116,6 +118,7 @@ class Source:
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._peeked: dict[str, Record] = {}
         self._last_images: tuple[ImageRef, ...] = ()
+        self._explained = 0
         self._paged: Record | None = None
         """The record that is being read, if it has a field for pages."""
         self._named_splits: defaultdict[str, set[str | None]] = defaultdict(set)
@@ -340,6 +343,10 @@ class Source:
                 raise
             cause = "cannot tell which field is the image." if "image" in proposed_columns(record) else error
             raise DataError(f"{cause} The record has: {record.shown()}. {fix}") from None
+        self._explained += 1
+        is_spared = self._explained > _ALL_LOOKED_AT and self._explained % _THEN_ONE_IN and not self.doubts
+        if is_spared and not speaks_against(record):
+            return made
         row: Any = made[0] if isinstance(made, list) and made else made
         sample = getattr(row, "sample", row)  # A row of boxes holds its sample.
         if isinstance(sample, Sample):

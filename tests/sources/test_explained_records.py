@@ -223,6 +223,11 @@ def test_a_few_captions_that_ask_and_numbered_classes_are_no_signs(tmp_path):
     assert len(read(written(tmp_path, rows))) == 10
 
 
+def test_questions_far_down_in_a_file_are_found(tmp_path):
+    rows = seen(*[{"caption": "A cat."}] * 2100, *[{"caption": "A cat.", "question": "Who?"}] * 40)
+    assert "`question` seems to hold what is asked" in refusal(written(tmp_path, rows))[0]
+
+
 def test_questions_without_field_names_are_no_captions(tmp_path):
     Example("", {"a.png": IMAGE, "a.txt": "Is it red? Say yes or no.\tYes\n"}).write(tmp_path)
     assert "a.txt: it holds questions" in refusal(tmp_path)[0]

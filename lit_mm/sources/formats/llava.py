@@ -27,7 +27,7 @@ from lit_mm.sources.formats.chats.tools import read_tools
 from lit_mm.sources.formats.chats.turns import TurnReader, is_turn, refuse_audio
 from lit_mm.sources.formats.question_images import check_no_unread_image, has_numbered_tags, place_numbered
 from lit_mm.sources.parsing import columnar, jsonfiles
-from lit_mm.sources.parsing.records import Record, as_cell_list, as_texts, is_json, read_records
+from lit_mm.sources.parsing.records import Record, as_texts, is_json, read_records
 from lit_mm.sources.source import Reader, Source
 
 _LOOKED_AT = 1000
@@ -105,17 +105,18 @@ def _is_chat(source: Source, file: str) -> bool:
     if any(map(record.has, ("boxes", "points", "target"))):
         return False
     left_to_vqa = record.has("question") and not (record.has("response") or record.has("chosen"))
-    return is_surely_chat(source, file) or _asks_in_turns(record) or (is_chat(record) and not left_to_vqa)
+    return is_surely_chat(source, file) or asks_in_turns(record) or (is_chat(record) and not left_to_vqa)
 
 
 def is_chat(record: Record) -> bool:
     """Whether a record of a container, such as a Parquet file or a tar shard, is a conversation."""
-    return list_of_turns(record) is not None or is_spread(record) or _asks_in_turns(record)
+    return list_of_turns(record) is not None or is_spread(record) or asks_in_turns(record)
 
 
-def _asks_in_turns(record: Record) -> bool:
+def asks_in_turns(record: Record) -> bool:
     """As prompts for reinforcement learning do, beside an `answer`."""
-    return record.has("answer") and is_turn(next(iter(as_cell_list(record.look("question", "prompt"))), None))
+    asked = record.look("question", "prompt")
+    return isinstance(asked, list) and record.has("answer") and is_turn(next(iter(asked), None))
 
 
 def chat_samples(source: Source, file: str, record: Record) -> list[Sample]:

@@ -30,6 +30,7 @@ from lit_mm.sources.formats.choice_options import (
     option_fields,
     options_of,
 )
+from lit_mm.sources.formats.llava import asks_in_turns
 from lit_mm.sources.formats.question_images import has_numbered_tags, images_of, place_numbered, with_option_images
 from lit_mm.sources.index.serialise import content_key
 from lit_mm.sources.parsing import jsonfiles
@@ -102,6 +103,8 @@ def is_question(record: Record) -> bool:
 
 def _asks(record: Record) -> bool:
     """A question whose only answer is a `response`, or the `chosen` one of a pair, is a conversation."""
+    if asks_in_turns(record):
+        return False
     if record.has("question"):
         return record.has("answer") or not (record.has("response") or record.has("chosen"))
     if record.has("problem") and record.has("answer"):

@@ -55,6 +55,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
 
 _fold = lru_cache(maxsize=4096)(tables.fold)
 _FOLDED = {role: tuple(map(_fold, names)) for role, names in FIELDS.items()}
+_PLAIN = str, int, float
 _PLAIN_NUMBERS = frozenset((int, float))
 _MOST_SHOWN = 30
 _MOST_DEPTH = 4
@@ -67,6 +68,11 @@ def _usual_names(role: str) -> tuple[str, ...]:
     return _FOLDED.get(role) or (_fold(role),)
 
 
+@lru_cache(maxsize=64)
+def _by_folded_name(keys: tuple[Any, ...]) -> Mapping[str, Any]:
+    return {_fold(key): key for key in keys}
+
+
 class Record:
     """A mapping whose keys match in any case, and by role. What `get` returns counts as used; see `accounting`."""
 
@@ -76,7 +82,8 @@ class Record:
         if not isinstance(values, (dict, Mapping)):  # The first is far quicker to tell.
             raise DataError(f"expected an object with named fields, found {_shown(values)}.")
         self.values = values if isinstance(values, Fields) else Fields(values)
-        self._keys = {_fold(key): key for key in values if key not in self.values.hidden}
+        hidden = self.values.hidden
+        self._keys = _by_folded_name(tuple(key for key in values if key not in hidden) if hidden else tuple(values))
         self.columns = columns or {}
 
     def _names(self, role: str) -> tuple[str, ...]:
@@ -173,7 +180,7 @@ class Record:
         for name in names:
             if isinstance(value := dict.get(self.values, name), dict):
                 further.update(_short_values(str(name), value))
-            elif isinstance(value, str | int | float) and name != "":
+            elif isinstance(value, _PLAIN) and name != "":
                 own[str(name)] = value
         return ChainMap(own, further) if further else own
 
@@ -188,7 +195,7 @@ def _short_values(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and name.count(".") < _MOST_DEPTH:
         for key, inner in value.items():
             yield from _short_values(f"{name}.{key}", inner)
-    elif isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_VALUE):
+    elif isinstance(value, _PLAIN) and len(str(value)) <= _LONGEST_VALUE:
         yield name, value
 
 
@@ -250,7 +257,7 @@ def _each_question(place: str, values: dict[Any, Any], columns: Mapping[str, str
     """Each question gets its item of every list that is as long, but all the images, and options that are shared."""
     record = Record(values, columns)
     asked = record.look("question")
-    questions = as_texts(asked)
+    questions = [] if asked == "[]" else as_texts(asked)
     if asked is None or questions == [asked] or any(isinstance(item, dict) for item in questions):
         yield place, values
         return

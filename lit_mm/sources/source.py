@@ -352,7 +352,8 @@ class Source:
         if isinstance(sample, Sample):
             has_boxes = sample is not row or any(item.box for item in sample.objects)
             repeats, self._last_images = sample.images == self._last_images, sample.images
-            if found := passed_over(record, sample, row.objects if has_boxes else None, repeats):
+            found = passed_over(record, sample, row.objects if has_boxes else None, repeats)
+            if found and found[1] not in self.conditions.wanted:
                 self._doubt_passed_over(record, *found, sample)
         return made
 

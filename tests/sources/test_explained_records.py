@@ -124,7 +124,7 @@ def test_popes_questions_are_asked_and_never_become_labels(tmp_path):
     assert "text='Is there a cup?', label='yes'" in message
     assert labels == ["yes", "no"] and all(question in prompts for question, _ in pairs)
     assert "`text` holds questions" in refusal(path, ignore="label")[0]
-    with pytest.raises(LitMMError, match="columns: {question: text, answer: label}"):
+    with pytest.raises(LitMMError, match=r"columns: {question: text, answer: label}"):
         trained(path, task="vqa")
 
 
@@ -180,7 +180,7 @@ def test_problems_for_reinforcement_learning_have_their_answers(tmp_path, name):
     assert fix == {"columns": {"answer": "reward_model.ground_truth"}}
     for question in ({}, {"question": "prompt"}, {"question": "prompt.0.content"}):
         assert list(map(taught, read(path, columns=fix["columns"] | question))) == [("<image>How many?", "2")]
-    with pytest.raises(LitMMError, match="reward_model.ground_truth"):
+    with pytest.raises(LitMMError, match=r"reward_model\.ground_truth"):
         module(train={"e": {"path": path, "task": "chat"}})
     module(predict={"e": path}).setup("predict")
     path = written(tmp_path / "c", [{"images": ["a.png"], "messages": turns, "solution": "2"}], name)
@@ -208,6 +208,16 @@ def test_harmless_fields_change_nothing_and_a_low_score_is_refused(tmp_path, lab
         message, fixes = refusal(path := written(tmp_path / field, seen({**label, field: value}), name), **options)
         assert f"`{field}` speaks against the label" in message
         assert list(map(taught, read(path, **fixes[-1], **options))) == expected
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    ("field", "true", "false"), [("label", 1, 0), ("match", "yes", "no"), ("is_foil", False, True)]
+)
+def test_the_refusal_of_false_captions_says_how_to_keep_the_true_ones(tmp_path, field, true, false, name):
+    path = written(tmp_path, seen({"caption": "A dog.", field: false}, {"caption": "A cat.", field: true}), name)
+    (only,) = [fix["where"] for fix in refusal(path)[1] if "where" in fix]
+    assert trained(path, where=only)[1] == ["A cat."]
 
 
 def test_a_chat_and_a_coco_caption_that_are_marked_as_wrong_are_refused(tmp_path):

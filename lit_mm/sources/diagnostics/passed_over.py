@@ -63,11 +63,9 @@ def _signs(
         yield from _beside_question(record, unread, sample)
     elif boxed is not None:
         if not record.has("phrase"):
-            is_described = [item.category for item in boxed] == ["object"]
-            yield (
-                QUESTION,
-                unread.first("question", "phrase") or (record.field_for("caption") if is_described else None),
-            )
+            yield QUESTION, unread.first("question", "phrase")
+            is_one_nameless_box = [item.category for item in boxed] == ["object"]
+            yield QUESTION, record.field_for("caption") if is_one_nameless_box else None
     elif not (sample.captions or sample.objects or sample.absent or sample.words or sample.document):
         proposed = list(proposed_columns(record).values()) if unread.fields else []
         yield NO_LABEL, proposed[-1] if proposed else unread.first("place", "axis", "question")
@@ -87,18 +85,18 @@ def _beside_question(record: Record, unread: Kinds, sample: Sample) -> Iterator[
 
 def _beside_description(record: Record, unread: Kinds, repeats: bool) -> Iterator[tuple[str, str | None]]:
     """Of a caption, a class or the words in the image."""
-    text, has_verdict = record.field_for("caption"), is_verdict(record.look("label"))
+    text, label = record.field_for("caption"), record.look("label")
     yield QUESTION, unread.first("question")
     yield ASKS, text if asks(record.look("caption")) else unread.first(OTHER, test=asks)
     yield ANSWER, unread.first("answer")
     if text is None:
         yield QUESTION, unread.first("phrase")
-        yield VERDICT, unread.prose() if has_verdict else None
+        yield VERDICT, unread.prose() if str(label).lower() in ("true", "false") else None
         yield BOX, unread.first("place", test=is_box)
         yield PLACE, unread.first("place", "axis")
     else:
         yield ANSWER, record.field_for("label") if fold(text) == "text" else None
-        yield VERDICT, record.field_for("label") if has_verdict else None
+        yield VERDICT, record.field_for("label") if is_verdict(label) else None
         # Nested boxes are those of other things, and the only box of an image is its crop.
         is_crop = record.has_any(SIDES) and not repeats
         yield PLACE, _outermost(record, unread.names("place") if is_crop else unread.names("place", "axis"))
@@ -129,6 +127,11 @@ def _outermost(record: Record, names: Iterable[str]) -> str | None:
 def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
     """The cause of a sign, and what to set. A line that would most likely give wrong labels is not spelt out."""
     fix = "" if sign == SCORE or sample.answers else advice(record)
+    value = str(record.look(name)).strip().lower()
+    if sign in (SCORE, VERDICT) and value in ("0", "1", "true", "false", "yes", "no") and not record.values.path:
+        yes, no = ("1", "0") if value.isdecimal() else ("true", "false")
+        wanted = no if kind_of(name) == "objection" else yes
+        fix += f" To keep only the true records, set `where: {{{as_yaml(name)}: {wanted}}}`."
     if kind_of(name) in ("place", "axis") and not (fix or sample.answers):
         fix = "No `columns` can read it: write chats with `<points>` or `<boxes>`. If it is no label, use `ignore`."
     elif sign == ASKS and name == record.field_for("caption"):

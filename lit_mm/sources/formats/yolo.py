@@ -165,8 +165,9 @@ def _images(source: Source, setup: _Setup) -> list[str]:
         if present and name not in present and name != "train" and source.split is None:
             source.notes[f"the split {name} of {posixpath.basename(setup.file)} does not exist and is left out"] = 1
         elif missing := [written for written, place in places[name].items() if place is None]:
-            reach.check(storage.join(storage.parent(setup.file), missing[0]))
-            reach.check(storage.join(storage.parent(setup.file), missing[0]))
+            root = storage.join(storage.parent(setup.file), str(setup.settings.get("path") or ""))
+            reach.check(storage.join(root, missing[0]))
+            raise DataError(f"{setup.file}: {missing[0]} does not exist.")
     if source.split is None:  # Small datasets often give one folder as `train` and again as `val`.
         source.splits.update({tuple(places[name].values()): name for name in reversed(present)}.values())
     images: list[str] = []
@@ -193,7 +194,7 @@ def _listed(source: Source, setup: _Setup, listing: str) -> Iterator[str]:
     for number, line in read_lines(listing):
         if (place := _place(setup, line, storage.parent(listing))) is None:
             reach.check(storage.join(storage.parent(setup.file), line))
-            reach.check(storage.join(storage.parent(setup.file), line))
+            raise DataError(f"{listing}, line {number}: {line} does not exist.")
         yield place
 
 

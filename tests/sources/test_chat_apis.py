@@ -1,11 +1,13 @@
 """Records that follow the APIs of Gemini, Anthropic and OpenAI."""
 
+import json
+
 import pytest
 
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
 from tests.sources.examples import encoded
-from tests.sources.examples.chats import turn
+from tests.sources.examples.chats import ZOOM, turn
 from tests.support import batches, module, supervised, write_json
 
 MODEL = {"role": "model", "parts": [{"text": "A cat."}]}
@@ -81,3 +83,16 @@ def test_text_parts_are_joined_as_a_chat_template_joins_them(read):
         "Name the animal.Be brief.",
         "It is a cat.",
     ]
+
+
+@pytest.mark.parametrize("needs", [(), ("rejected",)])
+def test_openais_preference_pair(read, needs):
+    tool = {"type": "function", "function": ZOOM}
+    record = {
+        "input": {"messages": [turn("system", "Be brief."), turn("user", "Red?")], "tools": [tool]},
+        "preferred_output": [turn("assistant", "Yes.")],
+        "non_preferred_output": [turn("assistant", "No.")],
+    }
+    sample = read(record, needs)
+    assert dialogue(sample.turns) == [("system", "Be brief."), ("user", "Red?"), ("assistant", "Yes.")]
+    assert dialogue(sample.rejected) == [("assistant", "No.")] and list(map(json.loads, sample.tools)) == [tool]

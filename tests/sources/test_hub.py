@@ -12,6 +12,7 @@ from contextlib import ExitStack
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from tests.sources.loopback import serving
 from tests.support import ROOT, picture, python
@@ -163,6 +164,13 @@ def test_a_record_cannot_name_a_local_file_unless_images_holds_it(hub):
     hub.push({"data.jsonl": json.dumps({"image": str(private), "caption": "mine"}).encode()})
     assert "mine.png is a local file outside the dataset" in hub.refusal(PETS)
     assert hub.captions(PETS, "--images", private.parent) == ["mine"]
+
+
+def test_the_pdfs_of_a_dataset_are_fetched_too(hub):
+    Image.new("RGB", (40, 30)).save(pdf := io.BytesIO(), "PDF")
+    hub.push({"bills/a.pdf": pdf.getvalue(), "data.jsonl": b'{"image": "bills/a.pdf", "caption": "A bill."}'})
+    done = hub.run("dump", PETS)
+    assert "A bill." in done.stdout and sorted(hub.downloads) == ["bills/a.pdf", "data.jsonl"], done.stderr
 
 
 def test_what_is_not_there_is_refused_with_what_is(hub):

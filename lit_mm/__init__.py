@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from lit_mm.batches.batch import Batch
     from lit_mm.batches.boxes import BoxBatch
+    from lit_mm.batches.captions import CaptionBatch
     from lit_mm.batches.episodes.batch import EpisodeBatch
     from lit_mm.batches.layout import LayoutBatch
     from lit_mm.batches.pairs.batch import PairBatch
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Batch": "batches.batch",
     "BoxBatch": "batches.boxes",
+    "CaptionBatch": "batches.captions",
     "ChatSession": "tools.chat",
     "Entry": "pipeline.entry",
     "EpisodeAccuracy": "metrics.episodes",
@@ -47,6 +49,7 @@ _HOMES = {
 __all__ = [
     "Batch",
     "BoxBatch",
+    "CaptionBatch",
     "ChatSession",
     "Entry",
     "EpisodeAccuracy",

@@ -40,6 +40,7 @@ SECTIONS = {
         "PairBatch": "chosen rejected targets",
         "EpisodeBatch": "support support_labels query query_labels support_keys query_keys categories episodes weight",
         "BoxBatch": "images mask boxes labels classes crowd ignored checked sizes original_sizes targets predictions",
+        "CaptionBatch": "images captions references matches",
         "LayoutBatch": "image caption categories dataid bbox obbox instances valid references masks parallels",
     },
     "Training and asking": {

@@ -23,3 +23,11 @@ def test_a_prototypical_network_learns_omniglot_from_a_few_episodes(tmp_path, mo
     main(DATA / "omniglot", episodes=40)
     error = re.search(r"the 400 trials .*: (\d+\.\d)%$", capsys.readouterr().out.splitlines()[-1])
     assert float(error[1]) < 60  # Chance gives 95%.
+
+
+@pytest.mark.slow
+def test_two_encoders_learn_to_match_images_and_captions(tmp_path, monkeypatch):
+    from examples.contrastive import main
+
+    monkeypatch.chdir(tmp_path)
+    assert main(100) > 0.6  # Of 32 captions, only one or two fit an image.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lit_mm.batches.boxes import BoxProducer
+from lit_mm.batches.captions import CaptionProducer
 from lit_mm.batches.conversation import ConversationProducer
 from lit_mm.batches.episodes.producer import EpisodeProducer
 from lit_mm.batches.layout import LayoutProducer
@@ -11,6 +12,7 @@ from lit_mm.batches.producer import Producer
 
 PRODUCERS: dict[str, type[Producer[Any, Any, Any]]] = {
     "boxes": BoxProducer,
+    "captions": CaptionProducer,
     "conversation": ConversationProducer,
     "episode": EpisodeProducer,
     "layout": LayoutProducer,

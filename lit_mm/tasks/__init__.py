@@ -13,6 +13,7 @@ from lit_mm.samples import Sample
 from lit_mm.tasks.boxes import Boxes
 from lit_mm.tasks.caption import Caption
 from lit_mm.tasks.chat import Chat
+from lit_mm.tasks.contrastive import Contrastive
 from lit_mm.tasks.detection import Detection
 from lit_mm.tasks.extract import Extract
 from lit_mm.tasks.fewshot_classification import FewshotClassification
@@ -39,6 +40,7 @@ TASKS: dict[str, type] = {
     "fewshot_detection": FewshotDetection,
     "fewshot_classification": FewshotClassification,
     "boxes": Boxes,
+    "contrastive": Contrastive,
     "layout": Layout,
     "episodes": TensorEpisodes,
     "preference": Preference,

@@ -1,5 +1,6 @@
 """Choose a source's format, and open its index. A memo spares the choice while the files stay the same."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import SeveralSplits, are_several
 from lit_mm.sources.storage.local import LOOKUPS, recording
 from lit_mm.sources.storage.reach import confined
-from lit_mm.sources.textfiles import decoding_as
+from lit_mm.sources.textfiles import decoding_as, first_line
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
@@ -53,9 +54,12 @@ class Outcome(NamedTuple):
 
 def _about_records(source: Source, files: Sequence[str]) -> str | None:
     """The first record among the files, and the `columns` that would read it."""
-    for file in filter(lambda file: source.peek(file).values, files[:_NAMED]):
+    for file in files[:_NAMED]:
         with suppress(DataError, StopIteration):
-            values = next(read_records(file, source.columns))[1]
+            header = {} if source.peek(file).values else _unknown_header(file)
+            if not (header or source.peek(file).values):
+                continue
+            values = next(read_records(file, header or source.columns))[1]
             record = Record(tracked(values, "", source.ignored), source.columns)
             other = " If all other fields are to be extracted as JSON, set `task: extract`." * record.has("image")
             if record.has("image_id") and not record.has("image"):
@@ -63,6 +67,12 @@ def _about_records(source: Source, files: Sequence[str]) -> str | None:
             fix = advice(record) or f"Say which is which with `columns`.{other}"
             return f"The first record of {source.relative(file)} has: {record.shown()}. {fix}"
     return None
+
+
+def _unknown_header(file: str) -> dict[str, str]:
+    """The words in a table's first line, as `columns` that make it the header."""
+    cells = re.split(r"[,;|\t]", first_line(file)) if storage.suffix(file) in (".csv", ".tsv") else []
+    return {cell: cell for cell in cells} if all(re.fullmatch(r"[^\W\d][\w ]*", cell) for cell in cells) else {}
 
 
 def _refuse_labels_passed_over(source: Source) -> None:

@@ -90,7 +90,7 @@ LAYOUTS = {
     "a list of objects": (seen({"qa": [{"question": q, "answer": a} for q, a in TWO]}), TWO),
     "a list named like a wrapper": (seen({"questions": [{"q": q, "a": a} for q, a in TWO]}), TWO),
     "a prompt alone": (seen({"prompt": "a cat in space", "seed": 7}), [("a cat in space",)]),
-    "unknown names": ([{"file": "a.png", "alt": "a cat on a mat", "source": "a b c"}], [("a cat on a mat",)]),
+    "unknown names": ([{"photo": "a.png", "alt": "a cat on a mat", "source": "a b c"}], [("a cat on a mat",)]),
     "described boxes": (
         seen({"bbox": LEFT, "sentences": ["the cup"]}, {"bbox": RIGHT, "sentences": ["the pot"]}),
         [(("the cup", CORNERS[0]),), (("the pot", CORNERS[1]),)],
@@ -152,8 +152,6 @@ def test_an_image_cell_is_base64_or_the_index_of_the_row_that_has_it(tmp_path, o
 def test_each_instruction_is_asked_and_answered_by_its_box(tmp_path, name):
     targets = [("press play", LEFT), ("press stop", RIGHT)]
     rows = [{"img_filename": "a.png", "bbox": box, "instruction": text, "data_type": "icon"} for text, box in targets]
-    if name == "t.csv":
-        rows = [{"id": number, **row} for number, row in enumerate(rows)]
     _, (fix, *_) = refusal(path := written(tmp_path, rows, name))
     assert fix == {"columns": {"image": "img_filename", "phrase": "instruction"}}
     expected = [((text, box),) for (text, _), box in zip(targets, CORNERS, strict=True)]
@@ -199,7 +197,7 @@ def test_harmless_fields_change_nothing_and_a_low_score_is_refused(tmp_path, lab
         **{"question_type": "what", "answer_type": "open", "prompt_id": 3, "similarity": 0.2, "aesthetic_score": 0.1},
         **{"region": "EU", "confidence": 0.9, "is_foil": False, "meta": {"source": "web", "tags": ["a"], "score": 0}},
     }
-    if list(label) == ["label"]:  # A table of classes is told by its few fields.
+    if list(label) == ["label"]:  # A table with `points` is not taken for one of classes.
         del harmless["points"]
     options = {"box_format": "xywh"} if "bbox" in label else {}
     expected = list(map(taught, read(written(tmp_path / "plain", seen(label), name), **options)))

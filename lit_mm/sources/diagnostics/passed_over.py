@@ -76,7 +76,7 @@ def _signs(
 
 def _beside_question(record: Record, unread: Kinds, sample: Sample) -> Iterator[tuple[str, str | None]]:
     if not sample.answers:
-        yield NO_LABEL, unread.first("answer", "label", "place") or record.field_for("caption")
+        yield NO_LABEL, unread.first("answer", "label", "place") or record.field_for("text")
     elif unread.fields and not record.is_named("answer"):
         yield VERDICT, None if is_verdict(sample.answers[0].text) else unread.first("label", test=is_verdict)
         if _POINTS_AT.search(sample.question or ""):

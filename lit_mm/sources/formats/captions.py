@@ -9,6 +9,7 @@ from functools import partial
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Sample
 from lit_mm.sources import storage
+from lit_mm.sources.class_lists import CODE
 from lit_mm.sources.diagnostics.field_kinds import asks
 from lit_mm.sources.diagnostics.passed_over import ASKS
 from lit_mm.sources.formats.annotation_files import paired_files
@@ -108,7 +109,7 @@ def _bare_caption(source: Source, text: str, where: str) -> str:
     if asks(text):
         fix = "Write a table with the header `image,question,answer`. If they are captions, set `task: caption`."
         source.doubt(ASKS, f"it {ASKS}: {text[:60]!r}. {fix}", where=where)
-    return source.class_name(text)
+    return source.class_name(text) if CODE.fullmatch(text) else text
 
 
 def is_download_report(record: Record) -> bool:

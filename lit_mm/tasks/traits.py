@@ -46,6 +46,15 @@ class Traits:
     batch_kind: str = "conversation"
     """The producer that makes its batches: a name in `lit_mm.batches.kinds.PRODUCERS`."""
 
+    @property
+    def finds_objects(self) -> bool:
+        """Whether an answer lists the objects of some categories, with their boxes."""
+        return "map" in self.metrics
+
+    @property
+    def answers_with_boxes(self) -> bool:
+        return self.finds_objects or "iou_accuracy" in self.metrics
+
 
 _NAMES = tuple(item.name for item in fields(Traits))
 

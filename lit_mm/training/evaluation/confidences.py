@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.models.generation import generated, generating_module
 from lit_mm.results import Target
 from lit_mm.samples import Object
+from lit_mm.text.loops import EndLoops
 
 _PART_OF_A_NUMBER = re.compile(r"[\d.]{2,}")
 
@@ -101,15 +103,17 @@ class _Recorder:
         return torch.stack(found, dim=1)
 
 
-def generated_with_log_probs(model: Any, **arguments: Any) -> tuple[Tensor, Tensor | None]:
+def generated_with_log_probs(model: Any, *, end_loops: bool = False, **arguments: Any) -> tuple[Tensor, Tensor | None]:
     """The new tokens of `generated`, and the log-probability of each, before any penalty or temperature.
 
     Both are (samples, steps). From a row's end token on, the log-probabilities mean nothing. A model that hands
-    generation over to one of its parts shows no logits: it gives what `generated` does, and None.
+    generation over to one of its parts shows no logits: it gives what `generated` does, and None. `end_loops` is for
+    answers that cannot rightly repeat themselves.
     """
-    recorder = _Recorder(arguments.get("num_beams", 1))
+    recorder, end_ids = _Recorder(arguments.get("num_beams", 1)), arguments.get("eos_token_id")
+    guards = [EndLoops(int(np.ravel(end_ids)[0]))] if end_loops and end_ids else []
     with generating_module(model).register_forward_hook(recorder.after_forward):
-        ids = generated(model, **arguments, logits_processor=[recorder])
+        ids = generated(model, **arguments, logits_processor=[recorder, *guards])
     if not recorder.saw_logits:
         return ids, None
     new_ids = ids[:, arguments["input_ids"].shape[1] :]

@@ -33,8 +33,14 @@ def is_hidden(box: Box | None, black: Sequence[Box]) -> bool:
     return box is not None and sum(map(area, uncovered([box], black))) < MIN_VISIBLE * area(box)
 
 
+def longer_side(box: Box) -> float:
+    return max(box[2] - box[0], box[3] - box[1])
+
+
+def shared_area(one: Box, other: Box) -> float:
+    return area((max(one[0], other[0]), max(one[1], other[1]), min(one[2], other[2]), min(one[3], other[3])))
+
+
 def iou(first: Box, second: Box) -> float:
-    shared = area(
-        (max(first[0], second[0]), max(first[1], second[1]), min(first[2], second[2]), min(first[3], second[3]))
-    )
+    shared = shared_area(first, second)
     return shared / (area(first) + area(second) - shared or 1)

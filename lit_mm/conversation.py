@@ -42,6 +42,8 @@ class Picture:
     """A frame, which gets one tile."""
     clip: Clip | None = None
     """Set when the picture stands for a whole clip, whose file `image` then is."""
+    window: Box | None = None
+    """Show only this part of the image."""
 
 
 class Verbatim(str):

@@ -1,10 +1,10 @@
 """What metrics compare: a model's prediction and the truth that travelled beside the prompt."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lit_mm.samples import Answer, Object, Size
+from lit_mm.samples import Answer, Object, Size, Window
 
 Matrix = tuple[tuple[float, ...], ...]
 """3×3, as Python floats so that no precision plugin can cast it."""
@@ -46,6 +46,15 @@ class Target:
     """Of the upright image, in a batch of boxes."""
     checked: tuple[str, ...] | None = None
     """The categories in which a box that matches none of `objects` is known to be wrong. None stands for all."""
+    window: Window | None = None
+    """With `slices`: the part of the image that was shown."""
+
+    def of_window(self, window: Window | None) -> "Target":
+        """The target of that part alone, in which the objects that it cuts count as crowds."""
+        if window is None:
+            return self
+        judged = (o if o.box and window.answers_for(o.box) else replace(o, crowd=True) for o in self.objects)
+        return replace(self, objects=tuple(judged), window=window)
 
     @property
     def group(self) -> str | None:

@@ -136,6 +136,11 @@ class Object:
         return self.crowd or self.difficult
 
     @property
+    def shape(self) -> Polygon:
+        """The corners of its oriented box, or else of its upright one."""
+        return self.quad or corners(self.box or (0, 0, 0, 0))
+
+    @property
     def is_blind_spot(self) -> bool:
         """A region that nobody annotated, such as KITTI's `DontCare`: a crowd of no category."""
         return self.crowd and not self.category
@@ -153,6 +158,25 @@ class Word:
     """How sure the transcription is, from 0 to 1."""
     line: int = 0
     """The number of its line."""
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The part of a large image that one visit shows, in an entry with `slices`."""
+
+    box: Box
+    """Where it lies in the image."""
+    inner: Box
+    """A box that reaches beyond this counts as cut."""
+    least: float
+    """Objects whose longer side is no more than this are left to smaller windows."""
+    truth: tuple[tuple[Object, ...], tuple[str, ...]] | None = None
+    """In an image's first window: all the image's objects, and the categories that it was checked for."""
+
+    def answers_for(self, box: Box) -> bool:
+        """Whether the box is whole here, and large enough. A predicted one may fall a little short."""
+        (x0, y0, x1, y1), (left, top, right, bottom) = box, self.inner
+        return left < x0 and top < y0 and x1 < right and y1 < bottom and max(x1 - x0, y1 - y0) >= 0.9 * self.least
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +234,8 @@ class Sample:
     """Where the objects are whose categories a few-shot phase does not know. They are no background."""
     absent: tuple[str, ...] | None = None
     """Where only some categories were looked for: those that were not found. None means that all were looked for."""
+    window: Window | None = None
+    """Set by `slices`: the part of the image to show. Coordinates stay those of the whole image."""
 
     @property
     def image(self) -> ImageRef:

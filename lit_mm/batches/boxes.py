@@ -158,14 +158,16 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
             raise ConfigError("boxes entries share batches, so their `classes` must be equal.")
 
     def plan(self, visit: Visit) -> PlannedImage:
-        size = visit.sample.image.size
-        start = View.of(size, self.task.input_size(size), self._may_flip)
+        size, window = visit.sample.image.size, visit.sample.window
+        start = View.of(size, size, self._may_flip, window.box if window else None)
+        start = replace(start, canvas=self.task.input_size(start.size))
         moved = self.setup.augmentation.move(start, generator(visit.seed, 0))
         return PlannedImage(visit, moved.resized(*self.task.input_size(moved.size)))
 
     def render(self, planned: PlannedImage) -> BoxedImage:
         sample, view, categories = planned.visit.sample, planned.view, self.task.categories
-        pixels = rendering.render(rendering.load(sample.image, view, sample.hidden), view, _BLACK)
+        part = sample.window.box if sample.window else None
+        pixels = rendering.render(rendering.load(sample.image, view, sample.hidden, part), view, _BLACK)
         objects = tuple(item for item in sample.objects if item.category in categories or item.is_blind_spot)
         placed = [(item, None if item.is_blind_spot else view.box(item)) for item in objects]
         regions = [*(item.box for item, box in placed if item.ignored or not box), *sample.withheld]
@@ -183,8 +185,8 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
             groups=self.setup.groups_of(sample),
             fields=sample.fields,
             checked=tuple(checked),
-        )
-        shown = [(item, box) for item, box in placed if box]
+        ).of_window(sample.window)
+        shown = [(item, box) for item, box in placed if box and item.category in self.task.classes]
         recoloured = self.setup.augmentation.recolour(pixels, planned.visit.seed)
         return BoxedImage(target, recoloured, shown, [hull(part) for part in in_view if part], checked)
 

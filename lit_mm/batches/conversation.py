@@ -157,7 +157,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             fields=sample.fields,
             checked=tuple(sample.checked_for(known, ignored_too=True)) if known else None,
         )
-        return plan.with_frame(target)
+        return plan.with_frame(target).of_window(sample.window)
 
     def true_answer(self, planned: PlannedConversation) -> str:
         """Calls are scored as the text that the template makes of them."""
@@ -224,10 +224,10 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
 def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
     """The conversation with what holds for any task, a user's own too, whether or not the task thought of it.
 
-    What the sample hides is painted over in its image, and boxes written as text keep their tokens.
+    Its image shows only its window, what it hides is painted over, and boxes written as text keep their tokens.
     """
     parts = (part for turn in conversation.turns for part in turn.parts)
-    if not sample.hidden and not any(isinstance(part, str) and "<" in part for part in parts):
+    if not (sample.hidden or sample.window) and not any(isinstance(part, str) and "<" in part for part in parts):
         return conversation
     return with_parts_replaced(conversation, partial(_safe_parts, sample=sample))
 
@@ -235,8 +235,9 @@ def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
 def _safe_parts(part: Part, sample: Sample) -> Iterator[Part]:
     if isinstance(part, str) and not isinstance(part, Verbatim):
         yield from filter(None, with_tokens_meant(part))
-    elif isinstance(part, Picture) and sample.hidden and _is_query(part, sample):
-        yield replace(part, hidden=tuple(dict.fromkeys((*part.hidden, *sample.hidden))))
+    elif isinstance(part, Picture) and (sample.hidden or sample.window) and _is_query(part, sample):
+        hidden = tuple(dict.fromkeys((*part.hidden, *sample.hidden)))
+        yield replace(part, hidden=hidden, window=sample.window.box if sample.window else part.window)
     else:
         yield part
 

@@ -224,7 +224,7 @@ class Encoder:
             return self._frames(seen, fill)
         if picture.crop is not None and not picture.vary and tiling.count == 1:
             return [recolour(cached_crop(picture.image, view, picture.hidden, fill), seen.seed)]
-        decoded = rendering.load(picture.image, view, picture.hidden, full_scale=self.exact_pixels)
+        decoded = rendering.load(picture.image, view, picture.hidden, picture.window, full_scale=self.exact_pixels)
         if self.exact_pixels and picture.crop is None:
             staged = recolour(rendering.render(decoded, seen.staged, fill), seen.seed)
             tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)

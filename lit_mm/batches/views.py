@@ -80,7 +80,7 @@ class ViewChooser:
             picture = replace(picture, image=frames[0])
         if picture.image.width is None:
             picture = replace(picture, image=sized(picture.image))
-        size = picture.image.size
+        size = View.of(picture.image.size, picture.image.size, part=picture.window).size
         tiling_of = partial(self._tiling, sharing, several, picture, timing)
         natural = tiling_of(size)
         if picture.crop is not None:
@@ -93,7 +93,7 @@ class ViewChooser:
             # Coordinates in the text may be in a form that we cannot move, so the image is only fitted.
             chain = self.framing if has_places else chain
         shows_all = not self.may_crop or regions or picture.keep or has_places
-        start = View.of(size, natural.canvas, may_flip)
+        start = View.of(size, natural.canvas, may_flip, picture.window)
         _check_listings(start, picture, regions)
         for draw, steps in enumerate([chain] * _DRAWS * bool(chain.geometry) + [self.framing]):
             staged = steps.move(start, generator(seed, draw)) if steps.geometry else start

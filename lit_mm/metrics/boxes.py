@@ -1,22 +1,50 @@
-"""Scores for boxes, in pixels of the original image. An oriented box is scored by its hull."""
+"""Scores for boxes, in pixels of the original image. They are scored as oriented where the answer is."""
 
 import contextlib
 import io
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_mm.boxes import iou
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.validation import Count, Flag, Share, checked
 from lit_mm.samples import Box, Object, Polygon, hull
+from lit_mm.vision.geometry import clip, signed_area
+
+
+def overlaps(said: NDArray[np.float64], true: NDArray[np.float64], crowd: Sequence[bool] = ()) -> NDArray[np.float64]:
+    """The IoU of each pair, or for a crowd the share of the said box in it. A row has 4 numbers, or 8 if oriented."""
+    from pycocotools import mask
+
+    def xywh(shapes: NDArray[np.float64]) -> NDArray[np.float64]:
+        points = [shapes[:, at : at + 2] for at in range(0, shapes.shape[1], 2)]
+        return np.hstack([np.min(points, axis=0), np.ptp(points, axis=0)]).astype(float)
+
+    crowds = np.array(crowd or np.zeros(len(true)), np.uint8)
+    found: NDArray[np.float64] = mask.iou(xywh(said), xywh(true), crowds)
+    for row, column in np.argwhere(found) if said.shape[1] == 8 else ():
+        # OpenCV's own intersection goes wrong where edges nearly coincide.
+        ours, theirs = _convex(said[row]), _convex(true[column])
+        shared, own, other = (abs(signed_area(shape)) for shape in (clip(ours, theirs), ours, theirs))
+        found[row, column] = own and other and shared / (own if crowds[column] else own + other - shared)
+    return found
+
+
+def _convex(quad: NDArray[np.float64]) -> Polygon:
+    """A model may write the corners in any order."""
+    return tuple(cv2.convexHull(quad.reshape(4, 2).astype(np.float32)).ravel().tolist())
+
+
+def _scored_shape(item: Object, target: Target) -> Polygon | None:
+    return item.shape if target.oriented else item.box
 
 
 class IouAccuracy(MeanScore):
@@ -35,8 +63,9 @@ class IouAccuracy(MeanScore):
         self.threshold = threshold
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        said = prediction.objects[0].box if prediction.objects else None
-        return float(any(said and item.box and iou(said, item.box) >= self.threshold for item in target.objects))
+        sides = prediction.objects[:1], target.objects
+        said, true = ([_scored_shape(item, target) for item in side if item.box] for side in sides)
+        return float(bool(said and true) and overlaps(np.array(said), np.array(true)).max() >= self.threshold)
 
 
 def detections(prediction: Prediction, target: Target) -> list[tuple[str, Box | None, float]]:
@@ -91,9 +120,10 @@ class MeanAveragePrecision(Collected):
         self.novel = {name.casefold() for name in novel}
 
     def record(self, prediction: Prediction, target: Target) -> Any:
-        said = detections(prediction if self.confidences else replace(prediction, confidences=()), target)
-        truth = true_objects(prediction, target)
-        return said, [[item.category, item.box, item.crowd, item.difficult] for item in truth]
+        found = detections(prediction if self.confidences else replace(prediction, confidences=()), target)
+        pairs, truth = zip(found, prediction.objects, strict=True), true_objects(prediction, target)
+        said = [[name, _scored_shape(item, target), score] for (name, _, score), item in pairs]
+        return said, [[item.category, _scored_shape(item, target), item.crowd, item.difficult] for item in truth]
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         counted = self._counted(_by_category(records))
@@ -122,7 +152,7 @@ class MeanAveragePrecision(Collected):
 
 
 class _Box(NamedTuple):
-    corners: Box
+    corners: Polygon
     crowd: bool = False
     difficult: bool = False
     score: float = 1.0
@@ -134,6 +164,12 @@ class _Boxes:
 
     said: list[_Box] = field(default_factory=list)
     true: list[_Box] = field(default_factory=list)
+
+    def ious(self, max_boxes: int | None) -> NDArray[np.float64]:
+        """As pycocotools wants them: a row for each said box, from the surest on."""
+        said = [box.corners for box in sorted(self.said, key=lambda box: -box.score)[:max_boxes]]
+        true, crowd = [box.corners for box in self.true], [box.crowd for box in self.true]
+        return overlaps(np.array(said, float), np.array(true, float), crowd) if said and true else np.zeros(0)
 
 
 def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
@@ -161,6 +197,7 @@ def _precisions(images: Mapping[int, _Boxes], max_boxes: int | None) -> NDArray[
         truth = _as_coco({image: boxes.true for image, boxes in images.items()})
         evaluation = COCOeval(truth, _as_coco({image: boxes.said for image, boxes in images.items()}), "bbox")
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, 1e10]], [max_boxes or sys.maxsize]
+        evaluation.computeIoU = lambda image, _: images[image].ious(max_boxes)
         evaluation.evaluate()
         evaluation.accumulate()
     return np.asarray(evaluation.eval["precision"][:, :, 0, 0, 0].mean(axis=1))
@@ -173,7 +210,7 @@ def _as_coco(images: Mapping[int, list[_Box]]) -> Any:
     for image, items in images.items():
         for box, crowd, difficult, score in items:
             place = {"id": len(annotations) + 1, "image_id": image, "category_id": 0}
-            annotations.append({**place, **coco_shape(box, crowd, difficult), "score": score})
+            annotations.append({**place, **coco_shape(hull(box), crowd, difficult), "score": score})
     coco = COCO()
     coco.dataset = {
         "images": [{"id": image} for image in images],

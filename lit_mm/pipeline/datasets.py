@@ -112,10 +112,12 @@ class Dataset:
             sample = replace(sample, question=self.config.prompt)
         return Visit(f"{self.name}/{sample.key}", sample, stable_hash(self.seed, self.name, sample.key, earlier_visits))
 
+    def answer_sizes(self) -> Rows:
+        return self.index.numbers("answer_size")[self.rows]
+
     def probes(self, first_too: bool = False) -> Iterator[Visit]:
         """The few samples that can hold the longest answer, and if asked the first few. Bad ones are passed over."""
-        sizes = self.index.numbers("answer_size")[self.rows]
-        longest = np.argsort(-sizes, kind="stable")[:_PROBED_SAMPLES].tolist()
+        longest = np.argsort(-self.answer_sizes(), kind="stable")[:_PROBED_SAMPLES].tolist()
         for number in {*longest, *range(min(len(self), _PROBED_SAMPLES) if first_too else 0)}:
             with suppress(BadSample):
                 yield self.visit(number)

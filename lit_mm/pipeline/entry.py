@@ -5,7 +5,9 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from annotated_types import Ge
 
 from lit_mm.errors import ConfigError, check_choice, located, unknown
 from lit_mm.pipeline.exclusions import Exclude
@@ -93,6 +95,9 @@ class Entry:
     Either entry may say it. Default: they leave, but over a tenth of a train entry stops the run."""
     augment: Spec | None = None
     """`true` for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
+    slices: Annotated[int, Ge(32)] | None = None
+    """Cut larger images into overlapping windows of this side in pixels, and merge their predictions. It is for the
+    tasks `boxes` and `detection`."""
     limit: Count | None = None
     """Use a fixed subset of this many samples, taken after `holdout`. Neither depends on the run's seed."""
     exclude: Exclude | None = None

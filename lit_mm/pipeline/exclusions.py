@@ -64,10 +64,10 @@ def _saved_keys(saved: dict[str, object]) -> list[tuple[str, int | None]]:
 
 
 def _hashes(keys: Sequence[str], name: str, known: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """A key that the dataset has as it stands is not taken for one with `name/` in front or `#qN` behind."""
+    """A key that the dataset has as it stands is not taken for one with `name/` in front or `#qN`, `#wN` behind."""
     bare = [key.removeprefix(f"{name}/") for key in keys]
     hashes = np.zeros(len(keys), np.uint64)
-    for spelling in (keys, bare, [re.sub(r"#q\d+$", "", key) for key in bare]):
+    for spelling in (keys, bare, [re.sub(r"#[qw]\d+$", "", key) for key in bare]):
         hashes = np.where(np.isin(hashes, known), hashes, np.array(list(map(stable_hash, spelling)), np.uint64))
     return hashes
 

@@ -20,6 +20,7 @@ from lit_mm.families.registry import FamilyChoice, is_registered, kind_for
 from lit_mm.fewshot.audit import audit
 from lit_mm.fewshot.manifest import write_manifest
 from lit_mm.fewshot.study import Study
+from lit_mm.metrics.slices import OnWholeImages
 from lit_mm.pipeline.allowance import Allowance
 from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.counts import SampleCounts
@@ -332,7 +333,11 @@ class Pipeline:
 
     def metrics(self, name: str, stage: str | None = None) -> MetricCollection:
         """New metrics for an entry, to be updated with `(pipeline.decode(batch, ids), batch.targets)`."""
-        return self.entry(name, stage).new_metrics()
+        entry = self.entry(name, stage)
+        if not entry.dataset.config.slices:
+            return entry.new_metrics()
+        merging = {short: OnWholeImages(short, metric) for short, metric in entry.new_metrics().items()}
+        return MetricCollection(merging, compute_groups=False)
 
     def entry(self, name: str, stage: str | None = None) -> OpenEntry:
         """Without a `stage`, the first of test, val and predict that has the name."""

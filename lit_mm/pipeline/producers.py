@@ -18,6 +18,7 @@ from lit_mm.pipeline.datasets import BundledDataset, Dataset, usable_part
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.questions import with_every_question
+from lit_mm.pipeline.slices import with_every_window
 from lit_mm.runtime import components
 from lit_mm.stream.selection import Rows, grouped_by
 from lit_mm.tasks import TASKS
@@ -83,6 +84,7 @@ def open_entries(
             setup = _setup(dataset, _build_task(dataset, prompts, references, defaults), options, references)
             dataset = replace(dataset, seed=options.seed if dataset.stage == "train" else 0)
             dataset = usable_part(dataset, setup.task, setup.traits.usable)
+            dataset = with_every_window(dataset, setup.task)
             setups.append((with_every_question(dataset, setup.task), setup))
     entries: dict[str, dict[str, OpenEntry]] = {stage: {} for stage in phase.datasets}
     for dataset, setup in setups:

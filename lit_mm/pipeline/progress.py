@@ -110,6 +110,8 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
         identity[dataset.label] = dataset.fingerprint
         identity[f"the share of {dataset.label}"] = f"{mix.shares[dataset.name]:.9g}"
         identity[f"the task of {dataset.label}"] = entry.producer.setup.task_name
+        if dataset.config.slices:
+            identity[f"the side of the slices of {dataset.label}"] = str(dataset.config.slices)
         if entry.groups:
             identity[f"the balance of {dataset.label}"] = f"by {dataset.config.balance_by}"
         if entry.producer.bundles:

@@ -24,6 +24,7 @@ FILE_FOLDERS = {
     "setups": "what was detected in datasets",
     "remote": "images from object stores",
     "crops": "reference crops",
+    "sliced": "decoded images of entries with slices",
     "features": "vision features",
     "copies": "hashes for the search for near copies",
     "hashes": "the SHA-256 of models' files",

@@ -89,8 +89,10 @@ def _box_faults(sample: Sample) -> Iterator[tuple[str, str]]:
 
 
 def _faults(entry: OpenEntry, number: int) -> Iterator[tuple[str, str]]:
-    sample = entry.dataset.index[int(entry.dataset.rows[number])]
-    faults = list(_image_faults(sample))
+    rows = entry.dataset.rows
+    sample = entry.dataset.index[int(rows[number])]
+    is_new = not (entry.dataset.config.slices and number and rows[number] == rows[number - 1])
+    faults = list(_image_faults(sample)) if is_new else []
     texts = (
         *sample.captions,
         *(a.text for a in sample.answers),
@@ -102,7 +104,7 @@ def _faults(entry: OpenEntry, number: int) -> Iterator[tuple[str, str]]:
     if faults:
         return
     try:
-        yield from _box_faults(measure(sample))
+        yield from _box_faults(measure(sample)) if is_new else ()
         yield from entry.producer.faults(entry.producer.plan(entry.dataset.visit(number)))
     except (OutsideImage, NothingToLearn):
         pass  # The boxes of the first have been listed above, and the second is no fault.

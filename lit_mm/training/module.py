@@ -24,7 +24,7 @@ from lit_mm.pipeline.worker_batches import Batching
 from lit_mm.training.callbacks.predictions import KeepPredictions
 from lit_mm.training.callbacks.progress import logging_interval
 from lit_mm.training.evaluation.batch_size import halving, sized_to_the_device
-from lit_mm.training.evaluation.evaluator import Evaluation, in_order
+from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.prediction_files import Outcome
 from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, has_pairs, log_probs, pair_entries
 from lit_mm.training.losses.dpo_reference import Reference
@@ -273,8 +273,9 @@ class VisionLanguageModule(LightningModule):
     def _finish(self, stage: str) -> None:
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
-        self.outcomes = {name: in_order(self._outcomes.pop(name, [])) for name in self.data.names(stage)}
-        scores = self.evaluation(stage).scores(self.outcomes, stage, "/")
+        evaluation, names = self.evaluation(stage), self.data.names(stage)
+        self.outcomes = {name: evaluation.gathered(name, self._outcomes.pop(name, [])) for name in names}
+        scores = evaluation.scores(self.outcomes, stage, "/")
         scores.pop("test/loss", None)  # The mean over entries is only for choosing the best checkpoint.
         if not self.trainer.sanity_checking:
             self.results |= scores

@@ -23,7 +23,7 @@ from lit_mm.pipeline.loaders import TrainLoader
 from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
-from lit_mm.training.evaluation.evaluator import Evaluation, in_order
+from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.prediction_files import Outcome
 from lit_mm.training.export.processor import save_processor
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
@@ -221,7 +221,7 @@ class PipelineTrainer(Trainer):
             for batch in loader:
                 with torch.no_grad(), self.accelerator.autocast():
                     own += evaluation.outcomes(self.model, name, batch.to(self.args.device), generate=generate)
-            outcomes[name] = in_order(own)
+            outcomes[name] = evaluation.gathered(name, own)
         return outcomes
 
 

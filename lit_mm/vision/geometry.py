@@ -84,8 +84,10 @@ class View:
     may_flip: bool = True
 
     @classmethod
-    def of(cls, size: Size, canvas: Size, may_flip: bool = True) -> "View":
-        return cls(np.eye(3), size, corners((0, 0, *size)), canvas, may_flip)
+    def of(cls, size: Size, canvas: Size, may_flip: bool = True, part: Box | None = None) -> "View":
+        """Of an image of `size`, or of a `part` of it."""
+        x0, y0, x1, y1 = map(int, part or (0, 0, *size))
+        return cls(scaling(1, 1, -x0, -y0), (x1 - x0, y1 - y0), corners((0, 0, x1 - x0, y1 - y0)), canvas, may_flip)
 
     def then(self, matrix: Matrix, size: Size) -> "View":
         """This view, moved by `matrix` onto an output of `size`."""

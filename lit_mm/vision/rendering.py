@@ -13,7 +13,9 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from lit_mm.errors import BadSample, DataError
+from lit_mm.runtime.cache import Store, cache_key, mark_used
 from lit_mm.samples import Box, ImageRef, Object, Polygon, Size, corners, hull
+from lit_mm.sources import storage
 from lit_mm.sources.parsing.run_lengths import mask_size
 from lit_mm.vision.decoding import Decoded, Pixels, decode
 from lit_mm.vision.geometry import Matrix, Tiling, View, clip, keeps_axes, scaling, signed_area, transform
@@ -23,6 +25,7 @@ Area = tuple[slice, slice]
 """Rows and columns of pixels."""
 _TO_CENTRES, _FROM_CENTRES = scaling(1, 1, -0.5, -0.5), scaling(1, 1, 0.5, 0.5)
 """OpenCV's coordinates are those of pixel centres."""
+_SLICED_BYTES = 32 << 30
 
 
 class Placement(NamedTuple):
@@ -45,15 +48,32 @@ class Placement(NamedTuple):
         return self.place == (slice(0, self.size[1]), slice(0, self.size[0]))
 
 
-def load(image: ImageRef, view: View, hidden: Sequence[Box] = (), *, full_scale: bool = False) -> Decoded:
-    """Decode for `view`, and paint the `hidden` regions black."""
-    decoded = decode(image, None if full_scale else max(_magnification(view.matrix, image.size)))
+def load(
+    image: ImageRef, view: View, hidden: Sequence[Box] = (), part: Box | None = None, *, full_scale: bool = False
+) -> Decoded:
+    """Decode the image or a `part` of it for `view`, and paint the `hidden` regions black."""
+    scale = None if full_scale else max(_magnification(view.matrix, image.size))
+    decoded = _cached_part(image, part) if part else decode(image, scale)
     if hidden:
         inverse = np.linalg.inv(decoded.to_upright)
         for box in hidden:
             x0, y0, x1, y1 = (max(0.0, round(value, 6)) for value in hull(transform(inverse, corners(box))))
             decoded.pixels[int(y0) : math.ceil(y1), int(x0) : math.ceil(x1)] = 0
     return decoded
+
+
+def _cached_part(image: ImageRef, part: Box) -> Decoded:
+    """Read from the image's raw pixels in the disk cache, so that it is not decoded again for each of its windows."""
+    images, (width, height) = Store("sliced", _SLICED_BYTES, checked=False), image.size
+    key = cache_key(image.path, image.span, image.page, image.levels, image.size, storage.stamp(image.path))
+    try:
+        whole: Pixels = np.memmap(images.file(key), np.uint8, "r", shape=(height, width, 3))
+        mark_used(images.file(key))
+    except (OSError, ValueError):
+        whole = render(decode(image, None), View.of(image.size, image.size), (0, 0, 0))
+        images.keep(key, whole.tobytes())
+    x0, y0, x1, y1 = map(int, part)
+    return Decoded(np.array(whole[y0:y1, x0:x1]), scaling(1, 1, x0, y0))
 
 
 def _magnification(matrix: Matrix, size: Size) -> tuple[float, float]:
@@ -209,7 +229,7 @@ def _run_lengths(item: Object) -> NDArray[np.uint8]:
 def mask_of(item: Object, view: View) -> NDArray[np.bool_]:
     """(H, W), without blending: from the object's segmentation, else its oriented box, else its box."""
     if item.rle is None:
-        polygons = item.polygons or (item.quad or corners(item.box or (0, 0, 0, 0)),)
+        polygons = item.polygons or (item.shape,)
         return _filled([clip(transform(view.matrix, polygon), view.window) for polygon in polygons], view.size)
     to_upright = np.array([*item.rle.get("to_upright", (1, 0, 0, 0, 1, 0)), 0, 0, 1], float).reshape(3, 3)
     inverse = np.linalg.inv(view.matrix @ to_upright)

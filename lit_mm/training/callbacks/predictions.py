@@ -98,12 +98,11 @@ def log_pictures(loggers: Sequence[Logger], dataset: Dataset, outcomes: Sequence
     """The words also go as text, whole and in any script."""
     if not any(isinstance(logger, TensorBoardLogger | WandbLogger) for logger in loggers):
         return
-    by_key = {outcome.target.key: outcome for outcome in outcomes if outcome.error is None}
-    for number in range(min(_PICTURES, len(dataset))):
-        if (outcome := by_key.get(dataset.key(number))) is None:
+    for number, outcome in enumerate(outcomes[:_PICTURES]):
+        if outcome.error is not None:
             continue
         try:
-            picture = picture_of(dataset[number], outcome)
+            picture = picture_of(dataset[outcome.order], outcome)
         except BadSample:  # An image that the task did not show, and so nothing has read.
             picture = side_by_side(None, outcome)
         tag, words = f"val/{dataset.name}/sample_{number}", "\n".join(_texts(outcome))

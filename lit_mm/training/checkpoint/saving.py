@@ -254,7 +254,7 @@ def direction_of(monitor: str, data: MultimodalDataModule) -> Direction:
     if not any(re.match(f"{re.escape(name)}(?![A-Za-z0-9])", str(monitor)) for name in known):
         raise unknown("checkpoint.monitor", monitor, ["val/loss", *known, *of_pairs])
     _, entry, score = monitor.split("/", 2)
-    if (higher := higher_is_better(score, data.metrics(entry, "val"))) is None:
+    if (higher := higher_is_better(score, data.pipeline.entry(entry, "val").new_metrics())) is None:
         higher = not score.partition("/")[0].endswith(("loss", "cer", "wer"))
         warn(
             f"the metric of {monitor} does not say which way is better, so {'higher' if higher else 'lower'} is taken. "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.metrics import scores_of_each
 from lit_mm.metrics.boxes import MeanAveragePrecision
+from lit_mm.metrics.slices import merged, whole_target
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
@@ -122,12 +123,25 @@ class Evaluation:
         return from_each_rank(scores, by_host=False)[0]
 
     def _metrics(self, name: str) -> MetricCollection:
-        return MetricCollection({}) if self.stage == "predict" else self.pipeline.metrics(name, self.stage)
+        entry = self.pipeline.entry(name, self.stage)
+        return MetricCollection({}) if self.stage == "predict" else entry.new_metrics()
+
+    def gathered(self, name: str, own: list[Outcome]) -> list[Outcome]:
+        """The outcomes of all ranks in the order of their entry, with one for all the windows of an image."""
+        outcomes = sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
+        if not (dataset := self.pipeline.entry(name, self.stage).dataset).config.slices:
+            return outcomes
+        images = groupby(outcomes, lambda outcome: int(dataset.rows[outcome.order]))
+        return [_of_image(f"{name}/{dataset.index.key(row)}", list(windows)) for row, windows in images]
 
 
-def in_order(own: list[Outcome]) -> list[Outcome]:
-    """The outcomes of all ranks, in the order of their entry."""
-    return sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
+def _of_image(key: str, windows: Sequence[Outcome]) -> Outcome:
+    if errors := [item.error for item in windows if item.error is not None]:
+        return Outcome(windows[0].order, Target(key), error=errors[0])
+    answered = [(item.prediction, item.target) for item in windows if item.prediction]
+    loss, tokens = math.fsum(item.loss for item in windows), sum(item.tokens for item in windows)
+    said = merged(answered) if answered else None
+    return Outcome(windows[0].order, whole_target(windows[0].target), loss, tokens, said)
 
 
 def _entry_scores(

@@ -1,0 +1,42 @@
+"""A dataset that visits a sample once for each of its parts: its questions, or the windows of its image."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from lit_mm.pipeline.datasets import Dataset
+from lit_mm.samples import Sample
+from lit_mm.stream.selection import Rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartsDataset(Dataset):
+    """Its `rows` repeat a sample for each part. With the `mark` q, their keys are `KEY#q1`, `KEY#q2` and so on."""
+
+    mark: str
+    part: Callable[[Sample, int], Sample]
+    places: Rows
+    """For each of `rows`, the number of its part from 1, or 0 for a sample that is visited as it is."""
+    sizes: Rows | None = None
+    """How long each part's answer is, in any unit. By default it counts as long as its sample's."""
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, mark: str, part: Callable[[Sample, int], Sample], places: Sequence[Sequence[int]]
+    ) -> "PartsDataset":
+        """`places` has the numbers of the parts to visit, for each sample."""
+        kept = {item.name: getattr(dataset, item.name) for item in fields(dataset)}
+        kept["rows"] = np.repeat(dataset.rows, list(map(len, places)))
+        return cls(**kept, mark=mark, part=part, places=np.array([at for own in places for at in own], np.int64))
+
+    def answer_sizes(self) -> Rows:
+        return super().answer_sizes() if self.sizes is None else self.sizes
+
+    def key(self, number: int) -> str:
+        place = self.places[number]
+        return super().key(number) + (f"#{self.mark}{place}" if place else "")
+
+    def __getitem__(self, number: int) -> Sample:
+        sample, place = super().__getitem__(number), int(self.places[number])
+        return replace(self.part(sample, place), key=f"{sample.key}#{self.mark}{place}") if place else sample

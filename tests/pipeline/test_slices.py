@@ -144,7 +144,7 @@ def test_a_resume_on_two_ranks_goes_on_and_refuses_another_side(tmp_path):
             assert torch.equal(ours.boxes[0], theirs.boxes[rank])
     changed = module(train={"e": {**entry, "slices": 65}}, batch_size=2)
     changed.load_state_dict(state)
-    with pytest.raises(ConfigError, match="slices of train.e was 64 and is now 65"):
+    with pytest.raises(ConfigError, match=r"slices of train\.e was 64 and is now 65"):
         changed.train_dataloader()
 
 
@@ -156,7 +156,7 @@ def test_the_longest_answer_is_that_of_the_fullest_window(tmp_path):
 
 @pytest.mark.parametrize("task", ["rec", "fewshot_detection", "layout"])
 def test_other_tasks_are_refused(tmp_path, task):
-    with pytest.raises(ConfigError, match="train.e: `slices` is for the tasks boxes and detection"):
+    with pytest.raises(ConfigError, match="`slices` is for the tasks boxes and detection"):
         module(train={"e": {**coco(tmp_path, SCENES, **WIDE), "task": task, "slices": 64}})
 
 

@@ -78,6 +78,8 @@ class Prediction:
     """False when some of the text looks like coordinates and could not be read."""
     confidences: tuple[float, ...] = ()
     """From 0 to 1, for each of `objects`. Empty where the probabilities of the tokens are not known."""
+    looped: bool = False
+    """True when the answer ends in boxes that it gives over and over. Each is in `objects` once."""
 
     def __str__(self) -> str:
         return self.text

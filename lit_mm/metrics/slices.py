@@ -9,6 +9,7 @@ import numpy as np
 from torchmetrics import Metric, MetricCollection
 
 from lit_mm.batches.boxes import SURE, counted
+from lit_mm.boxes import longer_side
 from lit_mm.metrics.boxes import overlaps
 from lit_mm.metrics.collected import Collected
 from lit_mm.results import Prediction, Target
@@ -45,6 +46,7 @@ def merged(answered: Sequence[tuple[Prediction, Target]]) -> Prediction:
         tuple(item for _, item in kept),
         finished=all(said.finished for said, _ in answered),
         parsed=all(said.parsed for said, _ in answered),
+        looped=any(said.looped for said, _ in answered),
         confidences=tuple(confidence for confidence, _ in kept) * any(said.confidences for said, _ in answered),
     )
 
@@ -54,14 +56,15 @@ def _distinct(found: list[tuple[float, int, Object]]) -> list[tuple[float, Objec
     found = sorted(found, key=lambda guess: (-guess[0], -guess[1]))  # Of equals, that of a smaller window is first.
     confidences, windows, objects = zip(*found, strict=True)
     shapes = np.array([item.shape for item in objects] if all(i.quad for i in objects) else [i.box for i in objects])
+    xs, ys, reach = shapes[:, 0::2].mean(axis=1), shapes[:, 1::2].mean(axis=1), [longer_side(i.box) for i in objects]
     is_open, kept = np.ones(len(found), bool), []
     for at in range(len(found)):
         if is_open[at]:
             kept.append((confidences[at], objects[at]))
-            ious, best = overlaps(shapes[at : at + 1], shapes)[0], {}
-            alike = np.flatnonzero(is_open & (ious >= _SAME))
-            for other in sorted(alike, key=lambda other: ious[other] * confidences[other]):
-                best[windows[other]] = other
+            near = np.flatnonzero(is_open & (abs(xs - xs[at]) + abs(ys - ys[at]) <= reach[at]))
+            ious = zip(near, overlaps(shapes[[at]], shapes[near])[0], strict=True)
+            alike = sorted((iou * confidences[other], other) for other, iou in ious if iou >= _SAME)
+            best = {windows[other]: other for _, other in alike}
             is_open[list((best | {windows[at]: at}).values())] = False
     return kept
 

@@ -79,7 +79,8 @@ class Evaluation:
         inputs, options = batch.generation_inputs(model.dtype), self.pipeline.generation_options(name, self.stage)
         if most_tokens:
             options["max_new_tokens"] = min(options["max_new_tokens"], most_tokens)
-        ids, log_probs = generated_with_log_probs(model, **inputs, **options, synced_gpus=sharded)
+        end_loops = self.pipeline.entry(name, self.stage).producer.setup.traits.answers_with_boxes
+        ids, log_probs = generated_with_log_probs(model, end_loops=end_loops, **inputs, **options, synced_gpus=sharded)
         predictions = self.pipeline.decode(batch, ids)
         if log_probs is None:
             return predictions
@@ -164,6 +165,7 @@ def _entry_scores(
         scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)
         if any(outcome.target.objects for outcome in good):
             scores["unparsed"] = sum(not item.parsed for item in predictions) / len(predictions)
+            scores["looped"] = sum(item.looped for item in predictions) / len(predictions)
     return scores
 
 

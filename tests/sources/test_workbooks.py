@@ -3,8 +3,10 @@
 import csv
 import datetime
 import random
+import time
 import zipfile
 
+import openpyxl
 import pytest
 import xlsxwriter
 
@@ -82,6 +84,9 @@ def test_a_workbook_reads_as_its_csv_does(folder, kind, saved):
         (-2.5, "0", "-3"),
         (12, '0" %"', "12 %"),
         (0.1 + 0.2, "General", "0.3"),
+        (0.00001, "General", "0.00001"),
+        (12345, "#,###", "12,345"),
+        ("two\vlines", "General", "two\nlines"),
         (123456789012, "General", "123456789012"),
         (True, "General", "TRUE"),
         (datetime.date(2024, 3, 1), "dd/mm/yyyy", "2024-03-01"),
@@ -117,6 +122,22 @@ def test_a_failed_formula_reads_as_an_empty_cell(folder):
     rows = [["image", "question", "answer"], ["a.png", "What is it?", "a cat"], ["b.png", "And this?", "#N/A"]]
     empty = dump(text_table(folder / "empty.csv", [*rows[:2], ["b.png", "And this?", ""]]))
     assert dump(workbook(folder / "q.xlsx", data=rows)) == dump(text_table(folder / "q.csv", rows)) == empty
+
+
+def test_a_formula_that_no_spreadsheet_has_calculated_is_refused(folder, capsys):
+    rows = [["image", "question", "answer"], ["a.png", "How many?", "=1+2"]]
+    without_result = openpyxl.Workbook()
+    for row in rows:
+        without_result.active.append(row)
+    without_result.save(folder / "empty.xlsx")
+    with xlsxwriter.Workbook(folder / "zero.xlsx") as book, xlsxwriter.Workbook(folder / "beside.xlsx") as beside:
+        for sheet, answer in ((book.add_worksheet(), "=1+2"), (beside.add_worksheet(), 0)):
+            sheet.write_row("A1", rows[0])
+            sheet.write_row("A2", ["a.png", "How many?", answer])
+        beside.add_worksheet("summary").write_row("A1", ["rows", "=COUNTA(Sheet1!A:A)"])
+    for name in ("empty.xlsx", "zero.xlsx"):
+        assert "cell C2: its formula has no result" in refusal(capsys, "dump", folder / name)
+    assert dump(folder / "beside.xlsx")[0]["answers"][0]["text"] == "0"
 
 
 def test_sheets_named_for_splits_are_the_splits(folder):
@@ -173,6 +194,15 @@ def test_a_workbook_past_the_limit_is_refused(folder):
         open_dataset("c", "train", Entry(book))
 
 
+def test_a_sheet_of_too_many_rows_is_refused_before_they_are_parsed(folder):
+    book, rows = workbook(folder / "c.xlsx", data=TABLES["captions"]), b"<row><c><v>1</v></c></row>" * 2**20
+    rewrite(book, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b"</sheetData>", rows + b"</sheetData>"))
+    start = time.process_time()
+    with pytest.raises(LitMMError, match="over 1,048,576 rows"):
+        open_dataset("c", "train", Entry(book))
+    assert time.process_time() - start < 5
+
+
 def test_a_wrong_stated_size_loses_no_row(folder):
     book = workbook(folder / "c.xlsx", data=TABLES["captions"])
     whole = dump(book)
@@ -193,6 +223,20 @@ def test_numbers_read_alike_in_every_locale(tmp_path, seed):
     rows = [TABLES["boxes"][0], *(["a.png", *map(spelled, box), "cell"] for box in boxes)]
     for path in (text_table(tmp_path / "b.csv", rows, rng.choice(",;\t")), workbook(tmp_path / "b.xlsx", data=rows)):
         assert boxes_of(path) == [pytest.approx(box) for box in boxes]
+
+
+@pytest.mark.parametrize(("delimiter", "thousands"), [(";", "."), ("\t", "."), (",", ","), ("\t", ",")])
+def test_whole_numbers_with_thousands_are_no_decimals(tmp_path, delimiter, thousands):
+    picture(tmp_path / "a.png", size=(3000, 8))
+    boxes = [[1002, 1, 1020, 5], [7, 2, 2031, 6]]
+    rows = [TABLES["boxes"][0], *(["a.png", *(f"{n:,}".replace(",", thousands) for n in box), "cell"] for box in boxes)]
+    assert boxes_of(text_table(tmp_path / "b.csv", rows, delimiter)) == boxes
+
+
+@pytest.mark.parametrize(("delimiter", "last"), [(";", "4.000"), (",", "4")])
+def test_three_fixed_decimals_are_no_thousands(folder, delimiter, last):
+    rows = [TABLES["boxes"][0], *(["a.png", left, "2.500", "20.120", "21.000", "cell"] for left in ("3.250", last))]
+    assert boxes_of(text_table(folder / "b.csv", rows, delimiter)) == [[3.25, 2.5, 20.12, 21], [4, 2.5, 20.12, 21]]
 
 
 def test_rows_without_a_header_read_alike(folder):

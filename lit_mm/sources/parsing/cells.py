@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from lit_mm.errors import DataError
 
@@ -57,10 +58,15 @@ def _readings(text: str) -> dict[str, float]:
     return {mark: float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", ".")) for mark in marks}
 
 
-def cell_type(texts: Iterable[str], delimiter: str) -> type[Cell]:
-    """The class for the cells of a table that starts with these, which decides what `1,234` and `1.234` are."""
-    numbers = {text: found for text in texts if ("." in text or "," in text) and (found := _readings(text))}
+def cell_type(rows: Sequence[Sequence[str]], delimiter: str) -> type[Cell]:
+    """The class for the cells of a table that starts with these rows, which decides what `1,234` and `1.234` are."""
+    columns = [{text for text in column if type(text) is str} for column in zip_longest(*rows)]
+    texts = (text for column in columns for text in column if "." in text or "," in text)
+    numbers = {text: found for text in texts if (found := _readings(text))}
     marks = {mark for found in numbers.values() if len(found) == 1 for mark in found}
+    if not marks and any(any(map(str.isdecimal, column)) for column in columns if not column.isdisjoint(numbers)):
+        # In a column with whole numbers, 1.020 counts thousands: a decimal would have lost its last zero.
+        marks = {"," if "." in text else "." for text in numbers if re.search(r"[.,]\d\d0$", text)} - {delimiter}
     if not marks and delimiter == ";" and any("," in text for text in numbers):
         return _CommaCell  # Spreadsheets take semicolons where the comma is the decimal mark.
     return Cell if len(marks) != 1 else _CommaCell if "," in marks else _PointCell

@@ -8,18 +8,19 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from lit_mm.errors import DataError, UnreadableFile, warn
+from lit_mm.errors import DataError, UnreadableFile
 from lit_mm.sources import storage
 from lit_mm.sources.parsing import workbooks
 from lit_mm.sources.parsing.cells import Cell, cell_type
 from lit_mm.sources.splits import folder_split
+from lit_mm.sources.storage.local import warn_of_data
 from lit_mm.sources.textfiles import MAX_LINE_CHARS, first_lines, lines_of, open_text
 
 SUFFIXES = (".csv", ".tsv", *workbooks.SUFFIXES)
 _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
-"""Of a row that goes on over several lines."""
-_ROWS_FOR_DECIMAL_MARK = 200
+_OVERLONG = f"the row runs over {_MOST_ROW_LINES:,} lines or {_MOST_ROW_CHARS:,} characters"
+_ROWS_FOR_DECIMAL_MARK = 1000
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _FILE_NAME = re.compile(r"\.\w{3,4}(#\d+)?$")
 _NO_VALUES = frozenset(("#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "```"))
@@ -115,9 +116,9 @@ def read_rows(path: str, header: Header) -> Rows:
 
 def _workbook_rows(path: str, header: Header) -> Rows:
     headers = {like.sheet: like for like in (_like(path, header) if header.line else [header])}
-    for sheet, rows in workbooks.read_sheets(path).items():
+    for sheet, rows in workbooks.read_sheets(path, headers).items():
         if sheet not in headers:
-            warn(f"{path}: the sheet {sheet!r} is not read, as it lacks the columns of {header.sheet!r}.")
+            warn_of_data(f"{path}: the sheet {sheet!r} is not read, as it lacks the columns of {header.sheet!r}.")
             continue
         below = (row for row in rows if row[0] > headers[sheet].line)
         for place, row in _named(path, headers[sheet], below):
@@ -130,12 +131,13 @@ def _named(path: str, header: Header, rows: Iterator[tuple[int, Sequence[str]]])
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UnreadableFile(f"{path}, {unit} {header.line}: two columns are named {repeated[0]!r}. Rename one.")
     first = list(itertools.islice(rows, _ROWS_FOR_DECIMAL_MARK))
-    as_cell = cell_type({text for _, texts in first for text in texts if type(text) is str}, header.delimiter)
+    as_cell = cell_type([texts for _, texts in first], header.delimiter)
     for line, texts in itertools.chain(first, rows):
         cells = [as_cell("" if text in _NO_VALUES else text) if type(text) is str else text for text in texts]
-        if not any(cell.strip() for cell in cells) or [fold(cell) for cell in cells if cell] == names:
+        start = next(filter(str.strip, cells), None)
+        if start is None or (fold(start) in names and [fold(cell) for cell in cells if cell] == names):
             continue
-        if header.sheet is None and any(cell.strip() for cell in cells[len(header.names) :]):
+        if header.sheet is None and any(map(str.strip, cells[len(header.names) :])):
             cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
             yield f"{unit} {line}", DataError(cause)
         else:
@@ -144,48 +146,30 @@ def _named(path: str, header: Header, rows: Iterator[tuple[int, Sequence[str]]])
             yield f"{unit} {line}", dict(zip(header.names, filled, strict=False))
 
 
-class _Feed:
-    """Hands lines to `csv`, and keeps those of the row that it is reading."""
-
-    def __init__(self, lines: Iterator[str]) -> None:
-        self._lines, self._chars = lines, 0
-        self.taken: list[str] = []
-
-    def start_row(self) -> None:
-        self.taken.clear()
-        self._chars = 0
-
-    @property
-    def is_overlong(self) -> bool:
-        return len(self.taken) > _MOST_ROW_LINES or self._chars > _MOST_ROW_CHARS
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        if self.is_overlong:
-            raise csv.Error(f"the row runs over {_MOST_ROW_LINES:,} lines or {_MOST_ROW_CHARS:,} characters")
-        self.taken.append(next(self._lines))
-        self._chars += len(self.taken[-1])
-        return self.taken[-1]
-
-
 def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:
     """Rows with the number of their first line.
 
     Tab-separated files often have no quoting at all, so a cell there may merely start with a quotation mark.
     Such a row is split at its tabs; it must never swallow the rows after it.
     """
-    feed = _Feed(lines)
-    taken = feed.taken
-    reader = csv.reader(feed, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    number = header.line + 1
+    taken: list[str] = []  # The lines of the row that is being read.
+    number, chars = header.line + 1, 0
+
+    def next_line() -> str:
+        nonlocal chars
+        if len(taken) > _MOST_ROW_LINES or chars > _MOST_ROW_CHARS:
+            if 2 * sum(header.delimiter in line for line in taken) < len(taken):
+                raise UnreadableFile(f"{path}, line {number}: a cell is too long ({_OVERLONG}). Mend the row.")
+            raise csv.Error(_OVERLONG)
+        taken.append(next(lines))
+        chars += len(taken[-1])
+        return taken[-1]
+
+    reader = csv.reader(iter(next_line, None), delimiter=header.delimiter, skipinitialspace=True, strict=True)
     while True:
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            if feed.is_overlong and 2 * sum(header.delimiter in line for line in taken) < len(taken):
-                raise UnreadableFile(f"{path}, line {number}: a cell is too long ({error}). Mend the row.") from None
             if header.delimiter in "\t|" or (len(taken) == 1 and taken[0].count('"') % 2 == 0):
                 yield from ((number + n, _split_line(line, header.delimiter)) for n, line in enumerate(taken))
             else:
@@ -198,8 +182,8 @@ def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[in
                 yield from enumerate(rows, number)
             else:
                 yield number, cells
-        number += len(taken)
-        feed.start_row()
+        number, chars = number + len(taken), 0
+        taken.clear()
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Images of more than 8 bits: their values, and the two levels between which those are stretched to 8 bits."""
 
+import io
 from collections.abc import Sequence
 from typing import IO, NamedTuple
 
@@ -7,6 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
 from lit_mm.errors import BadSample
 from lit_mm.samples import ImageRef
@@ -16,8 +18,20 @@ from lit_mm.sources.images import first_page
 
 Levels = tuple[float, float]
 """The values that become black and white."""
-_RGB = 2
-"""As a PNG's colour type, and as a TIFF's PhotometricInterpretation."""
+_GREY, _RGB = 1, 2
+"""A TIFF's PhotometricInterpretation."""
+_OF_ALL_PLANES = (
+    *(Tag.ImageWidth, Tag.ImageLength, Tag.Orientation, Tag.Compression, Tag.Predictor),
+    *(Tag.RowsPerStrip, Tag.TileWidth, Tag.TileLength),
+)
+_BY_PLANE = (
+    Tag.BitsPerSample,
+    Tag.SampleFormat,
+    Tag.StripOffsets,
+    Tag.StripByteCounts,
+    Tag.TileOffsets,
+    Tag.TileByteCounts,
+)
 _NO_DATA_GAP = 10
 """A value that lies so many times the others' range away from them marks pixels without data."""
 
@@ -39,13 +53,17 @@ def read_deep(file: IO[bytes], image: ImageRef) -> Deep | None:
         bits, bands = max(tags.get(Tag.BitsPerSample, (1,))), tags.get(Tag.SamplesPerPixel, 1)
         if bits <= 8:
             return None
-        if bands > 1 and (tags.get(Tag.PhotometricInterpretation) != _RGB or tags.get(Tag.PlanarConfiguration) == 2):
-            raise BadSample(f"the {bands} deep bands of {image} are not stored as RGB pixels. Save it as grey or RGB.")
+        if bands > 1 and tags.get(Tag.PhotometricInterpretation) != _RGB:
+            raise BadSample(f"the {bands} deep bands of {image} are not marked as colours. Save it as grey or RGB.")
+        if bands > 1 and tags.get(Tag.PlanarConfiguration) == 2:
+            return Deep(np.dstack([_plane(file, tags, band) for band in range(3)]))
         if bands > 1 or bits > 32:
             return _read_by_opencv(file, frame, has_alpha=tags.get(Tag.ExtraSamples) != (0,))
     elif start.startswith(b"\x89PNG") and start[24:25] == b"\x10":
         if start[25]:
             return _read_by_opencv(file, 0)._replace(orientation=header_of(opened_image(file)).orientation)
+    elif start.startswith(b"P6"):
+        return deep if (deep := _read_by_opencv(file, 0)).values.itemsize > 1 else None
     elif not start.startswith((b"P2", b"P5", b"Pf")):
         return None
     opened = opened_image(file)
@@ -55,6 +73,19 @@ def read_deep(file: IO[bytes], image: ImageRef) -> Deep | None:
     orientation, values = header_of(opened).orientation, np.asarray(opened)[..., None]
     clear = opened.info.get("transparency")
     return Deep(values, None if clear is None else values != clear, orientation)
+
+
+def _plane(file: IO[bytes], tags: ImageFileDirectory_v2, band: int) -> NDArray[np.generic]:
+    """One colour of a TIFF that stores them apart, which both libraries garble. It is read as a grey TIFF."""
+    grey, bands = ImageFileDirectory_v2(prefix=tags.prefix), tags[Tag.SamplesPerPixel]
+    grey.update({Tag.PhotometricInterpretation: _GREY} | {tag: tags[tag] for tag in _OF_ALL_PLANES if tag in tags})
+    grey.update({tag: np.reshape(tags[tag], (bands, -1))[band].tolist() for tag in _BY_PLANE if tag in tags})
+    if Tag.TileOffsets in grey:  # The file follows the new tags. Pillow moves the strips' offsets by itself.
+        grey[Tag.TileOffsets] = np.add(grey[Tag.TileOffsets], grey.save(io.BytesIO())).tolist()
+    grey.save(copy := io.BytesIO())
+    file.seek(0)
+    copy.write(file.read())
+    return np.asarray(opened_image(copy))
 
 
 def _read_by_opencv(file: IO[bytes], frame: int, has_alpha: bool = True) -> Deep:

@@ -158,7 +158,26 @@ def test_sheets_named_for_splits_are_the_splits(folder):
 def test_other_sheets_of_the_same_columns_are_all_read_and_named(folder):
     header = ["image", "question", "answer"]
     book = workbook(folder / "q.xlsx", May=[header, ["a.png", "Who?", "I"]], June=[header, ["b.png", "Who?", "you"]])
-    assert [sample.fields["sheet"] for sample in open_dataset("q", "train", Entry(book)).index] == ["May", "June"]
+    assert [sample.fields["_sheet"] for sample in open_dataset("q", "train", Entry(book)).index] == ["May", "June"]
+    assert [sample.image.name for sample in open_dataset("q", "train", Entry(book, where={"sheet": "June"})).index] == [
+        "b.png"
+    ]
+
+
+def test_a_sheets_name_is_no_field_to_extract(folder):
+    book = workbook(folder / "f.xlsx", May=[["image", "total"], ["a.png", 4]], June=[["image", "total"], ["b.png", 5]])
+    samples = open_dataset("f", "train", Entry(book, task="extract")).index
+    assert [sample.document for sample in samples] == ['{"total": "4"}', '{"total": "5"}']
+
+
+@pytest.mark.parametrize(
+    ("kind", "shared"), [("boxes", ["image", "class"]), ("questions", ["id", "image", "question"])]
+)
+def test_a_sheet_that_shares_only_some_columns_gives_no_samples(folder, kind, shared):
+    beside = [[*shared, "licence"], ["c.png"] * (len(shared) + 1)]
+    with pytest.warns(LitMMWarning, match="the sheet 'sources' is not read"):
+        opened = open_dataset("e", "train", Entry(workbook(folder / "t.xlsx", data=TABLES[kind], sources=beside)))
+    assert [sample.image.name for sample in opened.index] == ["a.png", "b.png"]
 
 
 def test_an_error_names_the_sheet_and_the_row(folder, capsys):

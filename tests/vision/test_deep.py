@@ -1,6 +1,7 @@
 """Images of more than 8 bits keep their contrast, by levels that belong to the dataset."""
 
 import pickle
+import zlib
 
 import cv2
 import numpy as np
@@ -60,7 +61,7 @@ def test_a_block_stands_out_in_the_batch(tmp_path, low, high, dtype, suffix):
     assert tile[0, 1, middle] - tile[0, middle, middle] > 160
 
 
-@pytest.mark.parametrize(("dtype", "suffix"), [("uint16", "png"), ("uint16", "tif"), ("float32", "tif")])
+@pytest.mark.parametrize(("dtype", "suffix"), [("uint16", "png"), ("uint16", "tif"), ("uint16", "ppm"), ("f4", "tif")])
 def test_colours_keep_their_low_bits_and_their_order(tmp_path, dtype, suffix):
     colours = np.stack([scene(0, 200, dtype, block) for block in (0.8, 0.4, 0.1)], axis=2)
     data = module(train={"a": entry(tmp_path, colours, suffix=suffix)})
@@ -138,12 +139,36 @@ def test_spawned_workers_have_the_levels(tmp_path):
     assert pickle.loads(pickle.dumps(dataset))[0].image.levels == (7400, 7800)
 
 
-def test_bands_that_would_be_garbled_are_refused(tmp_path):
-    tags = ImageFileDirectory_v2()
-    tags.update({256: 2, 257: 2, 258: (16,) * 3, 259: 1, 262: 2, 273: (0, 8, 16), 277: 3, 279: (8,) * 3, 284: 2})
-    (tmp_path / "a.tif").write_bytes(b"II*\0\x08\0\0\0" + tags.tobytes(8) + bytes(24))
+def planar(path, values, *, compressed=False, tiled=False, photometric=2):
+    """Each colour in two strips or tiles of its own."""
+    halves = [values[rows, :, band].tobytes() for band in range(3) for rows in (slice(32), slice(32, 64))]
+    parts = [zlib.compress(half) if compressed else half for half in halves]
+    lengths = tuple(map(len, parts))
+    offsets = tuple(np.cumsum((0, *lengths[:-1])).tolist())
+    tags = ImageFileDirectory_v2(prefix=b"MM" if values.dtype.byteorder == ">" else b"II")
+    tags.update({256: 64, 257: 64, 258: (8 * values.itemsize,) * 3, 259: 8 if compressed else 1, 262: photometric})
+    tags.update({277: 3, 284: 2, 339: (3 if values.dtype.kind == "f" else 1,) * 3})
+    places = {322: 64, 323: 32, 324: tuple(1000 + at for at in offsets), 325: lengths}
+    tags.update(places if tiled else {273: offsets, 278: 32, 279: lengths})
+    with path.open("wb") as file:
+        tags.save(file)
+        file.seek(1000 if tiled else file.tell())
+        file.write(b"".join(parts))
+    return str(path)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "<f4"])
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize("tiled", [False, True])
+def test_colours_in_planes_of_their_own_keep_their_low_bits(tmp_path, dtype, compressed, tiled):
+    expected = np.random.default_rng(0).integers(256, size=(64, 64, 3))
+    path = planar(tmp_path / "a.tif", (7000 + expected).astype(dtype), compressed=compressed, tiled=tiled)
+    assert np.array_equal(decode(ImageRef(path, levels=(7000, 7255))).pixels, expected)
+
+
+def test_bands_that_are_no_colours_are_refused(tmp_path):
     with pytest.raises(BadSample, match="Save it as grey or RGB"):
-        decode(ImageRef(str(tmp_path / "a.tif")))
+        decode(ImageRef(planar(tmp_path / "a.tif", np.zeros((64, 64, 3), "u2"), photometric=1)))
 
 
 def test_the_png_suites_16_bit_files_are_what_pillow_shows_on_white(data):

@@ -12,6 +12,7 @@ from lit_mm.runtime.validation import Text, checked
 from lit_mm.samples import Sample
 from lit_mm.sources.images import embedded_or_named, place_of
 from lit_mm.sources.parsing.records import Record, as_list, as_texts, parsed_text
+from lit_mm.sources.parsing.tables import SHEET
 from lit_mm.sources.source import Reader, Source
 
 _ITEMS = "items"
@@ -59,7 +60,7 @@ class FieldRows(Reader):
         names = as_texts(record.get("page") if _lists_scans(record) else record.need("image"))
         images = tuple(source.image(embedded_or_named(name), file) for name in names)
         sample = Sample(record.key(), images, fields=record.others("id", "image"))
-        spent = {*record.values.read, record.field_for("split")}
+        spent = {*record.values.read, record.field_for("split"), SHEET}
         spent |= {name for name in record.values if Record({name: None}, source.columns).has("image")}
         values = {name: _answer(record.values.get(name)) for name in record.values if name and name not in spent}
         if len(values) == 1 and isinstance(only := next(iter(values.values())), dict):

@@ -17,6 +17,8 @@ from lit_mm.sources.storage.local import warn_of_data
 from lit_mm.sources.textfiles import MAX_LINE_CHARS, first_lines, lines_of, open_text
 
 SUFFIXES = (".csv", ".tsv", *workbooks.SUFFIXES)
+SHEET = "_sheet"
+"""The field for the name of a row's sheet, in a workbook of which several are read."""
 _DELIMITERS = "\t,;|"
 _MOST_ROW_LINES, _MOST_ROW_CHARS = 200_000, 16 << 20
 _OVERLONG = f"the row runs over {_MOST_ROW_LINES:,} lines or {_MOST_ROW_CHARS:,} characters"
@@ -57,8 +59,8 @@ class Header:
     delimiter: str
     line: int
     sheet: str | None = None
-    sheet_field: str | None = None
-    """In a workbook with several sheets of these columns: the last of `names`, which holds the sheet's name."""
+    like: tuple["Header", ...] = ()
+    """In a workbook with several sheets of these columns: the header of each. `names` then ends with a field for it."""
 
 
 def top_rows(path: str) -> Iterator[Header]:
@@ -76,11 +78,10 @@ def top_rows(path: str) -> Iterator[Header]:
 def find_header(path: str, known: Collection[str], least: int = 1) -> Header | None:
     """The row near the top in which most cells are `known` (folded) field names, and at `least` so many."""
     best = _best_row(top_rows(path), known, least)
-    if best is None or best.sheet is None or len(sheets := [like.sheet for like in _like(path, best)]) < 2:
+    if best is None or best.sheet is None or len(like := _like(path, best, known)) < 2:
         return best
-    taken = set(map(fold, best.names))
-    name = "split" if "split" not in taken and any(folder_split(str(sheet)) for sheet in sheets) else "sheet"
-    return best if name in taken else replace(best, names=(*best.names, name), sheet_field=name)
+    are_splits = "split" not in map(fold, best.names) and any(folder_split(str(other.sheet)) for other in like)
+    return replace(best, names=(*best.names, "split" if are_splits else SHEET), like=like)
 
 
 def _best_row(rows: Iterable[Header], known: Collection[str], least: int) -> Header | None:
@@ -97,11 +98,15 @@ def _best_row(rows: Iterable[Header], known: Collection[str], least: int) -> Hea
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _like(path: str, header: Header) -> list[Header]:
-    """The header of each sheet that has two of this one's columns, or its only one."""
-    names = {fold(name) for name in header.names if name and name != header.sheet_field}
-    sheets = itertools.groupby(top_rows(path), lambda row: row.sheet)
-    return [found for _, rows in sheets if (found := _best_row(rows, names, min(2, len(names))))]
+def _like(path: str, header: Header, known: Collection[str]) -> tuple[Header, ...]:
+    """The header of each sheet that has most of this one's columns, and all that are `known`. A split needs two."""
+    names, found = {fold(name) for name in header.names if name}, []
+    for sheet, rows in itertools.groupby(top_rows(path), lambda row: row.sheet):
+        is_split = folder_split(str(sheet))
+        best = _best_row(rows, names, min(2, len(names)) if is_split else len(names) // 2 + 1)
+        if best and (is_split or names.intersection(known) <= set(map(fold, best.names))):
+            found.append(best)
+    return tuple(found)
 
 
 def read_rows(path: str, header: Header) -> Rows:
@@ -115,14 +120,14 @@ def read_rows(path: str, header: Header) -> Rows:
 
 
 def _workbook_rows(path: str, header: Header) -> Rows:
-    headers = {like.sheet: like for like in (_like(path, header) if header.line else [header])}
+    headers = {like.sheet: like for like in header.like or [header]}
     for sheet, rows in workbooks.read_sheets(path, headers).items():
         if sheet not in headers:
             warn_of_data(f"{path}: the sheet {sheet!r} is not read, as it lacks the columns of {header.sheet!r}.")
             continue
         below = (row for row in rows if row[0] > headers[sheet].line)
         for place, row in _named(path, headers[sheet], below):
-            yield place, {**row, header.sheet_field: sheet} if header.sheet_field and isinstance(row, dict) else row
+            yield place, {**row, header.names[-1]: sheet} if header.like and isinstance(row, dict) else row
 
 
 def _named(path: str, header: Header, rows: Iterator[tuple[int, Sequence[str]]]) -> Rows:

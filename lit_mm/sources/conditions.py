@@ -62,6 +62,7 @@ class Conditions:
     def _hold_for(self, record: Record) -> bool:
         self._fields.update(map(str, record.values))
         found = {name: values_of(record, name) for name in self.wanted}
+        record.chosen_by = frozenset(record.values.read)
         for name in filter(record.has, found):
             self._seen[name].update(found[name])
         return all(found[name] & wanted for name, wanted in self.wanted.items())

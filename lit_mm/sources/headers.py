@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from itertools import islice
 from typing import IO, NamedTuple
 
@@ -52,12 +51,6 @@ class Header(NamedTuple):
         )[self.orientation - 1]
 
 
-@lru_cache(maxsize=1)
-def _formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
-
-
 @contextmanager
 def open_image(image: ImageRef, *, whole: bool) -> Iterator[Image.Image]:
     """Open without decoding."""
@@ -66,7 +59,7 @@ def open_image(image: ImageRef, *, whole: bool) -> Iterator[Image.Image]:
 
 
 def opened_image(file: IO[bytes]) -> Image.Image:
-    return Image.open(file, formats=_formats())
+    return Image.open(file, formats=_FORMATS)
 
 
 @contextmanager

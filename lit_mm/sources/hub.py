@@ -23,8 +23,9 @@ from lit_mm.errors import ConfigError, DataError, LitMMError, StorageError, near
 from lit_mm.runtime.cache import Label, cache_folder, hold, lock_for, write_text
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
-from lit_mm.sources.images import is_image, is_image_or_pdf, pictures_in
+from lit_mm.sources.images import is_image_or_pdf, pictures_in
 from lit_mm.sources.parsing import columnar
+from lit_mm.sources.parsing.records import as_list
 from lit_mm.sources.source import is_note
 from lit_mm.sources.splits import ALL, SeveralSplits, are_several, in_split, is_split, named_by, path_split, split_name
 from lit_mm.sources.storage.remote import BUGS
@@ -259,16 +260,13 @@ def _data_files(request: _Request, config: dict[str, Any], files: list[str]) -> 
 
 def _patterns_by_split(request: _Request, data_files: object) -> dict[str, list[str]]:
     """Patterns that name no split are the training split's."""
-
-    def listed(value: object) -> list[Any]:
-        return value if isinstance(value, list) else [value]
-
     splits: dict[str, list[str]] = {}
-    for item in listed(data_files):
-        split, patterns = (item.get("split"), item.get("path")) if isinstance(item, dict) else ("train", item)
-        if split is None or not listed(patterns) or not all(isinstance(pattern, str) for pattern in listed(patterns)):
+    for item in as_list(data_files):
+        split, path = (item.get("split"), item.get("path")) if isinstance(item, dict) else ("train", item)
+        patterns = as_list(path)
+        if split is None or not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise _bad_card(request)
-        splits.setdefault(str(split), []).extend(listed(patterns))
+        splits.setdefault(str(split), []).extend(patterns)
     if not splits:
         raise _bad_card(request)
     return splits
@@ -289,6 +287,6 @@ def _media(request: _Request, data: list[str], files: list[str]) -> list[str]:
     if request.images is not None:
         named = f"{request.images}/"
         return [file for file in files if not request.images or file.startswith(named) or named.startswith(f"{file}/")]
-    if any(map(is_image, data)) or all(storage.suffix(file) in _SELF_CONTAINED for file in data):
+    if any(map(is_image_or_pdf, data)) or all(storage.suffix(file) in _SELF_CONTAINED for file in data):
         return []
     return [file for file in files if is_image_or_pdf(file) or storage.suffix(file) in _VIDEO_SUFFIXES]

@@ -55,6 +55,15 @@ def test_rows_are_chosen_before_they_are_joined(tmp_path):
     assert [[item.category for item in sample.objects] for sample in kept(tmp_path / "b.csv", by="B")] == [["dog"]]
 
 
+def test_a_field_that_chooses_records_stays_in_their_fields_and_answers(tmp_path):
+    picture(tmp_path / "a.png")
+    (tmp_path / "b.csv").write_text("image,xmin,ymin,xmax,ymax,class,by\na.png,2,2,9,9,cat,A\n")
+    assert kept(tmp_path / "b.csv", by="A")[0].fields["by"] == "A"
+    (tmp_path / "f.csv").write_text("id,image,shop,total\n1,a.png,Corner,4\n2,a.png,Mall,5\n")
+    (sample,) = open_dataset("e", "train", Entry(tmp_path / "f.csv", task="extract", where={"shop": "mall"})).index
+    assert sample.document == '{"shop": "Mall", "total": "5"}'
+
+
 def test_chats_class_folders_and_a_pair_of_vqa_files(tmp_path):
     chats = write_json(tmp_path / "chats.json", [chat("Hi", "Ho", id=n, source="ab"[n]) for n in range(2)])
     assert [sample.key for sample in kept(chats, source="b")] == ["1"]

@@ -173,6 +173,16 @@ def test_the_pdfs_of_a_dataset_are_fetched_too(hub):
     assert "A bill." in done.stdout and sorted(hub.downloads) == ["bills/a.pdf", "data.jsonl"], done.stderr
 
 
+def test_a_split_of_pdfs_gets_none_of_another_split(hub):
+    Image.new("RGB", (40, 30)).save(pdf := io.BytesIO(), "PDF")
+    splits = b"[{split: train, path: 'old/**'}, {split: test, path: 'new/**'}]"
+    card = b"---\nconfigs: [{config_name: default, data_files: %s}]\n---\n" % splits
+    names = [f"{part}/{kind}/a.pdf" for part in ("old", "new") for kind in ("bills", "letters")]
+    hub.push({"README.md": card, **dict.fromkeys(names, pdf.getvalue())})
+    done = hub.run("dump", PETS, "--split", "train")
+    assert len(done.stdout.splitlines()) == 2 and "/new/" not in done.stdout, done.stderr
+
+
 def test_what_is_not_there_is_refused_with_what_is(hub):
     assert "`config` to one of: en, 2024, zipped" in hub.refusal(PETS)
     assert "Did you mean 'zipped'" in hub.refusal(PETS, "--config", "ziped")

@@ -60,7 +60,7 @@ class FieldRows(Reader):
         names = as_texts(record.get("page") if _lists_scans(record) else record.need("image"))
         images = tuple(source.image(embedded_or_named(name), file) for name in names)
         sample = Sample(record.key(), images, fields=record.others("id", "image"))
-        spent = {*record.values.read, record.field_for("split"), SHEET}
+        spent = {SHEET, *map(record.field_for, ("id", "page", "split"))}
         spent |= {name for name in record.values if Record({name: None}, source.columns).has("image")}
         values = {name: _answer(record.values.get(name)) for name in record.values if name and name not in spent}
         if len(values) == 1 and isinstance(only := next(iter(values.values())), dict):

@@ -22,8 +22,7 @@ _TESSERACT = frozenset(("level", "wordnum", "conf"))
 
 
 def _tesseract_header(file: str) -> tables.Header | None:
-    header = tables.find_header(file, _TESSERACT)
-    return header if header and _TESSERACT.issubset(map(tables.fold, header.names)) else None
+    return tables.find_header(file, _TESSERACT, least=len(_TESSERACT))
 
 
 def has_boxes(file: str) -> bool:

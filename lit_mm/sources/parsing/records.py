@@ -76,6 +76,9 @@ def _by_folded_name(keys: tuple[Any, ...]) -> Mapping[str, Any]:
 class Record:
     """A mapping whose keys match in any case, and by role. What `get` returns counts as used; see `accounting`."""
 
+    chosen_by: frozenset[Any] = frozenset()
+    """The fields that `where` has read. They stay among the sample's fields."""
+
     def __init__(self, values: object, columns: Mapping[str, str] | None = None) -> None:
         if isinstance(values, DataError):
             raise values
@@ -171,7 +174,7 @@ class Record:
 
     def unread(self, label: str | None = None) -> Mapping[str, Any]:
         """As `others`, of the fields that have not been read so far, and of the role or field `label`."""
-        names = [name for name in self.values if name not in self.values.read]
+        names = [name for name in self.values if name not in self.values.read or name in self.chosen_by]
         return self._plain(names, label and self.field_for(label))
 
     def _plain(self, names: Iterable[Any], label: str | None) -> Mapping[str, Any]:

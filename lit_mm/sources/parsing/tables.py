@@ -125,8 +125,9 @@ def _workbook_rows(path: str, header: Header) -> Rows:
         if sheet not in headers:
             warn_of_data(f"{path}: the sheet {sheet!r} is not read, as it lacks the columns of {header.sheet!r}.")
             continue
-        below = (row for row in rows if row[0] > headers[sheet].line)
-        for place, row in _named(path, headers[sheet], below):
+        own, width = headers[sheet], len(headers[sheet].names)  # A sheet stores no empty cell at a row's end.
+        below = ((number, (cells + [""] * width)[:width]) for number, cells in rows if number > own.line)
+        for place, row in _named(path, own, below):
             yield place, {**row, header.names[-1]: sheet} if header.like and isinstance(row, dict) else row
 
 
@@ -136,19 +137,17 @@ def _named(path: str, header: Header, rows: Iterator[tuple[int, Sequence[str]]])
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UnreadableFile(f"{path}, {unit} {header.line}: two columns are named {repeated[0]!r}. Rename one.")
     first = list(itertools.islice(rows, _ROWS_FOR_DECIMAL_MARK))
-    as_cell = cell_type([texts for _, texts in first], header.delimiter)
+    as_cell: type[Cell] = cell_type([texts for _, texts in first], header.delimiter)
     for line, texts in itertools.chain(first, rows):
         cells = [as_cell("" if text in _NO_VALUES else text) if type(text) is str else text for text in texts]
         start = next(filter(str.strip, cells), None)
         if start is None or (fold(start) in names and [fold(cell) for cell in cells if cell] == names):
             continue
-        if header.sheet is None and any(map(str.strip, cells[len(header.names) :])):
+        if any(map(str.strip, cells[len(header.names) :])):
             cause = f"{len(cells)} cells under {len(header.names)} columns. Quote text that holds the delimiter."
             yield f"{unit} {line}", DataError(cause)
         else:
-            # A sheet stores no empty cell at a row's end, where a text file has one.
-            filled = cells if header.sheet is None else itertools.chain(cells, itertools.repeat(Cell()))
-            yield f"{unit} {line}", dict(zip(header.names, filled, strict=False))
+            yield f"{unit} {line}", dict(zip(header.names, cells, strict=False))
 
 
 def _split(lines: Iterator[str], header: Header, path: str) -> Iterator[tuple[int, list[str]]]:

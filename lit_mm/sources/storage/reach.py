@@ -26,26 +26,24 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 named_servers: set[str] = set()
 """The HTTP servers that the user has named. Only these may have a private address."""
-_own: ContextVar[tuple[str, ...]] = ContextVar("own", default=())
-_is_foreign: ContextVar[bool] = ContextVar("is_foreign", default=False)
+_dataset: ContextVar[tuple[tuple[str, ...], bool]] = ContextVar("dataset", default=((), False))
+"""The own places of the dataset that is being read, and whether it is from the Hub or a server."""
 
 
 class OutOfReach(BadSample, UnreadableFile):
     """A bad sample where the place holds an image, and an unreadable file where it holds annotations."""
 
 
+@lru_cache(maxsize=4096)
 def is_private(host: str) -> bool:
     """Whether a host is, by its spelling alone, not on the public internet. No name is resolved."""
     host = host.rstrip(".").lower()
-    ending = host.rpartition(".")[2]
-    if ending.isalpha() or not ending:
-        return ending in ("localhost", "")
     with suppress(OSError, ValueError):
         host = socket.inet_ntoa(socket.inet_aton(host))  # As in 127.1, 0x7f000001 and 2130706433.
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return False
+        return host.rpartition(".")[2] in ("localhost", "")
     if isinstance(address, ipaddress.IPv6Address):
         if address.ipv4_mapped or address in _NAT64:
             return is_private(str(ipaddress.IPv4Address(address.packed[-4:])))
@@ -61,42 +59,37 @@ def server_name(host: str, port: int | None) -> str:
 
 def server_of(url: str) -> tuple[str, bool]:
     """The server of a URL or path, or its bucket, and whether that is a private HTTP server by its spelling."""
-    if found := HTTP.match(url):
-        return _http_server(found[0])
-    return _ORIGIN.match(url)[0], False  # type: ignore[index]
-
-
-@lru_cache(maxsize=4096)
-def _http_server(origin: str) -> tuple[str, bool]:
+    if not (found := HTTP.match(url)):
+        return _ORIGIN.match(url)[0], False  # type: ignore[index]
     try:
-        url = URL(origin)
-        return server_name(url.raw_host or "", url.port), is_private(url.raw_host or "")
+        origin = URL(found[0])
+        return server_name(origin.raw_host or "", origin.port), is_private(origin.raw_host or "")
     except ValueError:
-        return origin, False  # The client cannot parse it either.
+        return found[0], False  # The client cannot parse it either.
 
 
 @contextmanager
 def confined(path: str, *others: str | None) -> Iterator[None]:
     """Within the block, `storage` sees only what the dataset at `path` may name. `others` are its further places."""
     hub_copy = re.match(re.escape(f"{cache_root().as_posix()}/hub/") + "[^/]+", path)
-    own = _own.set((hub_copy[0] if hub_copy else path, *filter(None, others)))
-    is_foreign = _is_foreign.set(bool(hub_copy or PROTOCOL.match(path)))
+    own = hub_copy[0] if hub_copy else path, *filter(None, others)
+    token = _dataset.set((own, bool(hub_copy or PROTOCOL.match(path))))
     try:
         yield
     finally:
-        _own.reset(own)
-        _is_foreign.reset(is_foreign)
+        _dataset.reset(token)
 
 
 def objection(path: str) -> str | None:
     """Why the dataset that is being read may not name this place. None if it may, or if none is being read."""
+    own, is_foreign = _dataset.get()
     path = path if "::" in path else path.removeprefix("file://")
     if not PROTOCOL.match(path):
-        if not _is_foreign.get() or any(_is_inside(path, folder) for folder in _own.get()):
+        if not is_foreign or any(_is_inside(path, folder) for folder in own):
             return None
         return "a local file outside the dataset, which is from the Hub or a server"
     server, is_private_server = server_of(path)
-    if not _own.get() or any(server == server_of(place)[0] for place in _own.get()):
+    if not own or any(server == server_of(place)[0] for place in own):
         return None
     if is_private_server:
         return "a private address"

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import aiohttp
-from fsspec.asyn import sync
+from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
 from lit_mm.sources.storage.reach import OutOfReach, is_private, named_servers, server_name
@@ -53,19 +53,16 @@ async def session(silent_seconds: float, **configured: Any) -> aiohttp.ClientSes
     return aiohttp.ClientSession(connector=connector, middlewares=[_guard], **options)
 
 
-def measured(client: HTTPFileSystem, url: str) -> dict[str, Any]:
+@sync_wrapper
+async def measured(client: HTTPFileSystem, url: str) -> dict[str, Any]:
     """What fsspec's `info` lacks of a body that has neither a length nor chunks. Nothing for any other.
 
     Such a body looks whole wherever it is cut, so two downloads must agree on its size.
     """
-    if sync(client.loop, _marks_its_end, client, url):
-        return {}
-    size = len(client.cat_file(url))
-    if len(client.cat_file(url)) != size:
+    async with (await client.set_session()).get(url, raise_for_status=True, **client.kwargs) as response:
+        if response.content_length is not None or "Transfer-Encoding" in response.headers:
+            return {}
+        size = len(await response.read())
+    if len(await client._cat_file(url)) != size:
         raise EOFError("two downloads differ in length")
     return {"size": size, "partial": False}
-
-
-async def _marks_its_end(client: HTTPFileSystem, url: str) -> bool:
-    async with (await client.set_session()).get(url, raise_for_status=True, **client.kwargs) as response:
-        return response.content_length is not None or "Transfer-Encoding" in response.headers

@@ -93,16 +93,12 @@ def _line(outcome: Outcome) -> dict[str, object]:
     if target.rejected:
         line["rejected"] = target.rejected
     if target.fields:
-        line["fields"] = {name: None if _is_not_finite(value) else value for name, value in target.fields.items()}
+        line["fields"] = json.loads(json.dumps(dict(target.fields)), parse_constant=lambda _: None)  # JSON has no NaN.
     if outcome.tokens:
         line["loss"] = plain_number(outcome.loss / outcome.tokens)
     if outcome.scores:
         line["scores"] = {name: plain_number(value) for name, value in outcome.scores.items()}
     return line
-
-
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _places(prediction: Prediction) -> dict[str, object]:

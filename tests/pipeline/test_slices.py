@@ -185,3 +185,16 @@ def test_a_run_writes_a_line_for_each_image_and_is_reviewed(tmp_path, is_detecto
         assert "1#w2" in (tmp_path / "review.json").read_text()
     command("preview", *settings, f"out={tmp_path}/preview.html", "steps=1")
     assert "#w" in (tmp_path / "preview.html").read_text()
+
+
+def scored_on_a_rank(rank, entry, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+    (folder / f"{rank}.json").write_text(json.dumps(fed_back(entry, batch_size=1)))
+
+
+@pytest.mark.slow
+def test_windows_on_two_ranks_are_merged(tmp_path):
+    entry = {**coco(tmp_path, SCENES, **WIDE), "task": "boxes", "size": 32, "slices": 64}
+    torch.multiprocessing.start_processes(scored_on_a_rank, (entry, tmp_path), 2, start_method="fork")
+    for rank in range(2):
+        assert json.loads((tmp_path / f"{rank}.json").read_text())["map"] == pytest.approx(1)

@@ -143,6 +143,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             place = partial(placed_text, seen=plan.pictures[-1], codec=self.chat_format.codec)
             answers = tuple(replace(answer, text=place(answer.text)) for answer in answers)
         known = self.setup.categories
+        shapes = plan.turns[-1].parts if planned.answered else self.made_by_task(planned.visit).turns[-1].parts
         target = Target(
             planned.visit.key,
             plan.question,
@@ -150,7 +151,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             str(sample.image) if sample.images else None,
             conversation.objects,
             conversation.categories,
-            oriented=any(isinstance(part, Boxes | Listing) and part.oriented for part in plan.turns[-1].parts),
+            oriented=any(isinstance(part, Boxes | Listing) and part.oriented for part in shapes),
             template=self.encoder.template,
             groups=self._groups(planned),
             options=conversation.options,

@@ -41,8 +41,9 @@ def merged(answered: Sequence[tuple[Prediction, Target]]) -> Prediction:
             if item.box and target.window and target.window.answers_for(item.box):
                 by_category[item.category.casefold()].append((confidence, number, item))
     kept = sorted((pair for own in by_category.values() for pair in _distinct(own)), key=lambda pair: -pair[0])
+    sure, texts = [item for confidence, item in kept if confidence >= SURE], [said.text for said, _ in answered]
     return Prediction(
-        counted([item for confidence, item in kept if confidence >= SURE]),
+        "\n".join(texts) if answered[0][1].prompt else counted(sure),
         tuple(item for _, item in kept),
         finished=all(said.finished for said, _ in answered),
         parsed=all(said.parsed for said, _ in answered),
@@ -64,7 +65,7 @@ def _distinct(found: list[tuple[float, int, Object]]) -> list[tuple[float, Objec
             near = np.flatnonzero(is_open & (abs(xs - xs[at]) + abs(ys - ys[at]) <= reach[at]))
             ious = zip(near, overlaps(shapes[[at]], shapes[near])[0], strict=True)
             alike = sorted((iou * confidences[other], other) for other, iou in ious if iou >= _SAME)
-            best = {windows[other]: other for _, other in alike}
+            best = {windows[other]: int(other) for _, other in alike}
             is_open[list((best | {windows[at]: at}).values())] = False
     return kept
 

@@ -336,8 +336,8 @@ class Pipeline:
         entry = self.entry(name, stage)
         if not entry.dataset.config.slices:
             return entry.new_metrics()
-        merging = {short: OnWholeImages(short, metric) for short, metric in entry.new_metrics().items()}
-        return MetricCollection(merging, compute_groups=False)
+        named = entry.new_metrics().items()
+        return MetricCollection({short: OnWholeImages(short, metric) for short, metric in named}, compute_groups=False)
 
     def entry(self, name: str, stage: str | None = None) -> OpenEntry:
         """Without a `stage`, the first of test, val and predict that has the name."""

@@ -17,7 +17,7 @@ from lit_mm.boxes import longer_side, shared_area
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.parts import PartsDataset
-from lit_mm.samples import Box, Sample, Size, Window
+from lit_mm.samples import Box, Object, Sample, Size, Window
 from lit_mm.tasks.boxes import Boxes
 from lit_mm.tasks.detection import Detection, truth_of
 from lit_mm.vision.geometry import View
@@ -58,7 +58,8 @@ def _within(sample: Sample, place: int, side: int, categories: Sequence[str]) ->
     if place == 1:
         window = replace(window, truth=(truth, tuple(sample.checked_for(categories, ignored_too=True))))
     view = View.of(sample.image.size, sample.image.size, part=window.box)
-    objects, unlisted = [], [item for item in sample.unlisted if item.box and shared_area(item.box, window.box)]
+    objects: list[Object] = []
+    unlisted = [item for item in sample.unlisted if item.box and shared_area(item.box, window.box)]
     for item in truth:
         if item.box and shared_area(item.box, window.box):
             is_listed = item.ignored or (longer_side(item.box) > window.least and view.box(item))

@@ -154,6 +154,12 @@ def test_the_longest_answer_is_that_of_the_fullest_window(tmp_path):
     assert data.pipeline.generation_options("e", "val")["max_new_tokens"] > 8 * len(corner)
 
 
+def test_a_window_without_a_known_answer_is_still_read_as_oriented(tmp_path):
+    data = module(predict={"e": {**coco(tmp_path, SCENES, **WIDE), "oriented": True, "slices": 64}})
+    targets = [target for batch in data.predict_dataloader()[0] for target in batch.targets]
+    assert {(bool(target.answers), target.oriented) for target in targets} == {(False, True), (True, True)}
+
+
 @pytest.mark.parametrize("task", ["rec", "fewshot_detection", "layout"])
 def test_other_tasks_are_refused(tmp_path, task):
     with pytest.raises(ConfigError, match="`slices` is for the tasks boxes and detection"):

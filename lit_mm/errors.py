@@ -27,6 +27,10 @@ class BadSample(DataError):
     """One sample cannot be used; the rest of its dataset may be fine."""
 
 
+class BadFile(BadSample, UnreadableFile):
+    """A bad sample where the file is an image, and an unreadable file where it holds annotations."""
+
+
 class MissingMedia(BadSample):
     """Its image or video file does not exist."""
 

@@ -26,12 +26,12 @@ from lit_mm.sources.index.table import Index, Summary
 from lit_mm.sources.memo import recall, remember
 from lit_mm.sources.parsing.jsonfiles import read_values
 from lit_mm.sources.parsing.records import Record, read_records
-from lit_mm.sources.parsing.tables import advice_on_tables, fold
+from lit_mm.sources.parsing.tables import SUFFIXES, advice_on_tables, fold, top_rows
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import SeveralSplits, are_several
 from lit_mm.sources.storage.local import LOOKUPS, recording
 from lit_mm.sources.storage.reach import confined
-from lit_mm.sources.textfiles import decoding_as, first_line
+from lit_mm.sources.textfiles import decoding_as
 
 _NAMED = 40
 """The most fields, or files, in one message, and the most warnings about single files."""
@@ -70,9 +70,10 @@ def _about_records(source: Source, files: Sequence[str]) -> str | None:
 
 
 def _unknown_header(file: str) -> dict[str, str]:
-    """The words in a table's first line, as `columns` that make it the header."""
-    cells = re.split(r"[,;|\t]", first_line(file)) if storage.suffix(file) in (".csv", ".tsv") else []
-    return {cell: cell for cell in cells} if all(re.fullmatch(r"[^\W\d][\w ]*", cell) for cell in cells) else {}
+    """The widest row of plain words at a table's top, as `columns` that make it the header."""
+    rows = (row.names for row in top_rows(file)) if storage.suffix(file) in SUFFIXES else ()
+    of_words = (names for names in rows if all(re.fullmatch(r"[^\W\d][\w ]*", name) for name in names))
+    return {name: name for name in max(of_words, key=len, default=())}
 
 
 def _refuse_labels_passed_over(source: Source) -> None:

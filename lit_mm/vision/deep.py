@@ -90,12 +90,11 @@ def _plane(file: IO[bytes], tags: ImageFileDirectory_v2, band: int) -> NDArray[n
 
 def _read_by_opencv(file: IO[bytes], frame: int, has_alpha: bool = True) -> Deep:
     file.seek(0)
+    data = np.frombuffer(file.read(), np.uint8)
     logging = getattr(cv2.utils, "logging", cv2)  # Where OpenCV 5 has it, or else 4.
     logged = logging.setLogLevel(0)  # It would print a line for each tag of a GeoTIFF.
     try:
-        _, found = cv2.imdecodemulti(
-            np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED, range=(frame, frame + 1)
-        )
+        _, found = cv2.imdecodemulti(data, cv2.IMREAD_UNCHANGED, range=(frame, frame + 1))
     finally:
         logging.setLogLevel(logged)
     if not found:

@@ -251,5 +251,5 @@ def test_a_damaged_or_older_workbook_is_refused_with_advice_that_works(name, ima
 def test_a_saved_sheet_with_unknown_headers_gets_advice_on_those(tmp_path):
     files = {**FLAT, "labels.xlsx": b"PK\x03\x04", "labels.csv": "Foto,Beschreibung\na.png,one\nb.png,two\n"}
     message, _ = refused(tmp_path, files)
-    assert "`columns`" in message and "workbook" not in message
+    assert "`columns: {image: Foto" in message and "workbook" not in message
     assert captions(tmp_path, columns={"image": "Foto", "caption": "Beschreibung"}) == ["one", "two"]

@@ -3,7 +3,6 @@
 import csv
 import datetime
 import random
-import time
 import zipfile
 
 import openpyxl
@@ -180,6 +179,12 @@ def test_a_sheet_that_shares_only_some_columns_gives_no_samples(folder, kind, sh
     assert [sample.image.name for sample in opened.index] == ["a.png", "b.png"]
 
 
+def test_unknown_headers_under_a_title_get_their_columns(folder, capsys):
+    book = workbook(folder / "c.xlsx", data=[["Fotos vom Mai"], ["Foto", "Beschreibung"], ["a.png", "Ein Hund"]])
+    message = refusal(capsys, "dump", book)
+    assert "Beschreibung='Ein Hund'" in message and "`columns: {image: Foto" in message
+
+
 def test_an_error_names_the_sheet_and_the_row(folder, capsys):
     book = workbook(folder / "b.xlsx", cells=[*TABLES["boxes"], [], ["b.png", "left", 1, 2, 3, "cell"]])
     assert "b.xlsx, sheet 'cells', row 5: xmin must be a number" in refusal(capsys, "dump", book)
@@ -214,12 +219,11 @@ def test_a_workbook_past_the_limit_is_refused(folder):
 
 
 def test_a_sheet_of_too_many_rows_is_refused_before_they_are_parsed(folder):
-    book, rows = workbook(folder / "c.xlsx", data=TABLES["captions"]), b"<row><c><v>1</v></c></row>" * 2**20
+    book, row = workbook(folder / "c.xlsx", data=TABLES["captions"]), b"<row><c><v>1</v></c></row>"
+    rows = row * 10_000 + b"<<what no parser gets past>>" + row * 2**20
     rewrite(book, "xl/worksheets/sheet1.xml", lambda xml: xml.replace(b"</sheetData>", rows + b"</sheetData>"))
-    start = time.process_time()
     with pytest.raises(LitMMError, match="over 1,048,576 rows"):
         open_dataset("c", "train", Entry(book))
-    assert time.process_time() - start < 5
 
 
 def test_a_wrong_stated_size_loses_no_row(folder):

@@ -21,20 +21,16 @@ _FOUR = re.compile(r'((?:\d+[, ]+){4})"(.*)"$')
 _TESSERACT = frozenset(("level", "wordnum", "conf"))
 
 
-def _tesseract_header(file: str) -> tables.Header | None:
-    return tables.find_header(file, _TESSERACT, least=len(_TESSERACT))
-
-
 def has_boxes(file: str) -> bool:
     """Whether the file gives the places of its words."""
     line = first_line(file).strip()
-    return bool(_EIGHT.match(line) or _FOUR.match(line) or _tesseract_header(file))
+    return bool(_EIGHT.match(line) or _FOUR.match(line) or tables.find_header(file, _TESSERACT, least=3))
 
 
 def read_words(source: Source, file: str) -> tuple[Word, ...]:
     if not has_boxes(file):
         return from_text(read_text(file))
-    if header := _tesseract_header(file):
+    if header := tables.find_header(file, _TESSERACT, least=3):
         rows: Iterable[tuple[str, Any]] = tables.read_rows(file, header)
         if first_line(file).startswith("level\tpage_num"):  # As Tesseract wrote it, so a quotation mark is text.
             rows = [

@@ -23,7 +23,7 @@ import pyarrow as pa
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from lit_mm.errors import DataError
+from lit_mm.errors import BadFile, DataError
 from lit_mm.runtime.cache import (
     Label,
     cache_folder,
@@ -274,7 +274,7 @@ class _Rows:
         try:
             for file in files:
                 reach.check(file.path)
-        except reach.OutOfReach as error:
+        except BadFile as error:
             self.source.problems.append(reach.redact(f"{where}: {error}"))
             return False
         self._note_files(files)

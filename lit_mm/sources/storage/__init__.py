@@ -199,14 +199,12 @@ def list_folder(folder: str) -> Listing:
     archive, inner = _in_zip(folder)
     if archive:
         entries = list(archive.folders.get(inner, {}).items())
+    elif is_remote(folder):
+        entries = remote.entries(folder)
     else:
-        entries = remote.entries(folder) if is_remote(folder) else _local_entries(folder)
+        entries = [(name.removesuffix("/"), name.endswith("/")) for name in names_in(look_up("entries", folder))]
     entries = sorted(entry for entry in entries if not is_litter(entry[0]))
     return Listing([name for name, nested in entries if not nested], [name for name, nested in entries if nested])
-
-
-def _local_entries(folder: str) -> list[tuple[str, bool]]:
-    return [(name.removesuffix("/"), name.endswith("/")) for name in names_in(look_up("entries", folder))]
 
 
 def walk(folder: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from yarl import URL
 
-from lit_mm.errors import BadSample, UnreadableFile
+from lit_mm.errors import BadFile
 from lit_mm.runtime.cache import cache_root
 
 PROTOCOL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(://|::)")
@@ -28,10 +28,6 @@ named_servers: set[str] = set()
 """The HTTP servers that the user has named. Only these may have a private address."""
 _dataset: ContextVar[tuple[tuple[str, ...], bool]] = ContextVar("dataset", default=((), False))
 """The own places of the dataset that is being read, and whether it is from the Hub or a server."""
-
-
-class OutOfReach(BadSample, UnreadableFile):
-    """A bad sample where the place holds an image, and an unreadable file where it holds annotations."""
 
 
 @lru_cache(maxsize=4096)
@@ -108,4 +104,4 @@ def redact(text: str) -> str:
 
 def check(path: str) -> None:
     if why := objection(path):
-        raise OutOfReach(f"{redact(path)} is {why}, and is not read. If you trust it, set `images` to its folder.")
+        raise BadFile(f"{redact(path)} is {why}, and is not read. If you trust it, set `images` to its folder.")

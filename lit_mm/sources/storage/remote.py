@@ -4,17 +4,18 @@ import io
 import os
 import posixpath
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import IO, Any, TypeVar
 
 import tenacity
 
 import lit_mm.sources.storage.reach as reach
-from lit_mm.errors import ConfigError, StorageError, warn
+from lit_mm.errors import BadFile, ConfigError, StorageError, warn
 from lit_mm.runtime.cache import Store, cache_key
 from lit_mm.sources.storage.local import record_remote_request
 from lit_mm.sources.storage.ranges import Span, open_ranges
-from lit_mm.sources.storage.reach import HTTP, OutOfReach, redact
+from lit_mm.sources.storage.reach import HTTP, redact
 
 T = TypeVar("T")
 _GONE, _REFUSED, _TRY_LATER = (404, 410, 416), (401, 403, 407), (408, 425, 429)
@@ -102,8 +103,8 @@ def _call_once(url: str, action: Callable[[], T]) -> T:
         fault = error
     if isinstance(fault, BUGS):
         raise fault
-    if isinstance(fault, OutOfReach):
-        raise OutOfReach(f"{redact(url)} is not read: {fault}")
+    if isinstance(fault, BadFile):  # A private address.
+        raise BadFile(f"{redact(url)} is not read: {fault}")
     status = getattr(fault, "status", None)
     if status in _GONE or isinstance(fault, FileNotFoundError):
         raise FileNotFoundError(url)
@@ -126,10 +127,9 @@ def _described(client: Any, path: str) -> dict[str, Any]:
 
 
 def _info(url: str) -> dict[str, Any]:
-    try:
+    with suppress(FileNotFoundError):
         return _call(url, _described)
-    except FileNotFoundError:
-        return {}
+    return {}
 
 
 def kind(url: str) -> str | None:
@@ -155,21 +155,16 @@ def entries(url: str) -> list[tuple[str, bool]]:
         found = [(item["name"].rstrip("/"), item["type"] == "directory") for item in client.ls(path, detail=True)]
         return [(posixpath.basename(name), nested) for name, nested in found if name != path.rstrip("/")]
 
-    try:
+    forbidden = [_Refused] if HTTP.match(url) else []  # Web servers often serve files, and forbid their listing.
+    with suppress(FileNotFoundError, *forbidden):
         return _call(url, listed)
-    except _Refused:
-        if not HTTP.match(url):
-            raise
-        return []  # Web servers often serve files, and forbid their listing.
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def matches(pattern: str) -> list[str]:
-    try:
+    with suppress(FileNotFoundError):
         return _call(pattern, lambda client, path: [client.unstrip_protocol(name) for name in client.glob(path)])
-    except FileNotFoundError:
-        return []
+    return []
 
 
 def open_file(url: str) -> IO[bytes]:

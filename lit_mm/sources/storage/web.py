@@ -10,12 +10,13 @@ import aiohttp
 from fsspec.asyn import sync_wrapper
 from fsspec.implementations.http import HTTPFileSystem
 
-from lit_mm.sources.storage.reach import OutOfReach, is_private, named_servers, server_name
+from lit_mm.errors import BadFile
+from lit_mm.sources.storage.reach import is_private, named_servers, server_name
 
 
 def _refuse_private(host: str, port: int | None, addresses: Iterable[str]) -> None:
     if server_name(host, port) not in named_servers and any(map(is_private, addresses)):
-        raise OutOfReach(f"it leads to {host}:{port}, a private address. If you trust it, set `images` to that server.")
+        raise BadFile(f"it leads to {host}:{port}, a private address. If you trust it, set `images` to that server.")
 
 
 class _Resolver(aiohttp.ThreadedResolver):

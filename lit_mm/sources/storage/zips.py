@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from lit_mm.errors import BadSample, LitMMError, UnreadableFile, warn
+from lit_mm.errors import BadFile, LitMMError, UnreadableFile, warn
 from lit_mm.sources.storage.ranges import Span, open_ranges
 
 _MOST_RATIO = 200
@@ -30,10 +30,6 @@ def check_expansion(name: str, packed: int, unpacked: int, harmless: int = _HARM
             f"{name} grows to over {_MOST_RATIO} times its size when unpacked, as a decompression bomb does. "
             "If you trust it, unpack it and name the result."
         )
-
-
-class DamagedMember(BadSample, UnreadableFile):
-    """A bad sample where the member is an image, and an unreadable file where it holds annotations."""
 
 
 class Zip:
@@ -109,7 +105,7 @@ class Zip:
         try:
             yield
         except (zipfile.BadZipFile, zlib.error, EOFError, struct.error) as error:
-            raise DamagedMember(f"{self.path}/{name} is damaged in its zip file ({error or 'cut off'}).") from None
+            raise BadFile(f"{self.path}/{name} is damaged in its zip file ({error or 'cut off'}).") from None
 
     def _packed(self, member: zipfile.ZipInfo, ahead: int) -> Callable[[Span], bytes]:
         """Gives ranges of the member's data as it lies in the file. The first `ahead` bytes come with its header."""

@@ -1,10 +1,9 @@
 # @package _global_
 # The novel phase: give init_from=BASE_RUN/checkpoints/last.ckpt. Every k trains for the same steps; k = 0 only tests.
 defaults:
-  - override /data: demo_fewshot
+  - override /data: demo_novel
 
 data:
-  steps_per_epoch: ${trainer.max_steps}
   fewshot:
     phase: novel
     novel: ${oc.select:demo_novel,null}
@@ -17,8 +16,3 @@ data:
     extra_objects: no_loss
     max_inference_size: null
     manifest: null
-model:
-  lr: ${oc.select:demo_novel_lr,1e-5}
-  vision_lr: null
-trainer:
-  max_steps: 50

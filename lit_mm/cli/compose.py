@@ -103,7 +103,7 @@ def _start(words: Sequence[Word], own: Path | None, config_name: str | None) -> 
         _check_chosen(*chosen, own, [])
     with _composed(overrides, own, config_name) as config:
         data = config.hydra.runtime.choices.get("data")
-        is_demo = data in ("demo", "demo_fewshot") and all(word.key != ("data",) for word in words)
+        is_demo = data in ("demo", "demo_fewshot", "demo_novel") and all(word.key != ("data",) for word in words)
         values = cast(dict[str, Any], OmegaConf.to_container(config))
         return Start(values.get("mode", "fit"), _entries_in(values), data if is_demo else None)
 

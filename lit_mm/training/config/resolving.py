@@ -16,6 +16,7 @@ from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.text.templates import BUILT_IN, template_source
 from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
+from lit_mm.training.config.data_defaults import with_data_defaults
 from lit_mm.training.config.inheritance import Inheritance
 from lit_mm.training.config.precision import with_types
 from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Request, Settings, leaves
@@ -31,14 +32,17 @@ _SAMPLE_KEYS = (
 def resolve(request: Request) -> Settings:
     """The settings that the run will use."""
     settings = _inherited(request)
+    if settings.trains:
+        _check_classes(settings.data, request)  # Before the tasks are imported.
+        settings = with_data_defaults(settings, request)
     data, origin, stage = settings.data, settings.origin, STAGE_OF_MODE[settings.mode]
     fewshot = data["fewshot"] or {}
     has_no_shots = fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest")
     if not settings.trains:
         data = _only_what_is_read(data, stage, request, origin)
+        _check_classes(data, request)
     elif has_no_shots:
         settings, stage, data = replace(settings, mode="test"), "test", data | {"predict": {}}
-    _check_classes(data, request)
     if not _entries(data, stage) and not _giving(data, stage):
         raise no_entry(settings.mode, stage)
     return with_types(replace(settings, data=data))

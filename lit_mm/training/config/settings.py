@@ -1,7 +1,7 @@
 """A run's settings as one typed record, which RUN/config.yaml holds, and the rule of each beside a checkpoint."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, cast
 
@@ -90,6 +90,8 @@ class Settings:
     """The user's keys at the top of the config, such as `root`. They count only through what refers to them."""
     origin: Checkpoint | None = setting(None, INCIDENTAL)
     """The checkpoint that `ckpt` or `init_from` names, once the settings are resolved."""
+    data_defaults: Sequence[str] = setting((), INCIDENTAL)
+    """What resolving has chosen for the run's data, in words."""
 
     @staticmethod
     def of(values: Mapping[str, Any]) -> "Settings":
@@ -147,7 +149,7 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-CONFIG_KEYS = [item.name for item in fields(Settings) if item.name not in ("own_keys", "origin")]
+CONFIG_KEYS = [item.name for item in fields(Settings) if item.name not in ("own_keys", "origin", "data_defaults")]
 
 RULES: dict[Key, Rule] = {
     **rules_of(Settings),

@@ -12,6 +12,7 @@ from pathlib import Path
 from lit_mm.errors import LitMMError
 from lit_mm.runtime import signals, validation
 from lit_mm.runtime.cache import write_text
+from lit_mm.runtime.console import show
 from lit_mm.runtime.patching import environment
 from lit_mm.training.config.resolving import resolve
 from lit_mm.training.config.settings import Request, Settings
@@ -62,6 +63,8 @@ def _settle(request: Request, held: ExitStack) -> Settings:
     else:
         run_folder.check_files_are_a_runs(folder)
         settings = resolve(request)
+    if settings.trains and settings.data_defaults:
+        show(f"Chosen for this model and data: {', '.join(settings.data_defaults)}.")
     (folder / "error.txt").unlink(missing_ok=True)
     beside_a_run = not settings.trains and (folder / "checkpoints").is_dir()  # Its own record stays.
     saved = folder / (f"config.{settings.mode}.yaml" if beside_a_run else "config.yaml")

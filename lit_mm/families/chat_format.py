@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.family import Family
@@ -16,6 +17,7 @@ from lit_mm.runtime.components import Spec
 from lit_mm.samples import Object, hull
 from lit_mm.tasks.traits import traits_of
 from lit_mm.text.codecs import CODECS, Codec
+from lit_mm.text.loops import is_looping
 from lit_mm.text.masking import TextEncoder
 from lit_mm.text.templates import BUILT_IN, ChatTemplate, template_source
 from lit_mm.text.vocabulary import Vocabulary
@@ -100,7 +102,8 @@ class ChatFormat:
     def read(self, ids: list[int], target: Target) -> Prediction:
         """What a model's new tokens say, with boxes and points in pixels of the original image."""
         stops = np.flatnonzero(np.isin(ids, self.stop_ids(target.template)))
-        text = self.family.text_of(ids[: stops[0]] if len(stops) else ids)
+        said = ids[: stops[0]] if len(stops) else ids
+        text = self.family.text_of(said)
         encoder = self.encoder(target.template)
         ending = encoder.end_text
         # An ending for which the tokenizer has no token of its own is spelt out.
@@ -112,8 +115,10 @@ class ChatFormat:
         if target.to_original is None or target.input_size is None:
             return Prediction(text, finished=finished)
         shapes, parsed = self.codec.parse(text, target.input_size, 8 if target.oriented else 4)
+        if looped := bool(shapes and is_looping(torch.tensor([said]))):
+            shapes, parsed = shapes[:-1], True  # The last is a repeat, and may have been ended within a number.
         objects, points = [], []
-        for label, shape in shapes:
+        for label, shape in dict.fromkeys(shapes):
             moved = transform(target.to_original, shape)
             if len(moved) == 2:
                 points.append((moved[0], moved[1]))
@@ -122,4 +127,4 @@ class ChatFormat:
                 objects.append(Object(category, hull(moved), quad=moved if len(moved) == 8 else None))
         if not (parsed or shapes or target.objects):  # Words are a fit answer where the true one is in words too.
             parsed = not any(self.codec.parse(answer.text, target.input_size)[1] for answer in target.answers)
-        return Prediction(text, tuple(objects), tuple(points), finished, parsed)
+        return Prediction(text, tuple(objects), tuple(points), finished, parsed, looped=looped)

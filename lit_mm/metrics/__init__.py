@@ -27,7 +27,7 @@ METRICS: dict[str, type[Metric]] = {
     "wer": WordErrorRate,
     "field_f1": FieldF1,
 }
-_COSTS = ("loss", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed")
+_COSTS = ("loss", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
 """What an entry reports beside its metrics, and is better off with less of."""
 
 

@@ -26,7 +26,7 @@ K_SHOT = "data.fewshot.k_shot"
 _UNFINISHED = ".unfinished.json"
 _NO_SETTING = re.compile(r"(^|\.)seed$|^run_dir$|^mode$|^data\.(train|val|test|predict)(\.|$)")
 _ENTRY = re.compile(r"data\.(train|val|test)\.")
-_NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed")
+_NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
 _MAIN_PARTS = ("all", "base", "novel")
 _MOST_PARTS = 8
 """Of more categories or groups than this, a panel draws only the main parts."""

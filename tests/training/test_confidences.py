@@ -142,7 +142,7 @@ class Spaced(Codec):
 @pytest.mark.parametrize("thinks", [False, True])
 def test_each_box_gets_the_tokens_of_its_own_numbers(codec, thinks):
     chat_format = ChatFormat(family_of("tiny"), codec=codec)
-    boxes = [(10, 20, 50, 50), (10, 20, 50, 50), (0, 0, 100, 100)]
+    boxes = [(10, 20, 50, 50), (10, 20, 50, 60), (0, 0, 100, 100)]
 
     def tokens(boxes):
         pieces = chat_format.codec.write([Group("cat", boxes[:2]), Group("dog", boxes[2:])], (100, 100))

@@ -4,8 +4,10 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from lit_mm.errors import BadSample
 from lit_mm.models.recipes import RECIPES
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.hyperparameters import foreign_classes
@@ -25,9 +27,14 @@ _TROUBLES = {
     "truncated": "{:,} shortened to max_length",
     "reached_max_new_tokens": "{:.1%} of the answers were cut off at max_new_tokens",
     "unparsed": "{:.1%} of the answers could not be read as boxes",
+    "looped": "{:.1%} of the answers looped, and their repeated boxes count once",
 }
 _NO_HEADLINE = ("loss", "samples", *_TROUBLES)
 _MOST_PARTS = 100
+_MANY_ANSWERS = 0.05
+_CROWDED = 10
+"""From this many objects in the average image on, a language model is apt to loop."""
+_COUNTED_IMAGES = 100
 
 
 def show_summary(
@@ -52,12 +59,35 @@ def show_summary(
         scores = _scores(results, entry)
         if troubles := [text.format(scores[name]) for name, text in _TROUBLES.items() if scores.get(name)]:
             show(f"{entry.dataset.label}: {'; '.join(troubles)}.")
+    if not settings.has_detector and (reason := next(_reasons_for_a_detector(results, entries), None)):
+        show(f"{reason}. model=detector finds all objects at once, and needs no text: see docs/how-to/detection.md.")
     folder = Path(settings.run_dir)
     show(f"The run is in {short_path(folder)}\nThere, {_contents(folder, scored)}.")
     if settings.trains and checkpoint:
         show("\nWhat to run next:")
         for purpose, words in _next_commands(pipeline, settings, checkpoint):
             show(f"  # {purpose}\n  {command_line(*words)}")
+
+
+def _reasons_for_a_detector(results: Scores, entries: list[OpenEntry]) -> Iterator[str]:
+    for entry in (entry for entry in entries if entry.producer.setup.traits.finds_objects):
+        scores, label = _scores(results, entry), entry.dataset.label
+        if entry.dataset.stage != "predict" and (count := _objects_per_image(entry)) >= _CROWDED:
+            yield f"The scenes of {label} are crowded, with about {count:.0f} objects each"
+        if scores.get("looped", 0) >= _MANY_ANSWERS:
+            yield f"The model loops on {label}"
+        if scores.get("unparsed", 0) >= _MANY_ANSWERS:
+            yield f"The model's answers on {label} are often not boxes"
+
+
+def _objects_per_image(entry: OpenEntry) -> float:
+    """Of those that an answer may have to list, in images from all over the entry."""
+    dataset, counts = entry.dataset, []
+    asked = set(getattr(entry.producer.setup.task, "categories", dataset.categories))
+    for number in range(0, len(dataset), len(dataset) // _COUNTED_IMAGES + 1):
+        with suppress(BadSample):
+            counts.append(sum(item.category in asked and not item.ignored for item in dataset[number].objects))
+    return sum(counts) / max(1, len(counts))
 
 
 def _contents(folder: Path, scored: list[OpenEntry]) -> str:

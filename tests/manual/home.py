@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from tests.support import ROOT, SMOLVLM, chat, from_hub, picture, write_json
+from tests.training.detectors import save_detector
 
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -123,4 +124,5 @@ def write_stand_ins(folder):
     language = from_hub("AutoConfig", SMOLLM, **_NARROW_TEXT)
     transformers.AutoModelForCausalLM.from_config(language).save_pretrained(folder / SMOLLM)
     from_hub("AutoImageProcessor", DINO).save_pretrained(folder / DINO)
+    save_detector("detr", folder / "facebook/detr-resnet-50")
     transformers.Dinov2Model(transformers.Dinov2Config(**_NARROW)).save_pretrained(folder / DINO)

@@ -13,4 +13,3 @@ data:
   min_steps_per_epoch: 100  # A few images need 1,500 steps too.
 trainer:
   gradient_clip_val: 0.1
-  precision: 32-true  # In bfloat16, a box's corners would be rounded to several pixels.

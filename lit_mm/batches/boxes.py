@@ -1,7 +1,7 @@
 """Batches for detectors, and their producer."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -102,7 +102,7 @@ class BoxBatch(AnyBatch):
         boxes: Sequence[Tensor],
         labels: Sequence[Tensor],
         scores: Sequence[Tensor] | None = None,
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str] | Mapping[int, str] | None = None,
     ) -> list[Prediction]:
         """A detector's boxes in pixels of the original images, for `metrics.update(predictions, batch.targets)`.
 

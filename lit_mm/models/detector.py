@@ -1,5 +1,6 @@
 """transformers' object detectors as a recipe, with their images and their classes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from lit_mm.sources.parsing.tables import fold
 
 PARTS = WeightParts(projector=r"^(?!.*backbone)", vision=r"(?<!text_)backbone")
 """The backbone is `vision`, a text encoder is `language`, and all that follows them is `projector`."""
+_STRIDE = 32
+"""The models that take squares, such as RT-DETR, join feature maps that fit only at a multiple of this."""
 
 
 @dataclass
@@ -60,21 +63,30 @@ class Detector:
         sides = self.image_processor.size
         own = sides.get("shortest_edge") or sides.get("height") or sides["max_height"]
         size, longest = self.size or own, sides.get("longest_edge") or sides.get("max_width") or own
-        return {"name": "boxes", "size": size, "max_size": longest * size // own, "square": bool(sides.get("height"))}
+        if sides.get("height"):
+            return {"name": "boxes", "size": math.ceil(size / _STRIDE) * _STRIDE, "square": True}
+        return {"name": "boxes", "size": size, "max_size": longest * size // own}
 
     def with_its_task(self, data: Mapping[str, Any]) -> dict[str, Any]:
         """The `data` settings, in which entries of boxes get that task. Training is augmented unless they say."""
 
-        def changed(entry: Any) -> Any:
+        def changed(entry: Any, stage: str) -> Any:
             entry = dict(entry) if isinstance(entry, Mapping) else {"path": entry}
             if (given := entry.get("task")) and components.name_of(given) not in ("boxes", "detection"):
                 return entry
-            options = {key: value for key, value in self.task.items() if key not in entry}
-            task = options | components.options_of(given)
-            return entry | {"task": task, "augment": True if entry.get("augment") is None else entry["augment"]}
+            options = components.options_of(given)
+            if own := [key for key in ("size", "max_size", "square") if key in entry | options]:
+                raise ConfigError(f"a detector's checkpoint and export keep model.size, not `{own[0]}`. Set that.")
+            if stage == "predict" and "categories" not in entry | options:
+                options["categories"] = []  # All that the model knows, whatever labels the images have already.
+            augment = True if entry.get("augment") is None else entry["augment"]
+            return entry | {"task": self.task | options, "augment": augment}
 
         stages = {stage: data[stage].items() for stage in STAGES if isinstance(data.get(stage), Mapping)}
-        return {**data, **{stage: {name: own and changed(own) for name, own in stages[stage]} for stage in stages}}
+        return {
+            **data,
+            **{stage: {name: own and changed(own, stage) for name, own in stages[stage]} for stage in stages},
+        }
 
     def build(self, classes: Sequence[str] = ()) -> Any:
         """With an output for each of the `classes`, or else with its own. A class that it knows keeps its weights."""

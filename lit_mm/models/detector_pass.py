@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -60,10 +60,7 @@ class DetectorPass:
 
     def __init__(self, recipe: Detector, model: Any, batch: BoxBatch, rows: slice = slice(None)) -> None:
         self._recipe, self._model, self._batch, self._rows = recipe, model, batch, rows
-        own = batch.classes if recipe.reads_names and batch.classes else classes_of(model)
-        spelt = zip(own, numbers_in(batch.classes, own), strict=True)
-        self.classes = [name if at < 0 else batch.classes[at] for name, at in spelt]
-        """The model's, spelt as the data has them."""
+        self.classes = batch.classes if recipe.reads_names and batch.classes else classes_of(model)
         self._device = batch.pixels.device
 
     def outputs(self, *, with_loss: bool = True) -> Any:
@@ -153,8 +150,8 @@ class DetectorPass:
 
         return LOSS_MAPPING[self._model.loss_type] is ForObjectDetectionLoss
 
-    def found(self, outputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The boxes, labels and confidences of the first row: the best guesses, as many as the model has queries."""
+    def found(self, outputs: Any, asked: Collection[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """The first row's boxes, labels and confidences: the best guesses of `asked` classes, as many as queries."""
         row, logits = self._rows.start or 0, outputs.logits[0].float()
         if self._recipe.reads_names:
             scores = logits.sigmoid() @ self._text[1].T / self._text[1].sum(dim=1).clamp(min=1)
@@ -163,8 +160,7 @@ class DetectorPass:
             scores = scores * (scores == scores.amax(dim=1, keepdim=True))
         else:
             scores = logits.sigmoid()[:, : len(self.classes)]
-        asked = [name in self._batch.targets[row].categories for name in self.classes]
-        scores = scores * scores.new_tensor(asked) if any(asked) else scores
+        scores = scores * scores.new_tensor([number in asked for number in range(len(self.classes))])
         confidences, places = scores.flatten().topk(len(scores))
         places = places[kept := confidences >= _LEAST_CONFIDENCE]
         boxes = box_convert(outputs.pred_boxes[0].float()[places // len(self.classes)], "cxcywh", "xyxy").clamp(0, 1)
@@ -177,6 +173,9 @@ def detections(recipe: Detector, model: Any, batch: BoxBatch, with_loss: bool) -
         return []
     passes = [DetectorPass(recipe, model, batch, slice(row, row + 1)) for row in range(len(batch.targets))]
     outputs = [own.outputs(with_loss=with_loss) for own in passes]
-    boxes, labels, scores = zip(*map(DetectorPass.found, passes, outputs), strict=True)
+    classes = passes[0].classes
+    names = batch.targets[0].categories or classes
+    asked = dict(zip(numbers_in(classes, names), names, strict=True))
+    boxes, labels, scores = zip(*map(partial(DetectorPass.found, asked=asked), passes, outputs), strict=True)
     losses = [float(own.loss) if with_loss else 0.0 for own in outputs]
-    return list(zip(batch.predictions(boxes, labels, scores, passes[0].classes), losses, strict=True))
+    return list(zip(batch.predictions(boxes, labels, scores, asked), losses, strict=True))

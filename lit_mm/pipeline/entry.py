@@ -95,9 +95,9 @@ class Entry:
     Either entry may say it. Default: they leave, but over a tenth of a train entry stops the run."""
     augment: Spec | None = None
     """`true` for the task's own preset, a preset's name, or lists of steps. Only training is augmented."""
-    slices: Annotated[int, Ge(32)] | None = None
+    slices: Annotated[int, Ge(32)] | Literal[0] | None = None
     """Cut larger images into overlapping windows of this side in pixels, and merge their predictions. It is for the
-    tasks `boxes` and `detection`."""
+    tasks `boxes` and `detection`. 0 keeps images whole. Default: outside training, that of the train entries."""
     limit: Count | None = None
     """Use a fixed subset of this many samples, taken after `holdout`. Neither depends on the run's seed."""
     exclude: Exclude | None = None

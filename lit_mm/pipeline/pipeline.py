@@ -33,6 +33,7 @@ from lit_mm.pipeline.overlap import refuse_large_overlap, show_overlap
 from lit_mm.pipeline.phases import Phase
 from lit_mm.pipeline.producers import OpenEntry, as_val_entry, open_entries
 from lit_mm.pipeline.progress import Progress
+from lit_mm.pipeline.slices import sliced_as_trained, trained_sides
 from lit_mm.pipeline.splitting import open_datasets
 from lit_mm.pipeline.steps import Step, loss_weights
 from lit_mm.pipeline.worker_batches import Batching, EvaluationBatches, TrainingStream
@@ -119,6 +120,7 @@ class Pipeline:
             self._keep_options(state)
         self._split(migrations.entry_defaults(state) if state else {})
         self._take_levels(state)
+        self._sides = self._sides_to_use(state or {})
         self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
         """What is printed or written only once, and has been."""
@@ -171,9 +173,12 @@ class Pipeline:
         self._opened, self._levels = with_levels(self._opened, state.get("levels") if state else {})
         return before != [dataset.index.levels for named in self._opened.values() for dataset in named.values()]
 
+    def _sides_to_use(self, state: State) -> list[int]:
+        return trained_sides(self._opened) or state.get("slices", [])
+
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""
-        phase = Phase.without_leaks(self._opened, self._fewshot, shots)
+        phase = Phase.without_leaks(sliced_as_trained(self._opened, self._sides), self._fewshot, shots)
         self.entries = open_entries(phase, self.options, lambda: self.chat_format, self._defaults)
         """By stage, then by name."""
         for entry in self.entries["train"].values():
@@ -374,6 +379,7 @@ class Pipeline:
             "option_defaults": self._option_defaults,
             "val": self._val_fingerprints(),
             "levels": self._levels,
+            "slices": self._sides,
         }
         return {"version": STATE_VERSION, "stream": stream, "fewshot": shots, "family": family or None, **kept}
 
@@ -421,7 +427,7 @@ class Pipeline:
         self._place = place
 
     def follow(self, state: State, *, resumes: bool = False) -> None:
-        """Take a state's few-shot shots, its family, levels and defaults, and leave its place in the stream."""
+        """Take a state's few-shot shots, its family, levels, slices and defaults, and leave its place in the stream."""
         shots, choice = self._shots_to_use(state), self._family_to_use(state)
         new_shots = shots and self.fewshot and shots not in (self._phase.stored, self.fewshot.details)
         new_family = self._has_tokens and _is_another(self.chat_format.family, choice)
@@ -432,7 +438,8 @@ class Pipeline:
             self._done.discard("entries")
         family = self.chat_format.family if self._has_tokens else None
         new_options = family and (family.codec != "plain" or family.video) and self._keep_options(state)
-        if self._take_levels(state) or new_shots or new_family or new_defaults or new_options:
+        sides, self._sides = self._sides, self._sides_to_use(state)
+        if self._take_levels(state) or new_shots or new_family or new_defaults or new_options or sides != self._sides:
             self._open(shots if new_shots else self._phase.stored)
         if not resumes:  # The loader says it in a resume.
             self._warn_of_other_splits(state)

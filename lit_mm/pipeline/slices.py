@@ -15,9 +15,11 @@ import numpy as np
 
 from lit_mm.boxes import longer_side, shared_area
 from lit_mm.errors import BadSample, ConfigError
-from lit_mm.pipeline.datasets import Dataset
+from lit_mm.pipeline.datasets import Dataset, Datasets
 from lit_mm.pipeline.parts import PartsDataset
+from lit_mm.runtime import components
 from lit_mm.samples import Box, Object, Sample, Size, Window
+from lit_mm.tasks import TASKS
 from lit_mm.tasks.boxes import Boxes
 from lit_mm.tasks.detection import Detection, truth_of
 from lit_mm.vision.geometry import View
@@ -66,6 +68,31 @@ def _within(sample: Sample, place: int, side: int, categories: Sequence[str]) ->
             (objects if is_listed else unlisted).append(item)
     absent = None if sample.absent is None else (*sample.absent, *sorted(sample.present))
     return replace(sample, objects=tuple(objects), unlisted=tuple(unlisted), absent=absent, window=window)
+
+
+def _can_be_sliced(dataset: Dataset) -> bool:
+    task = components.factory_of(dataset.task, TASKS, "task")
+    return issubclass(task if isinstance(task, type) else type(task), Boxes | Detection)
+
+
+def trained_sides(datasets: Datasets) -> list[int]:
+    """The train entries' `slices`, with 0 for whole images. Empty if none of them has windows."""
+    sides = {dataset.config.slices or 0 for dataset in datasets["train"].values() if _can_be_sliced(dataset)}
+    return sorted(sides) if any(sides) else []
+
+
+def sliced_as_trained(datasets: Datasets, sides: Sequence[int]) -> Datasets:
+    """An entry for evaluation that does not set `slices` takes training's."""
+
+    def sliced(dataset: Dataset) -> Dataset:
+        is_settled = dataset.stage == "train" or dataset.from_train_entry or dataset.config.slices is not None
+        if is_settled or not sides or not _can_be_sliced(dataset):
+            return dataset
+        if len(sides) > 1:
+            raise ConfigError(f"{dataset.label}: set its `slices`, as training has several: {sides}. 0 cuts nothing.")
+        return replace(dataset, config=replace(dataset.config, slices=sides[0]))
+
+    return {stage: {name: sliced(dataset) for name, dataset in named.items()} for stage, named in datasets.items()}
 
 
 def with_every_window(dataset: Dataset, task: object) -> Dataset:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lit_mm.batches.boxes import BoxBatch
-from lit_mm.models.detector import Detector
+from lit_mm.errors import ConfigError, warn
+from lit_mm.models.detector import Detector, classes_of, numbers_in
 from lit_mm.models.detector_pass import DetectorPass, detections
 from lit_mm.models.fast_path import FastPath
 from lit_mm.results import Prediction
@@ -33,6 +34,17 @@ class DetectorModule(VisionLanguageModule):
     def __init__(self, recipe: Detector, *positional: Any, **named: Any) -> None:
         super().__init__(*positional, **named)
         self.recipe = recipe
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        known = classes_of(self.model)
+        for entry in (entry for named in self.data.pipeline.entries.values() for entry in named.values()):
+            label, task = entry.dataset.label, entry.producer.setup.task
+            lacking = [name for name in task.categories if numbers_in(known, [name]) == [-1]]
+            if lacking and not self.recipe.reads_names:
+                warn(f"{label}: the detector has no class for {', '.join(lacking)}, and will find none of them.")
+            if self.recipe.reads_names and not task.classes and "LABEL_0" in known:
+                raise ConfigError(f"{label}: say what to find, as in data.categories=[cat,dog].")
 
     def new_path(self, **options: Any) -> FastPath:
         return FastPath(self.model, None)

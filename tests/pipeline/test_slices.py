@@ -6,7 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_mm.errors import ConfigError
+from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.pipeline.pipeline import Process
 from lit_mm.vision import rendering
 from tests.support import answers, batches, coco, command, jsonl, keys_of, module, painted, perfect, train
@@ -166,6 +166,27 @@ def test_other_tasks_are_refused(tmp_path, task):
         module(train={"e": {**coco(tmp_path, SCENES, **WIDE), "task": task, "slices": 64}})
 
 
+def test_evaluation_takes_the_slices_of_training_unless_it_says(tmp_path):
+    cells, others = (
+        {**coco(tmp_path / name, SCENES, name, **WIDE), "task": "boxes", "size": 32} for name in ("cells", "others")
+    )
+    val = {"same": others, "own": others | {"slices": 96}, "whole": others | {"slices": 0}}
+
+    def windows(data):
+        return {name: len(dataset) // len(SCENES) for name, dataset in data.pipeline.datasets["val"].items()}
+
+    trained, later = module(train={"e": cells | {"slices": 64}}, val=val), module(val=val)
+    assert windows(later) == {"same": 1, "own": 3, "whole": 1}
+    later.load_state_dict(trained.state_dict() | {"stream": None})
+    assert windows(trained) == windows(later) == {"same": 7, "own": 3, "whole": 1}
+    with pytest.raises(ConfigError, match=r"val.same: set its `slices`, as training has several: \[0, 64\]"):
+        module(train={"e": cells | {"slices": 64}, "f": cells}, val=val)
+
+
+def said(line):
+    return line["prediction"], line.get("boxes")
+
+
 @pytest.mark.parametrize("is_detector", [True, False])
 def test_a_run_writes_a_line_for_each_image_and_is_reviewed(tmp_path, is_detector):
     run, scenes = tmp_path / "run", {key: SCENES[key] for key in range(2)}
@@ -177,9 +198,12 @@ def test_a_run_writes_a_line_for_each_image_and_is_reviewed(tmp_path, is_detecto
     assert train(run, *settings, "trainer.max_steps=1")["val/others/samples"] == 2
     assert [line["key"] for line in jsonl(run / "predictions/val/others.jsonl")] == ["others/0", "others/1"]
     for mode in ("test", "predict"):
-        given = [f"mode={mode}", f"ckpt={run}/checkpoints/last.ckpt", f"data.{mode}={others}", "data.slices=96"]
-        train(tmp_path / mode, *given, *model[: not is_detector])
-        assert len(jsonl(tmp_path / mode / "predictions/others.jsonl")) == 2
+        given = [f"mode={mode}", f"ckpt={run}/checkpoints/last.ckpt", f"data.{mode}={others}"]
+        train(tmp_path / mode, *given, *([] if is_detector else [*model, "data.task=detection"]))
+        again = jsonl(tmp_path / mode / "predictions/others.jsonl")
+        assert list(map(said, again)) == list(map(said, jsonl(run / "predictions/val/others.jsonl")))
+    with pytest.warns(LitMMWarning, match="the run trained on windows"):
+        command("export", run / "checkpoints/last.ckpt", tmp_path / "export")
     truth = json.loads((tmp_path / "test/predictions/others.coco_truth.json").read_text())
     assert [image["id"] for image in truth["images"]] == [0, 1]
     assert [(item["bbox"], item["iscrowd"]) for item in truth["annotations"][:2]] == [

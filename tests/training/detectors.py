@@ -35,9 +35,9 @@ def _parts(kind):
     return config, hf.GroundingDinoProcessor(hf.GroundingDinoImageProcessor(**_SIDES), tokenizer)
 
 
-def save_detector(kind, folder):
+def save_detector(kind, folder, classes=CLASSES):
     config, processor = _parts(kind)
-    config.id2label = dict(enumerate(CLASSES))
+    config.id2label = dict(enumerate(classes))
     torch.manual_seed(0)
     auto = hf.AutoModelForZeroShotObjectDetection if kind == "grounding_dino" else hf.AutoModelForObjectDetection
     auto.from_config(config).save_pretrained(folder)

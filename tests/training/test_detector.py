@@ -7,9 +7,11 @@ import transformers as hf
 from PIL import Image
 
 from lit_mm import MultimodalDataModule
+from lit_mm.errors import LitMMWarning
 from lit_mm.models.detector import Detector, classes_of
 from lit_mm.models.detector_pass import DetectorPass, Truth, detections
 from lit_mm.training.checkpoint.record import Checkpoint
+from lit_mm.training.config import precision
 from tests.support import batches, coco, command, jsonl, module, refusal, train
 from tests.training.detectors import CLASSES, save_detector
 
@@ -135,9 +137,57 @@ def test_a_published_detector_is_scored_by_the_names_of_its_own_classes(publishe
     assert classes_of(Detector(published("rt_detr")).build()) == CLASSES
 
 
+def categories_found(run, name):
+    return {box["category"] for line in jsonl(run / f"predictions/{name}.jsonl") for box in line.get("boxes", ())}
+
+
+def test_a_checkpoint_alone_gives_the_runs_own_boxes_where_16_bits_are_the_default(published, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "default_precision", lambda accelerator: "bf16-mixed")
+    train(tmp_path / "run", *settings(published, tmp_path), "trainer.max_steps=1", "model.size=96")
+    trained = jsonl(tmp_path / "run/predictions/val/others.jsonl")[0]
+
+    def boxes(*more):
+        run = tmp_path / f"with{len(more)}"
+        train(run, trained["image"], "mode=predict", f"ckpt={tmp_path}/run/checkpoints/last.ckpt", *more)
+        return jsonl(run / "predictions/others0.jsonl")[0]["boxes"]
+
+    assert boxes() == trained["boxes"] != boxes("model.size=128")
+
+
+def test_a_class_is_found_under_the_spelling_of_the_entry_that_is_scored(published, tmp_path):
+    path = coco(tmp_path, {1: [("Cat", [4, 4, 30, 24]), ("bird", [1, 1, 9, 9])]})["path"]
+    common = [*settings(published, tmp_path, "rt_detr"), "trainer.max_steps=1", "model.size=100"]
+    with pytest.warns(LitMMWarning, match="test.instances: the detector has no class for bird,"):
+        train(tmp_path / "run", *common, f"data.test={path}")
+    assert categories_found(tmp_path / "run", "instances") == {"Cat"}
+
+
+def test_prediction_is_narrowed_by_categories_and_not_by_the_labels_that_images_have(published, tmp_path):
+    path = coco(tmp_path, {key: [("cat", [4, 4, 30, 24])] for key in range(3)})["path"]
+    common = [path, "mode=predict", "model=detector", f"model.name={published('rt_detr')}"]
+    train(tmp_path / "all", *common)
+    train(tmp_path / "one", *common, "data.categories=[cat]")
+    assert categories_found(tmp_path / "all", "instances") - {"cat"}
+    assert categories_found(tmp_path / "one", "instances") == {"cat"}
+
+
+def test_grounding_dino_is_not_asked_for_placeholders(tmp_path, capsys):
+    name = save_detector("grounding_dino", tmp_path / "model", ["LABEL_0", "LABEL_1"])
+    common = [coco(tmp_path, SCENES)["path"], "mode=predict", "model=detector", f"model.name={name}"]
+    with pytest.raises(SystemExit):
+        train(tmp_path / "none", *common)
+    assert "say what to find" in capsys.readouterr().err
+    train(tmp_path / "run", *common, "data.categories=[red dog]")
+    assert categories_found(tmp_path / "run", "instances") == {"red dog"}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("model.lora_rank=4", "a detector has no `lora_rank`"), ("data.task=rec", "`boxes` and model=detector go")],
+    [
+        ("model.lora_rank=4", "a detector has no `lora_rank`"),
+        ("data.task=rec", "`boxes` and model=detector go"),
+        ("data.size=96", "keep model.size, not `size`"),
+    ],
 )
 def test_what_a_detector_cannot_do_is_refused(published, tmp_path, capsys, change, message):
     assert message in refusal(capsys, "train", *settings(published, tmp_path), change, f"run_dir={tmp_path}/run")

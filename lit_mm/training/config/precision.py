@@ -24,7 +24,9 @@ def precision_of(settings: Settings) -> str:
     trainer = settings.trainer
     if given := trainer.get("precision"):
         return _ALIASES.get(str(given), str(given))
-    precision = _MIXED.get(settings.model.get("dtype", "")) or default_precision(trainer["accelerator"])
+    # In 16 bits, the corners of a detector's boxes would be rounded to several pixels.
+    default = "32-true" if settings.has_detector else default_precision(trainer["accelerator"])
+    precision = _MIXED.get(settings.model.get("dtype", ""), default)
     # Lightning has no loss scaling for sharded weights.
     return "32-true" if precision == "16-mixed" and settings.is_sharded else precision
 

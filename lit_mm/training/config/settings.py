@@ -161,7 +161,7 @@ RULES: dict[Key, Rule] = {
     ("data", "model_config"): FORM,
     ("data", "fewshot"): SCORED_AS_TRAINED,
     ("data", "fewshot", "near_copy_seconds"): SPEED,
-    **{("model", name): Rule(Start.ALWAYS) for name in ("attention", "fit", "thumbnail")},
+    **{("model", name): Rule(Start.ALWAYS) for name in ("attention", "fit", "thumbnail", "size")},
     ("trainer", "precision"): Rule(),
     **{
         ("trainer", name): _COURSE

@@ -68,7 +68,7 @@ def save_detector(checkpoint: Checkpoint, folder: Path, base: Sequence[str], dty
     recipe, model = restore_detector(checkpoint, base)
     task, images = recipe.task, recipe.image_processor
     sides = {"height": task["size"], "width": task["size"]}
-    sides = sides if task["square"] else {"shortest_edge": task["size"], "longest_edge": task["max_size"]}
+    sides = sides if "square" in task else {"shortest_edge": task["size"], "longest_edge": task["max_size"]}
     images.size, images.resample = type(images.size)(**sides), Image.Resampling.BICUBIC
     model.to(dtype).save_pretrained(folder)
     recipe.processor.save_pretrained(folder)
@@ -98,6 +98,8 @@ def export(
     else:
         restored = restore(stored, trust, base, getattr(torch, dtype) if dtype else base_dtype(stored))
         save_export(restored, folder)
+    if stored.loader_state.get("slices"):
+        warn("the run trained on windows, and the export shrinks a large image whole. mode=predict cuts and merges.")
     if stored.model["quantize"]:
         warn("the run trained on a 4-bit copy of its base. The export uses the base itself, so its answers may differ.")
 

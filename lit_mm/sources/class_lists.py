@@ -11,6 +11,8 @@ from lit_mm.sources.parsing.records import Record, as_list
 from lit_mm.sources.textfiles import read_lines
 
 CODE = re.compile(r"\d+|n\d{8}|/[mg]/\w+")
+NO_CLASS = re.compile(r"_*(dont[ _-]?care|ignored?([ _-]?(region|area)s?)?)_*", re.IGNORECASE)
+"""What KITTI, labelme, VisDrone and others call a region that nobody annotated."""
 _LIST = re.compile(
     r"(?!.*(colou?r|weight|count|split|stat|freq))(.*[_. -])?"
     r"(class(es|names|list)?|categories|synsets?|label_?(names|list)|label\w*map|id2label|label2id)"
@@ -19,6 +21,10 @@ _LIST = re.compile(
 )
 _PBTXT_FIELD = re.compile(r"""(\w+)\s*:\s*("[^"]*"|'[^']*'|\d+)""")
 _USUAL_FOLDERS = ("meta", "metadata", "annotations", "labels", "classes")
+
+
+class Counted(dict[str, str]):
+    """The names of a list without codes, by their places from 0."""
 
 
 def is_class_list(path: str) -> bool:
@@ -54,7 +60,7 @@ def names_by_code(path: str) -> dict[str, str]:
     if any(len(row) != 1 for row in rows) or not any(_is_name(row[0]) for row in rows):
         return {}
     has_header = Record({rows[0][0]: 1}).field_for("categories", "name", "class", "class_name") is not None
-    return {str(number): name for number, (name,) in enumerate(rows[has_header:])}
+    return Counted((str(number), name) for number, (name,) in enumerate(rows[has_header:]))
 
 
 def _is_name(cell: str) -> bool:

@@ -64,7 +64,7 @@ def _about_records(source: Source, files: Sequence[str]) -> str | None:
             other = " If all other fields are to be extracted as JSON, set `task: extract`." * record.has("image")
             if record.has("image_id") and not record.has("image"):
                 other = " If the images are not beside it, set `images` to their folder."
-            fix = advice(record) or f"Say which is which with `columns`.{other}"
+            fix = advice(record) or f"Say which is which with `columns`, or write one record for each sample.{other}"
             return f"The first record of {source.relative(file)} has: {record.shown()}. {fix}"
     return None
 

@@ -33,7 +33,8 @@ _MOST_PLACES = 10_000
 _MOST_WATCHED = 256
 _MOST_OTHER_SPLITS = 5
 _ALL_LOOKED_AT, _THEN_ONE_IN = 2000, 13
-"""After so many records without a doubt, only some are searched for labels that were passed over, until one has any."""
+"""After so many records without a doubt, only some are searched for labels passed over, and any with new fields."""
+_FROM_1 = "no class is 0, so the list of classes may count from 0 or from 1"
 _LIKE_SPLIT = frozenset(("subset", "set", "partition", "dataset", "datasplit", "splitname"))
 """Fields, by their folded names, that give a record's split where their value is the name of one."""
 _NOTE = re.compile(
@@ -119,6 +120,8 @@ class Source:
         self._peeked: dict[str, Record] = {}
         self._last_images: tuple[ImageRef, ...] = ()
         self._explained = 0
+        self._shapes: set[tuple[object, ...]] = set()
+        self._has_class_0 = False
         self._paged: Record | None = None
         """The record that is being read, if it has a field for pages."""
         self._named_splits: defaultdict[str, set[str | None]] = defaultdict(set)
@@ -297,6 +300,12 @@ class Source:
                 f"the class {name} has {len(found) or 'no'} names in {files}, where names without a code count from 0. "
                 f"Write each class there once, as in `{name},NAME`. To train on the codes, set `ignore: [{files}]`."
             )
+        self._has_class_0 |= name == "0"
+        if self._has_class_0 or self.only:
+            self.doubts.pop(_FROM_1, None)
+        elif any(isinstance(names, class_lists.Counted) for names in lists.values()):
+            fix = f"Write each name's code before it in {', '.join(map(self.relative, lists))}, as in `1,NAME`."
+            self.doubt(_FROM_1, f"{_FROM_1}. {fix}")
         if found:
             self.notes[f"the classes get their names from {', '.join(map(self.relative, lists))}"] = 1
         return plain_name(found.pop() if found else name)
@@ -344,9 +353,11 @@ class Source:
             cause = "cannot tell which field is the image." if "image" in proposed_columns(record) else error
             raise DataError(f"{cause} The record has: {record.shown()}. {fix}") from None
         self._explained += 1
-        is_spared = self._explained > _ALL_LOOKED_AT and self._explained % _THEN_ONE_IN and not self.doubts
-        if is_spared and not speaks_against(record):
+        filled = tuple(filter(dict(record.values).get, record.values))
+        is_spared = self._explained > _ALL_LOOKED_AT and self._explained % _THEN_ONE_IN and filled in self._shapes
+        if is_spared and not self.doubts and not speaks_against(record):
             return made
+        self._shapes.add(filled)
         row: Any = made[0] if isinstance(made, list) and made else made
         sample = getattr(row, "sample", row)  # A row of boxes holds its sample.
         if isinstance(sample, Sample):

@@ -89,6 +89,7 @@ LAYOUTS = {
     "parallel lists": (seen({"title": "A book", "questions": ["Who?", "Where?"], "answers": ["Ann", "Rome"]}), TWO),
     "a list of objects": (seen({"qa": [{"question": q, "answer": a} for q, a in TWO]}), TWO),
     "a list named like a wrapper": (seen({"questions": [{"q": q, "a": a} for q, a in TWO]}), TWO),
+    "boxes by an id": ([{"ID": "a", "gt": [{"tag": "cup", "fbox": RIGHT}]}], [(("cup", CORNERS[1]),)]),
     "a prompt alone": (seen({"prompt": "a cat in space", "seed": 7}), [("a cat in space",)]),
     "unknown names": ([{"photo": "a.png", "alt": "a cat on a mat", "source": "a b c"}], [("a cat on a mat",)]),
     "described boxes": (
@@ -128,9 +129,10 @@ def test_popes_questions_are_asked_and_never_become_labels(tmp_path):
         trained(path, task="vqa")
 
 
-def test_what_is_pointed_at_is_no_class_of_the_image(tmp_path):
+@pytest.mark.parametrize("name", KINDS)
+def test_what_is_pointed_at_is_no_class_of_the_image(tmp_path, name):
     rows = seen({"points": [{"x": 20.0, "y": 30.0}], "label": "cup"}, {"points": [], "label": "dog"})
-    message, fixes = refusal(written(tmp_path, rows, "t.parquet"))
+    message, fixes = refusal(written(tmp_path, rows, name))
     assert "`points` says where the label applies" in message and not fixes
 
 
@@ -195,10 +197,9 @@ def test_harmless_fields_change_nothing_and_a_low_score_is_refused(tmp_path, lab
     harmless = {
         **{"id": 1, "url": "http://a.invalid/?x=1", "license": "CC BY 4.0", "copyright": "Who knows?", "points": 0},
         **{"question_type": "what", "answer_type": "open", "prompt_id": 3, "similarity": 0.2, "aesthetic_score": 0.1},
-        **{"region": "EU", "confidence": 0.9, "is_foil": False, "meta": {"source": "web", "tags": ["a"], "score": 0}},
+        **{"region": "EU", "confidence": 0.9, "is_foil": False, "iscrowd": 0, "output": "b.png"},
+        **{"meta": {"source": "web", "tags": ["a"], "score": 0}},
     }
-    if list(label) == ["label"]:  # A table with `points` is not taken for one of classes.
-        del harmless["points"]
     options = {"box_format": "xywh"} if "bbox" in label else {}
     expected = list(map(taught, read(written(tmp_path / "plain", seen(label), name), **options)))
     assert list(map(taught, read(written(tmp_path / "more", seen(label | harmless), name), **options))) == expected
@@ -231,9 +232,72 @@ def test_a_few_captions_that_ask_and_numbered_classes_are_no_signs(tmp_path):
     assert len(read(written(tmp_path, rows))) == 10
 
 
-def test_questions_far_down_in_a_file_are_found(tmp_path):
-    rows = seen(*[{"caption": "A cat."}] * 2100, *[{"caption": "A cat.", "question": "Who?"}] * 40)
+@pytest.mark.parametrize("places", [range(2100, 2140), range(2003, 2900, 13)])
+def test_questions_far_down_in_a_file_are_found(tmp_path, places):
+    rows = seen(*({"caption": "A cat.", "question": "Who?" if n in places else None} for n in range(2900)))
+    rows[0].pop("question")
     assert "`question` seems to hold what is asked" in refusal(written(tmp_path, rows))[0]
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("numbers", [("", "2", "3"), ("_1", "_2", "_3")])
+def test_each_question_of_a_wide_table_is_asked(tmp_path, numbers, name):
+    fields = [f"{role}{number}" for number in numbers for role in ("question", "answer")]
+    cells = [*TWO[0], *TWO[1], "", ""], ["Why?", "Rain", "", "", "When?", "Now"]
+    path = written(tmp_path, seen(*(dict(zip(fields, row, strict=True)) for row in cells)), name)
+    assert list(map(taught, read(path))) == [*TWO, ("Why?", "Rain"), ("When?", "Now")]
+
+
+def test_a_class_with_its_code_is_no_sign(tmp_path):
+    assert read(written(tmp_path, seen({"label": "cat", "target": 3}), "t.csv"))[0].captions == ("cat",)
+
+
+def test_flags_beside_boxes_are_read_or_refused_with_their_role(tmp_path):
+    path = written(tmp_path, seen({"boxes": CORNERS, "labels": ["cup", "pot"], "iscrowd": [0, 1], "angle": "front"}))
+    assert read(path)[0].checked_for(["cup", "pot"]) == ["cup"]
+    boxes = [{"tag": "cup", "fbox": LEFT, "extra": {"n": 0}}, {"tag": "pot", "fbox": RIGHT, "extra": {"ignore": 1}}]
+    path = written(tmp_path, seen({"gt": boxes[:1]}, {"gt": boxes}))
+    message, (fix, _) = refusal(path, **refusal(path)[1][0])
+    assert "`gt.extra.ignore` marks" in message and fix["columns"]["difficult"] == "gt.extra.ignore"
+    assert [sample.checked_for(["cup", "pot"]) for sample in read(path, **fix)] == [["cup", "pot"], ["cup"]]
+
+
+def coco(annotations, names, **image):
+    return {
+        "images": [{"id": 1, "file_name": "a.png", **image}],
+        "annotations": [{"image_id": 1, **annotation} for annotation in annotations],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(names)],
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        (coco([{"category_id": 0, "bbox": LEFT}, {"category_id": 1, "bbox": RIGHT}], ["cup", "ignored regions"]), {}),
+        (seen({"boxes": CORNERS, "labels": ["cup", "ignore"]}), {}),
+        (
+            seen({"ann": {"bboxes": CORNERS[:1], "labels": ["cup"], "bboxes_ignore": CORNERS[1:]}}),
+            {"columns": {"boxes": "ann.bboxes", "categories": "ann.labels"}, "box_format": "xyxy"},
+        ),
+    ],
+)
+def test_a_region_to_ignore_is_no_category_and_leaves_none_checked(tmp_path, content, keys):
+    index = open_source(Source(str(written(tmp_path, content, "t.json")), **keys))[2]
+    assert [(item.category, item.box) for item in index[0].objects] == [("cup", CORNERS[0]), ("", CORNERS[1])]
+    assert index[0].checked_for(["cup", "pot"]) == [] and set(index.summary.categories) <= {"cup", ""}
+
+
+def test_the_boxes_of_a_captions_words_are_not_all_objects(tmp_path):
+    boxes = [{"category_id": 0, "bbox": box, "tokens_positive": [[0, 3]]} for box in (LEFT, RIGHT)]
+    path = written(tmp_path, coco(boxes, ["object"], caption="cup and pot", tokens_negative=[]), "t.json")
+    _, (fix,) = refusal(path)
+    (sample,) = read(path, **fix)
+    assert [item.box for item in sample.objects] == CORNERS and sample.checked_for(["object"]) == []
+
+
+def test_rows_of_eight_numbers_without_a_text_are_no_words(tmp_path):
+    Example("", {"images/a.png": IMAGE, "annotations/a.txt": "4,2,10,12,1,4,0,0\n9,9,5,5,0,0,0,0,\n"}).write(tmp_path)
+    assert "cannot tell the format of annotations/a.txt" in refusal(tmp_path)[0]
 
 
 def test_questions_without_field_names_are_no_captions(tmp_path):
@@ -293,6 +357,16 @@ def test_a_list_of_classes_names_the_codes(tmp_path, codes, name, content):
     for place in (path, tmp_path):
         assert [sample.captions for sample in read(place)] == [("cat",), ("hot dog",)]
     assert read(tmp_path, ignore=name)[0].captions == codes[:1]
+
+
+def test_a_list_without_codes_is_not_taken_to_count_from_0_unless_a_class_is_0(tmp_path):
+    rows = [{"image": "a.png", "label": 1}, {"image": "b.png", "label": 2}]
+    path = written(tmp_path, rows, "t.csv", **{"classes.txt": "cat\ndog\nfox\n"})
+    assert "may count from 0 or from 1" in refusal(path)[0]
+    (tmp_path / "classes.txt").write_text("1,cat\n2,dog\n3,fox\n")
+    assert list(map(taught, read(path))) == [("cat",), ("dog",)]
+    path = written(tmp_path, [rows[0], rows[1] | {"label": 0}], "t.csv", **{"classes.txt": "cat\ndog\nfox\n"})
+    assert list(map(taught, read(path))) == [("dog",), ("cat",)]
 
 
 def test_a_code_that_the_list_lacks_is_refused(tmp_path):

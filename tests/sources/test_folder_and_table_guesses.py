@@ -159,8 +159,8 @@ def test_a_class_column_is_not_guessed_among_others(tmp_path, table, right, clas
 )
 def test_the_class_of_a_region_is_not_the_images(tmp_path, table, label):
     message, (advised,) = refused(tmp_path, {"a.png": IMAGE, "t.csv": table})
-    assert "may place the class" in message and captions(tmp_path, **advised) == [label]
-    assert "may place them" in read(tmp_path, format="label_table")[1]
+    assert "says where the label applies" in message and captions(tmp_path, **advised) == [label]
+    assert "says where the label applies" in read(tmp_path, format="label_table")[1]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ depth and in any format, without a list of known fields.
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from lit_mm.errors import ConfigError
@@ -30,10 +31,8 @@ class Ignore:
         self._files: dict[str, str] = {}
         self._fields: dict[str, str] = {}
         """By pattern, the first file and the first field that it hid."""
-        self._hidden: dict[str, bool] = {}
-        """By a field's path, whether it is hidden. Every record asks for the same few."""
-        self._covered: dict[str, bool] = {}
-        """Likewise, whether a part of the path is covered."""
+        remembered = lru_cache(_MOST_REMEMBERED)  # Every record asks about the same few fields.
+        self.hides_field, self.covers_part_of = remembered(self._hides_field), remembered(self._covers_part_of)
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
@@ -52,14 +51,10 @@ class Ignore:
         self.matched.update(found)
         return found
 
-    def hides_field(self, path: str) -> bool:
-        if path in self._hidden:
-            return self._hidden[path]
+    def _hides_field(self, path: str) -> bool:
         found = self._matching([path])
         for pattern in found:
             self._fields.setdefault(pattern, path)
-        if len(self._hidden) < _MOST_REMEMBERED:
-            self._hidden[path] = bool(found)
         return bool(found)
 
     def double_meanings(self) -> list[tuple[str, str, str]]:
@@ -67,20 +62,15 @@ class Ignore:
         both = [pattern for pattern in self._fields if pattern in self._files and f"{pattern}/" not in self.patterns]
         return [(pattern, self._files[pattern], self._fields[pattern]) for pattern in both]
 
-    def covers_part_of(self, path: str, separator: str) -> bool:
+    def _covers_part_of(self, path: str, separator: str) -> bool:
         """`area` covers `annotations.area`, and `masks` or `masks/` covers `train/masks/a.png`."""
         if not self.patterns:
             return False
-        if separator == "." and path in self._covered:
-            return self._covered[path]
         parts = path.split(separator)
         spans = ((start, end) for start in range(len(parts)) for end in range(start + 1, len(parts) + 1))
         names = {separator.join(parts[start:end]): end < len(parts) for start, end in spans}
         if separator != "/":
-            is_covered = self.covers(*names)
-            if len(self._covered) < _MOST_REMEMBERED:
-                self._covered[path] = is_covered
-            return is_covered
+            return self.covers(*names)
         found = self._matching([*names, *(f"{name}/" for name, is_folder in names.items() if is_folder)])
         for pattern in found:
             self._files.setdefault(pattern, path)

@@ -15,8 +15,12 @@ _KINDS = {
     "label": r"(gold|gt)?label",
     "category": r"(.*(label|class(es)?|category|species|breed)|categories|tag)(name|id)?",
     "phrase": r"(ref|referring)?(expression|phrase|sentence|sent|statement|claim|hypothesis)",
-    "place": r"(gt|target|click)?(point|polygon|region|rect|(b|bounding)?boxe?)(2d|xyxy|xywh)?",
+    "place": r"(gt|target|click)?(point|polygon|region|rect|([a-z]|bounding)?boxe?)(2d|xyxy|xywh)?",
     "axis": r"(click|point|center|bbox|box|c)?x(min|center)?",
+    "region": r"encodedpixels|rle|.*(segmentation|polygon|bbox|keypoint|landmark|coord).*|mask(path|file|rle)"
+    r"|(top|bottom|left|right|start|end|min|max|cent(er|re))+x",
+    "crowd": r"(is)?crowd|isgroupof",
+    "difficult": r"(is)?(difficult|ignored?)",
     "score": r"confidence|conf|score|probability|prob|(is)?(correct|match|present)",
     "objection": r"(is|has)?(foil|negative|wrong|incorrect|hallucinat(ed|ion))",
     "about": r".*(id|name|url|path|source|licen[cs]e|author|credit|copyright|date|time|exif)",
@@ -24,15 +28,19 @@ _KINDS = {
 _KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
 _QUESTION_MARK = re.compile(r"\?(\s|$)|\N{FULLWIDTH QUESTION MARK}")
 _VERDICT = re.compile(r"true|false|yes|no|[01]|entailment|neutral|contradiction", re.IGNORECASE)
+_ROW_OF_NUMBERS = re.compile(r"[\[(\s]*(-?[\d.]+[\])]*[\s,;]+[\[(]*){3}-?\d")
+_ENDS_IN_X = re.compile(r".*[_ -]x\d*", re.IGNORECASE)
 _NEEDS_NO_QUOTES = re.compile(r"[^\W\d][\w. -]*")
 SIDES = frozenset(("w", "width", "xmax", "x2"))
 """Fields that make a box of a record's x and y."""
-_MOST_DEPTH = 3
+_MOST_DEPTH, _MOST_ITEMS = 3, 4
 OTHER = "other"
+FLAGS = "crowd", "difficult"
+PLACES = "place", "axis", "region"
 
 
 class Kinds:
-    """A record's fields at any depth, but those that are ignored. The first object of a list stands for all."""
+    """A record's fields at any depth, but those that are ignored. The first objects of a list stand for all."""
 
     def __init__(self, record: Record, *, only_unread: bool = False) -> None:
         self.record = record
@@ -51,14 +59,20 @@ class Kinds:
         if isinstance(value, str) and value[0] in "[{" and kind != "about":
             value = parsed_text(value) or value
         first = _first_item(value)
-        if isinstance(first, dict) and "bytes" not in first and not (kind == "place" and _are_numbers(first)):
-            for key, inner in first.items() if name.count(".") < _MOST_DEPTH else ():
-                self._add(f"{name}.{key}", inner)
+        if isinstance(first, dict) and "bytes" not in first and not (kind in PLACES and _are_numbers(first)):
+            for item in as_list(value)[:_MOST_ITEMS] if name.count(".") < _MOST_DEPTH else ():
+                for key, inner in item.items() if isinstance(item, dict) else ():
+                    self._add(f"{name}.{key}", inner)
             return
-        is_unlike_text = kind in ("question", "phrase") and (not isinstance(first, str) or is_image_or_pdf(first))
-        if is_unlike_text or (kind == "place" and not isinstance(value, list | dict)):
+        if kind in FLAGS and not any(str(item).lower() in ("1", "true") for item in as_list(value)):
+            return
+        is_unlike_text = kind in ("question", "phrase") and not isinstance(first, str)
+        is_file = kind in ("question", "phrase", "answer") and holds_image(first)
+        if is_unlike_text or is_file or (kind == "place" and not isinstance(value, list | dict)):
             kind = OTHER
-        self.fields.setdefault(kind, {})[name] = value
+        if kind == OTHER and isinstance(value, str) and _ROW_OF_NUMBERS.match(value):
+            kind = "region"
+        self.fields.setdefault(kind, {}).setdefault(name, value)
 
     def names(self, *kinds: str, test: Callable[[Any], object] | None = None) -> Iterator[str]:
         for kind in filter(self.fields.__contains__, kinds):
@@ -75,7 +89,7 @@ class Kinds:
 @lru_cache(maxsize=4096)
 def kind_of(name: str) -> str:
     match = _KIND.fullmatch(fold(name.rpartition(".")[2]))
-    return str(match.lastgroup) if match else OTHER
+    return str(match.lastgroup) if match else "region" if _ENDS_IN_X.fullmatch(name) else OTHER
 
 
 def _first_item(value: Any) -> Any:
@@ -134,6 +148,8 @@ def proposed_columns(record: Record) -> dict[str, str]:
         roles = {"image": images[0], **roles}
     elif "question" in roles and not record.has("image"):
         roles["image_id"] = next((name for name in kinds.names("about") if fold(name).endswith(".imageid")), None)
+    elif not (images or record.has("image") or record.has("image_id") or _is_chat(record)):
+        roles = {"image_id": record.field_for("id"), **roles} if roles.get("boxes") and record.has("id") else {}
     open_roles = {role: name for role, name in roles.items() if not record.is_named(role)}
     return {role: name for role, name in open_roles.items() if name and name != record.field_for(role)}
 
@@ -150,7 +166,9 @@ def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
     question = record.field_for("question") or kinds.first("question", test=asks) or kinds.first("question")
     question = question or (text if asks(record.look("caption")) else kinds.first(OTHER, test=asks))
     phrase = question or kinds.first("phrase")
-    if (place := kinds.first("place", "axis")) and not (question and answer):
+    if (place := kinds.first("place", "axis") or (None if text or question else kinds.first("region"))) and not (
+        question and answer
+    ):
         return _box_roles(record, kinds, place, phrase or (None if label else text))
     if answer or (label and (phrase or text or is_verdict(record.look("label")))):
         question = phrase or text or kinds.prose()
@@ -168,13 +186,14 @@ def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
 
 
 def _box_roles(record: Record, kinds: Kinds, place: str, phrase: str | None) -> dict[str, str | None]:
-    box = record.field_for("boxes") or kinds.first("place", test=is_box)
+    box = record.field_for("boxes") or kinds.first("place", "region", test=is_box)
     if not (box or ("." not in place and record.has_any(SIDES))):
         return {}
     if phrase:
         return {"boxes": box, "phrase": phrase}
     texts = (name for name in kinds.names("about", OTHER, test=_is_text) if _are_siblings(name, place))
-    return {"boxes": box, "categories": kinds.first("label", "category") or next(texts, None)}
+    flags = {role: kinds.first(role) for role in FLAGS}
+    return {"boxes": box, "categories": kinds.first("label", "category") or next(texts, None), **flags}
 
 
 def _are_siblings(name: str, other: str) -> bool:

@@ -6,7 +6,9 @@ from functools import lru_cache
 
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.diagnostics.field_kinds import (
+    FLAGS,
     OTHER,
+    PLACES,
     SIDES,
     Kinds,
     advice,
@@ -26,14 +28,18 @@ ANSWER = "may be the label, and would not be trained on"
 NO_LABEL = "is not read, and without it there is no label"
 PLACE = "says where the label applies, and would not be read"
 BOX = "holds the box of the label, and would not be read"
+FLAG = "marks boxes that are not to be trained on, and would not be read"
 SCORE = "speaks against the label, which would be trained on as true"
 VERDICT = "may say whether the text is true, and all would be trained on"
-OF_LABELS = ANSWER, NO_LABEL, PLACE, BOX, SCORE, VERDICT
+OF_LABELS = ANSWER, NO_LABEL, PLACE, BOX, FLAG, SCORE, VERDICT
 """The signs that do not matter where labels are not used."""
 SIGNS = QUESTION, ASKS, *OF_LABELS
 BY_MAJORITY = ASKS, VERDICT
 """Those that any dataset shows in some records, and that count only where most do."""
 
+_NO_COLUMNS = (
+    "No `columns` can read it: call a box's columns xmin, ymin, xmax and ymax, or write chats with `<points>`."
+)
 _AGAINST = {
     "score": re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE),  # Any number below one half.
     "objection": re.compile(r"true|yes|1", re.IGNORECASE),
@@ -62,6 +68,7 @@ def _signs(
     elif sample.question is not None:
         yield from _beside_question(record, unread, sample)
     elif boxed is not None:
+        yield FLAG, unread.first(*FLAGS)
         if not record.has("phrase"):
             yield QUESTION, unread.first("question", "phrase")
             is_one_nameless_box = [item.category for item in boxed] == ["object"]
@@ -69,8 +76,12 @@ def _signs(
     elif not (sample.captions or sample.objects or sample.absent or sample.words or sample.document):
         proposed = list(proposed_columns(record).values()) if unread.fields else []
         yield NO_LABEL, proposed[-1] if proposed else unread.first("place", "axis", "question")
-    elif not any(map(record.is_named, ("caption", "categories", "text"))):
-        yield from _beside_description(record, unread, repeats)
+    elif not (record.is_named("caption") or record.is_named("text")):
+        if not record.is_named("categories"):
+            yield from _beside_description(record, unread, repeats)
+        if record.look("caption") is None:
+            yield BOX, unread.first("place", test=is_box)
+            yield PLACE, unread.first(*(PLACES if sample.objects else ("place", "axis")))
     yield SCORE, speaks_against(record)
 
 
@@ -88,12 +99,10 @@ def _beside_description(record: Record, unread: Kinds, repeats: bool) -> Iterato
     text, label = record.field_for("caption"), record.look("label")
     yield QUESTION, unread.first("question")
     yield ASKS, text if asks(record.look("caption")) else unread.first(OTHER, test=asks)
-    yield ANSWER, unread.first("answer")
+    yield ANSWER, unread.first("answer", test=lambda value: text or not str(value).isdecimal())  # Not a class's code.
     if text is None:
         yield QUESTION, unread.first("phrase")
         yield VERDICT, unread.prose() if str(label).lower() in ("true", "false") else None
-        yield BOX, unread.first("place", test=is_box)
-        yield PLACE, unread.first("place", "axis")
     else:
         yield ANSWER, record.field_for("label") if fold(text) == "text" else None
         yield VERDICT, record.field_for("label") if is_verdict(label) else None
@@ -133,13 +142,15 @@ def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
         wanted = no if kind_of(name) == "objection" else yes
         fix += f" To keep only the true records, set `where: {{{as_yaml(name)}: {wanted}}}`."
     if kind_of(name) in ("place", "axis") and not (fix or sample.answers):
-        fix = "No `columns` can read it: write chats with `<points>` or `<boxes>`. If it is no label, use `ignore`."
+        fix = f"{_NO_COLUMNS} If it is no label, use `ignore`."
     elif sign == ASKS and name == record.field_for("caption"):
         fix += " If they are captions, name the field as the `caption`."
     elif sign == NO_LABEL or (sign == QUESTION and not (sample.captions or sample.objects)):
         fix += " If it is no label, list it under `ignore`."
     else:
-        alike = Kinds(record, only_unread=True).names("question", "answer") if sign in (QUESTION, ANSWER) else ()
+        fix = _NO_COLUMNS if sign == PLACE and sample.objects and not fix else fix
+        kinds = ("question", "answer") if sign in (QUESTION, ANSWER) else ("region",) * (sign == PLACE)
+        alike = Kinds(record, only_unread=True).names(*kinds)
         paths = map(record.values.path_of, (name, *alike))
         names = dict.fromkeys([*(record.values.ignore.patterns if record.values.ignore else ()), *paths])
         fix += f" To go on without it, set `ignore: [{', '.join(map(as_yaml, names))}]`."

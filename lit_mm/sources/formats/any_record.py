@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources.formats.box_rows import BoxRow, box_columns, box_row, class_field, has_nested_boxes
 from lit_mm.sources.formats.captions import caption_sample
@@ -39,8 +38,6 @@ def any_rows(source: Source, file: str, record: Record) -> Sequence[Sample | Box
         return [box_row(source, file, record)]
     if has_nested_boxes(source, record) and not _is_only_captioned(source, record):
         return [_with_nested_boxes(source, file, record)]
-    if record.look("objects") and not record.has("caption"):
-        raise DataError("the `objects` hold no `bbox`. Name their field with `columns: {boxes: FIELD}`.")
     return [_described(source, file, record)]
 
 

@@ -38,7 +38,7 @@ _OPEN_IMAGES_CODE = re.compile(r"/[mg]/\w+")
 _VERDICT = re.compile(r"[01]([.,]0*)?")
 _NEVER_A_CLASS = (
     *("id", "image", "image_id", "id_code", "split", "confidence", "area", "angle", "rotation"),
-    *("iscrowd", "is_group_of", "difficult", "is_difficult"),
+    *("crowd", "difficult"),
     *(prefix + side for prefix in ("", "image_", "img_") for side in ("width", "height")),
 )
 _CORNERS = (
@@ -125,19 +125,14 @@ def box_row(source: Source, file: str, record: Record) -> BoxRow:
 
 def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
     image = source.image(record.need("image"), file, stated_size(record.get("width"), record.get("height")))
-    boxes, quads = _shapes(record, "boxes", 4), _shapes(record, "quads", 8)
-    count = max(len(boxes), len(quads))
-    captions = [as_text(text, "caption").strip() for text in as_texts(record.get("caption"))]
+    captions, names = [as_text(text, "caption").strip() for text in as_texts(record.get("caption"))], None
     if record.has("categories"):
         names = [
             source.class_name(as_text(name, "category").strip()) for name in as_cell_list(record.get("categories"))
         ]
-    elif count and len(captions) == count + 1:  # The scene's caption, then one per object.
-        captions, names = captions[:1], captions[1:]
-    else:
-        names = _categories(source, record, count)
-    if len(names) != count or (boxes and quads and len(boxes) != len(quads)):
-        raise DataError(f"{len(names)} categories, {len(boxes)} boxes and {len(quads)} oriented boxes do not match.")
+    elif len(captions) - 1 == len(_shapes(record, "boxes", 4) or _shapes(record, "quads", 8)) > 0:
+        captions, names = captions[:1], captions[1:]  # The scene's caption, then one per object.
+    _, objects = _objects(source, record, names)
     sample = Sample(
         record.key(),
         (image,),
@@ -145,8 +140,7 @@ def _layout_row(source: Source, file: str, record: Record) -> BoxRow:
         parallels=tuple(source.image(name, file) for name in as_texts(record.get("parallels"))),
         fields=record.others("id", "image", "caption", "boxes", "quads", "categories", "parallels"),
     )
-    objects = tuple(Object(name, _box(boxes, at), quads[at] if quads else None) for at, name in enumerate(names))
-    orders = ANY_ORDER if boxes else ("xyxy",)
+    orders = ANY_ORDER if any(item.box for item in objects) else ("xyxy",)
     spelling = Spelling((str(record.field_for("boxes", "quads")),), orders, xyxy_by_default=True)
     return BoxRow(sample, source.where, spelling, objects, _is_bare(record.look("boxes", "quads")))
 
@@ -222,25 +216,27 @@ def _sample(record: Record, key: str, image: ImageRef) -> Sample:
     return Sample(key, (image,), captions=tuple(filter(None, captions)), fields=record.unread())
 
 
-def _objects(source: Source, record: Record) -> tuple[Spelling, tuple[Object, ...]]:
+def _objects(source: Source, record: Record, names: list[str] | None = None) -> tuple[Spelling, tuple[Object, ...]]:
     """Of a record for one object, or of one that holds a list per field."""
     spelling, boxes = _boxes(record)
     quads = _shapes(record, "quads", 8)
     count = max(len(boxes), len(quads))
-    if not count:
+    if not (count or names):
         return spelling, ()
-    if (turn := record.field_for("angle", "rotation")) and any(as_numbers(record.get(turn), turn)):
+    turn = record.field_for("angle", "rotation")
+    if turn and (names is None or isinstance(record.look(turn), list)) and any(as_numbers(record.get(turn), turn)):
         path = record.values.path_of(turn)
         raise DataError(f"`{path}` turns the box, which is not read. To take it as upright, set `ignore: [{path}]`.")
-    names = _categories(source, record, count)
-    crowd = _flags(record, count, "iscrowd", "is_group_of")
-    difficult = _flags(record, count, "difficult", "is_difficult")
+    names = _categories(source, record, count) if names is None else names
+    crowd, difficult = _flags(record, count, "crowd"), _flags(record, count, "difficult")
     if {len(part) for part in (boxes, quads) if part} | {len(names), len(crowd), len(difficult)} != {count}:
-        raise DataError(f"{count} boxes do not match {len(names)} categories, or their flags or oriented boxes.")
-    return spelling, tuple(
+        raise DataError(f"{len(names)} categories do not match {count} boxes, or their flags or oriented boxes.")
+    objects = [
         Object(name, _box(boxes, at), quads[at] if quads else None, crowd=crowd[at], difficult=difficult[at])
         for at, name in enumerate(names)
-    )
+    ]
+    unannotated = _shapes(record, f"{spelling.fields[0]}_ignore", 4)  # As MMDetection lists them.
+    return spelling, (*objects, *(Object("ignore", cast(Box, box)) for box in unannotated))
 
 
 def _box(boxes: list[Polygon], at: int) -> Box | None:
@@ -278,10 +274,10 @@ def _shapes(record: Record, role: str, count: int) -> list[Polygon]:
     ]
 
 
-def _flags(record: Record, count: int, *names: str) -> list[bool]:
+def _flags(record: Record, count: int, role: str) -> list[bool]:
     """Open Images writes -1 where it does not know."""
-    values = as_cell_list(record.get(*names)) or [None] * count
-    return [str(value) != "-1" and as_flag(value, names[0]) for value in values]
+    values = as_cell_list(record.get(role)) or [None]
+    return [str(value) != "-1" and as_flag(value, role) for value in values] * (count if len(values) == 1 else 1)
 
 
 def class_field(source: Source, record: Record) -> str | None:
@@ -299,21 +295,17 @@ def is_guessed(field: str) -> bool:
     return field not in _CLASS_FIELDS
 
 
-def spare_fields(record: Record) -> list[str]:
-    """The fields that have not been read so far, and whose names do not say that they hold no class."""
-    return [str(name) for name in record.values if name not in record.values.read and _may_be_class(record, name)]
-
-
 def _may_be_class(record: Record, name: object) -> bool:
     plain = Record({name: 1})
-    return bool(name) and name not in record.values.hidden and not any(map(plain.has, _NEVER_A_CLASS))
+    is_spare = name not in record.values.read and name not in record.values.hidden
+    return bool(name) and is_spare and not any(map(plain.has, _NEVER_A_CLASS))
 
 
 def class_names(source: Source, record: Record, field: str) -> list[str]:
     names = [source.class_name(name) for name in map(as_id, as_cell_list(record.get(field))) if name]
     if is_guessed(field):
         source.notes[f"the categories are taken from `{field}`. Set `columns: {{categories: FIELD}}` to choose"] = 1
-        if rivals := spare_fields(record):
+        if rivals := [str(name) for name in record.values if _may_be_class(record, name)]:
             source.doubt(
                 "a guessed class field",
                 f"cannot tell which of {', '.join([field, *rivals[:20]])} holds the class. "
@@ -323,8 +315,6 @@ def class_names(source: Source, record: Record, field: str) -> list[str]:
 
 
 def _categories(source: Source, record: Record, count: int) -> list[str]:
-    if not count:
-        return []
     if field := class_field(source, record):
         record.need(field)
         return class_names(source, record, field)

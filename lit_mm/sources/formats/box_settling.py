@@ -8,7 +8,7 @@ from statistics import median
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
-from lit_mm.sources.formats.shapes import make_object
+from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.headers import sized
 from lit_mm.sources.images import place_of
 from lit_mm.sources.parsing.box_formats import (
@@ -101,8 +101,8 @@ def _finished(source: Source, row: BoxRow, format: BoxFormat | None) -> Sample:
         quad = in_pixels(item.quad, unit, size) if item.quad else None
         marks = {"crowd": item.crowd, "difficult": item.difficult, "phrases": item.phrases}
         objects.append(make_object(source, item.category, box, quad, **marks))
-    unboxed = tuple(item.category for item in objects if not item.box)
-    return replace(row.sample, images=(image,), objects=tuple(item for item in objects if item.box), incomplete=unboxed)
+    boxed = boxed_sample("", image, objects)
+    return replace(row.sample, images=(image,), objects=boxed.objects, incomplete=boxed.incomplete)
 
 
 def _in_pixels(numbers: Polygon, format: BoxFormat, size: Size) -> Box:

@@ -53,11 +53,16 @@ def _samples(source: Source, file: str, document: Record) -> Iterator[Sample]:
                 part: tuple(_name(names, number) for number in as_list(image.get(field)))
                 for part, field in (("absent", "neg_category_ids"), ("incomplete", "not_exhaustive_category_ids"))
             }
+        elif image.has("tokens_negative"):  # MDETR boxes only what the caption speaks of.
+            checks[key] = {"incomplete": ("",)}
 
     parse = partial(_object, source, names)
     for key, image, found, fields in annotated_images(source, file, document, parse, note_checks):
         if len(found) == 1 and fields.get("caption"):  # RefCOCO as MDETR saved it.
             found = [replace(found[0], phrases=(str(fields["caption"]),))]
+        elif found and fields.get("caption") and "annotations.tokens_positive" in source.unused.counts:
+            cause = "ties each box to words of a caption, which cannot be read. Write records of `phrase` and `bbox`"
+            source.doubt_field("tokens_positive", f"{cause}. For boxes alone, set `ignore: [tokens_positive]`.")
         yield boxed_sample(key, image, found, fields=fields, **checks.get(key, {}))
 
 
@@ -141,7 +146,7 @@ def coco_kind(file: str) -> str | None:
     if jsonfiles.first_key(file, (*naming, "question_id", "question", "conversations")) not in naming:
         return None
     kind = jsonfiles.first_key(file, ("caption", "bbox", "segmentation"))
-    if kind == "caption" and jsonfiles.first_key(file, ("original_id", "caption")) == "original_id":
+    if kind == "caption" and jsonfiles.first_key(file, ("image_id", "caption")) == "caption":
         kind = jsonfiles.first_key(file, ("bbox",)) or kind  # MDETR's files put a caption on each image.
     if kind is None:
         return "bbox" if small is not None and Record(small).has("categories") else None

@@ -9,7 +9,7 @@ from lit_mm.errors import ConfigError, DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.formats.annotation_files import as_label, some_fit, split_by_list, with_unlabelled
-from lit_mm.sources.formats.shapes import boxed_sample, checked_box, ignored_region, make_object
+from lit_mm.sources.formats.shapes import boxed_sample, checked_box, make_object
 from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import path_split, split_name
@@ -82,7 +82,7 @@ def _roots(source: Source, file: str) -> tuple[str, ...]:
     return *source.roots(file, camera), f"{source.images or f'{top}/data_object_{camera}'}/{part}/{camera}"
 
 
-def _object(source: Source, line: str) -> Object | None:
+def _object(source: Source, line: str) -> Object:
     words = line.split()
     start = next((at for at in range(1, len(words)) if re.fullmatch(_NUMBER, words[at])), len(words))
     name, values = as_label(" ".join(words[:start])), words[start:]
@@ -92,4 +92,4 @@ def _object(source: Source, line: str) -> Object | None:
     box = checked_box(*(numbers.pop(side) for side in ("left", "top", "right", "bottom")))
     for column in numbers:
         source.unused.name(column)
-    return ignored_region(source, box) if name.lower() == "dontcare" else make_object(source, name, box)
+    return make_object(source, name, box)

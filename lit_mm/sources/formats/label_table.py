@@ -1,7 +1,6 @@
 """Tables that give each image a class: in one column, or as a column of 0 and 1 per class."""
 
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +16,6 @@ from lit_mm.sources.formats.box_rows import (
     image_name,
     is_guessed,
     is_negative,
-    spare_fields,
 )
 from lit_mm.sources.formats.layout import has_other_labels
 from lit_mm.sources.images import place_of
@@ -27,12 +25,9 @@ from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.splits import split_name
 
 _NAMING = ("image", "image_id", "id_code", "id")
-_OTHER_KINDS = ("caption", "boxes", "quads", "points", "objects", "annotations", "answer", "video")
+_OTHER_KINDS = ("caption", "boxes", "quads", "objects", "annotations", "answer", "video")
 _TICKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _ROBOFLOW = "_classes"
-_AXIS = re.compile(r"(top|bottom|left|right|start|end|min|max|cent(er|re))*[xy](min|max|\d*)|.*[_ .-][xy]\d*")
-_REGION = re.compile(r"encodedpixels|rle|.*(segmentation|polygon|bbox|keypoint|landmark|coord).*|mask(path|file|rle)")
-_ROW_OF_NUMBERS = re.compile(r"[\[(\s]*(-?[\d.]+[\])]*[\s,;]+[\[(]*){3}-?\d")
 
 
 class LabelTable(Reader):
@@ -92,27 +87,6 @@ def _class_field(source: Source, file: str, record: Record) -> str | None:
     return None if one_hot else class_field(source, record)
 
 
-def _doubt_beside_regions(source: Source, record: Record) -> None:
-    """Beside coordinates or a mask, a class is that of a part of the image."""
-    spare = spare_fields(record)
-    axes = [name for name in spare if _AXIS.fullmatch(name.lower())]
-    regions = [
-        name
-        for name in spare
-        if (name in axes and len(axes) > 1)
-        or _REGION.fullmatch(fold(name))
-        or _ROW_OF_NUMBERS.match(str(record.look(name)))
-    ]
-    if regions:
-        names = ", ".join(regions)
-        source.notes[f"the classes are taken for the whole image's, though {names} may place them in it"] = 1
-        source.doubt(
-            "a class beside regions",
-            f"{names} may place the class in the image, and cannot be read. Call a box's columns xmin, ymin, xmax "
-            f"and ymax. To take the class for the whole image's, set `ignore: [{names}]`.",
-        )
-
-
 def _doubt_beside_class_folders(source: Source, file: str, samples: Sequence[Sample]) -> None:
     """A table whose class columns are guessed does not outrank folders that seem to be classes."""
     field = _class_field(source, file, source.peek(file))
@@ -140,7 +114,6 @@ def _sample(source: Source, file: str, record: Record) -> Sample | None:
         names = [column for column in _class_columns(record) if _ticked(record, column) and fold(column) != "unlabeled"]
     else:
         names = class_names(source, record, field)
-        _doubt_beside_regions(source, record)
     if not names:
         source.leave_out("rows without a class are left out")
         return None

@@ -141,17 +141,15 @@ def _object(source: Source, shape: Record, size: Size | None) -> Object | None:
     if kind != "polygon" and len(points) / 2 not in _POINT_COUNTS[kind]:
         raise DataError(f"a {kind} has {_POINT_COUNTS[kind][0]} points, not {len(points) / 2:g}.")
     if kind == "polygon":
-        item = shapes.polygon_object(source, label, points)
-    elif kind == "rectangle":
-        item = shapes.make_object(source, label, hull(points))
-    elif kind == "circle":
+        return shapes.polygon_object(source, label, points)
+    if kind == "rectangle":
+        return shapes.make_object(source, label, hull(points))
+    if kind == "circle":
         radius = math.dist(points[:2], points[2:])
-        item = shapes.ellipse_object(source, label, (points[0], points[1]), (radius, radius))
-    elif kind == "mask":
-        item = shapes.mask_object(source, label, _patch(shape.need("mask")), hull(points)[:2], size)
-    else:
-        item = shapes.make_object(source, label, None, points)
-    return shapes.ignored_region(source, item.box) if item.box and label == "__ignore__" else item
+        return shapes.ellipse_object(source, label, (points[0], points[1]), (radius, radius))
+    if kind == "mask":
+        return shapes.mask_object(source, label, _patch(shape.need("mask")), hull(points)[:2], size)
+    return shapes.make_object(source, label, None, points)
 
 
 def _patch(text: object) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """Text in images: SROIE and ICDAR files, FUNSD, Tesseract's TSV, plain .txt and .json pairs, and records."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,9 +18,11 @@ from lit_mm.sources.formats.words import donut_wrapper, from_json, from_text, ha
 from lit_mm.sources.parsing.jsonfiles import first_value, read_document
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import first_line
+from lit_mm.sources.textfiles import first_line, head
 
 _PAIRED = (".txt", ".csv", ".tsv", ".json")
+_BARE_NUMBERS = re.compile(r"([-\d.]+,){0,8}\s*|([-\d.]+,){0,7}[-\d.]+\s*")
+"""A row with no text after its 8 numbers, as VisDrone's objects are."""
 
 
 class Ocr(Reader):
@@ -64,7 +67,7 @@ class Ocr(Reader):
 
 def _is_page(source: Source, file: str) -> bool:
     if storage.suffix(file) != ".json":
-        return has_boxes(file)
+        return has_boxes(file) and not all(map(_BARE_NUMBERS.fullmatch, head(file).splitlines()))
     # Chats, questions, LabelMe's shapes and img2dataset's reports are also saved under their image's name.
     record, content = source.peek(file), first_value(file)
     if isinstance(content, dict) and isinstance(next(iter(content.values()), None), dict):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample, Size, corners, hull
+from lit_mm.sources.class_lists import NO_CLASS
 from lit_mm.sources.parsing import run_lengths
 from lit_mm.sources.parsing.records import as_number
 from lit_mm.sources.source import Source
@@ -34,10 +35,17 @@ def checked_box(x0: float, y0: float, x1: float, y1: float) -> Box:
 
 def boxed_sample(key: str, image: ImageRef, found: Iterable[Object | None], **more: Any) -> Sample:
     """Of the objects that were found, those without a box only mark their categories as incomplete."""
-    objects = list(filter(None, found))
+    objects = list(filter(None, map(_or_blind_spot, filter(None, found))))
     incomplete = {*more.pop("incomplete", ()), *(item.category for item in objects if not item.box)}
     boxed = tuple(item for item in objects if item.box)
     return Sample(key, (image,), objects=boxed, incomplete=tuple(sorted(incomplete)), **more)
+
+
+def _or_blind_spot(item: Object) -> Object | None:
+    """A region that nobody annotated has no category, so it is never asked for."""
+    if not NO_CLASS.fullmatch(item.category):
+        return item
+    return Object("", item.box, crowd=True) if item.box else None
 
 
 def make_object(source: Source, category: str, box: Box | None, quad: Polygon | None = None, **more: Any) -> Object:
@@ -47,12 +55,6 @@ def make_object(source: Source, category: str, box: Box | None, quad: Polygon | 
         source.leave_out(NO_AREA)
         return Object(category)
     return Object(category, box, quad, **more)
-
-
-def ignored_region(source: Source, box: Box) -> Object | None:
-    """A part of the image that nobody annotated. It has no category, so it is never asked for."""
-    region = make_object(source, "", box, crowd=True)
-    return region if region.box else None
 
 
 def leave_out_shape(source: Source, category: str, kind: str) -> Object:

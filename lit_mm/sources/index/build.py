@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cache
 from hashlib import blake2b
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +38,7 @@ from lit_mm.runtime.cache import (
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef, Sample, after_last_question, chat_features
 from lit_mm.sources import storage
+from lit_mm.sources.class_lists import NO_CLASS
 from lit_mm.sources.diagnostics.doubts import look_at
 from lit_mm.sources.diagnostics.unused_files import unused_files
 from lit_mm.sources.images import original_of
@@ -294,7 +295,7 @@ class _Rows:
             size=sum(map(len, self.key_hashes)),
             fingerprint=fingerprint,
             provides=[part for part in _PARTS if part not in self.absent] + sorted(self.chat_features),
-            categories=list(dict.fromkeys([*self.categories, *source.categories])),
+            categories=list(dict.fromkeys([*self.categories, *filterfalse(NO_CLASS.fullmatch, source.categories)])),
             problems=source.problems,
             notes=dict(source.notes),
             found_images=finder.found,

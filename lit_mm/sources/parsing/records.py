@@ -44,6 +44,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "boxes": ("boxes", "bboxes", "bbox", "bndboxes"),
     "quads": ("obboxes", "obbox", "quads", "oriented_boxes"),
     "categories": ("categories", "labels", "category", "label"),
+    "crowd": ("iscrowd", "is_group_of"),
+    "difficult": ("difficult", "is_difficult", "ignore"),
     "parallels": ("parallels",),
     "points": ("points",),
     "phrase": ("expression", "phrase"),
@@ -217,7 +219,7 @@ def read_records(
     """
     may_nest = "question" in columns or any("." in name for name in columns.values())
     for place, values in _stored_records(path, columns, beside, parsed):
-        if isinstance(values, dict) and (may_nest or type(values.get("question")) is list):
+        if isinstance(values, dict) and (may_nest or type(values.get("question")) is list or _pairs(tuple(values))):
             yield from _each_question(place, flattened(values, columns), columns)
         else:
             yield place, values
@@ -227,9 +229,13 @@ def flattened(values: dict[Any, Any], columns: Mapping[str, str]) -> dict[Any, A
     """The record with each object or list on the way to a dotted name of `columns` replaced by its members.
 
     So `qa.0.question` gives the fields `qa.0.question`, `qa.0.answer` and `qa.1`. Without the number, a list of
-    objects gives parallel lists: `qa.question` and `qa.answer`.
+    objects gives parallel lists: `qa.question` and `qa.answer`. So do `question1`, `answer1`, `question2` and so on.
     """
     values = dict(values)
+    if "question" not in columns and (pairs := _pairs(tuple(values))):
+        cells = [(values.pop(question), values.pop(answer)) for question, answer in pairs]
+        asked = [pair for pair in cells if any(cell not in (None, "") for cell in pair)]
+        values |= {"question": [question for question, _ in asked], "answer": [answer for _, answer in asked]}
     for name in columns.values():
         parts = name.split(".")
         for depth, part in enumerate(parts[1:], 1):
@@ -244,6 +250,15 @@ def flattened(values: dict[Any, Any], columns: Mapping[str, str]) -> dict[Any, A
                 del values[head]
                 values |= {f"{head}.{key}": member for key, member in members.items()}
     return values
+
+
+@lru_cache(maxsize=64)
+def _pairs(keys: tuple[Any, ...]) -> list[tuple[Any, Any]]:
+    """The fields of each question and its answer, if there are several."""
+    names = _by_folded_name(keys)
+    numbers = [match[1] for name in names if (match := re.fullmatch(r"question(\d*)", name))]
+    pairs = [(names[f"question{n}"], names[f"answer{n}"]) for n in numbers if f"answer{n}" in names]
+    return pairs if len(pairs) == len(numbers) > 1 else []
 
 
 def _members(value: object, by_number: bool) -> Mapping[Any, Any]:

@@ -350,7 +350,8 @@ class Source:
         except DataError as error:
             if self.problems or isinstance(error, UnreadableFile) or not (fix := advice(record)):
                 raise
-            cause = "cannot tell which field is the image." if "image" in proposed_columns(record) else error
+            has_image = proposed_columns(record).keys().isdisjoint(("image", "image_id"))
+            cause = error if has_image else "cannot tell which field is the image."
             raise DataError(f"{cause} The record has: {record.shown()}. {fix}") from None
         self._explained += 1
         filled = tuple(filter(dict(record.values).get, record.values))

@@ -89,7 +89,10 @@ LAYOUTS = {
     "parallel lists": (seen({"title": "A book", "questions": ["Who?", "Where?"], "answers": ["Ann", "Rome"]}), TWO),
     "a list of objects": (seen({"qa": [{"question": q, "answer": a} for q, a in TWO]}), TWO),
     "a list named like a wrapper": (seen({"questions": [{"q": q, "a": a} for q, a in TWO]}), TWO),
-    "boxes by an id": ([{"ID": "a", "gt": [{"tag": "cup", "fbox": RIGHT}]}], [(("cup", CORNERS[1]),)]),
+    "boxes by an id": (
+        [{"ID": "a", "gt": [{"tag": "cup", "fbox": LEFT}, {"tag": "pot", "fbox": RIGHT}]}],
+        [(("cup", CORNERS[0]), ("pot", CORNERS[1]))],
+    ),
     "a prompt alone": (seen({"prompt": "a cat in space", "seed": 7}), [("a cat in space",)]),
     "unknown names": ([{"photo": "a.png", "alt": "a cat on a mat", "source": "a b c"}], [("a cat on a mat",)]),
     "described boxes": (
@@ -246,6 +249,22 @@ def test_each_question_of_a_wide_table_is_asked(tmp_path, numbers, name):
     cells = [*TWO[0], *TWO[1], "", ""], ["Why?", "Rain", "", "", "When?", "Now"]
     path = written(tmp_path, seen(*(dict(zip(fields, row, strict=True)) for row in cells)), name)
     assert list(map(taught, read(path))) == [*TWO, ("Why?", "Rain"), ("When?", "Now")]
+
+
+@pytest.mark.parametrize("zero", ["0", "0.00E+00", "FALSE"])
+def test_a_confidence_of_0_denies_its_class_however_it_is_written(tmp_path, zero):
+    rows = seen({"label": "cat", "confidence": "1.00E+00"}, {"label": "dog", "confidence": zero})
+    (sample,) = read(written(tmp_path, rows, "t.csv"))
+    assert (sample.captions, sample.absent) == (("cat",), ("dog",))
+    rows[1]["confidence"] = "2.5E-02"
+    assert "`confidence` speaks against" in refusal(written(tmp_path, rows, "t.csv"))[0]
+
+
+def test_vocs_names_that_look_alike_are_one_category(tmp_path):
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    objects = "".join(f"<object><name>{name}</name>{box}</object>" for name in ("thé vert", "the\u0301\u00a0vert"))
+    Example("", {"a.png": IMAGE, "a.xml": f"<annotation>{objects}</annotation>"}).write(tmp_path)
+    assert read(tmp_path)[0].present == {"thé vert"}
 
 
 def test_a_class_with_its_code_is_no_sign(tmp_path):

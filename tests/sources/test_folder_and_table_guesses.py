@@ -14,7 +14,7 @@ from lit_mm.sources.opening import open_source, vouch_for
 from lit_mm.sources.source import Source
 from tests.sources.examples import IMAGE, Example
 from tests.sources.examples.tool_exports import labelme, shape
-from tests.support import command
+from tests.support import command, module
 
 CLASSES = {"cat/a.png": IMAGE, "dog/b.png": IMAGE}
 FLAT = {"a.png": IMAGE, "b.png": IMAGE}
@@ -208,10 +208,10 @@ def test_labelmes_grouped_rectangles_stay_apart_and_a_box_joins_its_outline(tmp_
 
 
 def test_a_labelme_image_with_only_points_is_not_said_to_be_empty(tmp_path):
-    message, _ = refused(tmp_path, {"a.png": IMAGE, "a.json": labelme(shape("point", [[3, 3]], "nose"))})
-    assert "all its shapes are points or lines" in message
-    samples, told = read(tmp_path, {"b.png": IMAGE, "b.json": labelme(imagePath="b.png")})
-    assert [sample.key for sample in samples] == ["b"] and "only points or lines are left out (1)" in told
+    (sample,), told = read(tmp_path, {"a.png": IMAGE, "a.json": labelme(shape("point", [[3, 3]], "nose"))})
+    assert sample.checked_for(["nose", "hat"]) == ["hat"] and "'point' cannot be objects" in told
+    with pytest.raises(LitMMError, match="needs objects"):
+        module(train={"e": tmp_path})
 
 
 def test_a_pattern_that_hides_a_folder_and_a_field_is_named(tmp_path):

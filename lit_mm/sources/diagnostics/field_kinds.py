@@ -1,5 +1,6 @@
 """What a record's fields seem to hold, by their names and values, and the `columns` that would read them so."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -28,6 +29,7 @@ _KINDS = {
 _KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
 _QUESTION_MARK = re.compile(r"\?(\s|$)|\N{FULLWIDTH QUESTION MARK}")
 _VERDICT = re.compile(r"true|false|yes|no|[01]|entailment|neutral|contradiction", re.IGNORECASE)
+_TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _ROW_OF_NUMBERS = re.compile(r"[\[(\s]*(-?[\d.]+[\])]*[\s,;]+[\[(]*){3}-?\d")
 _ENDS_IN_X = re.compile(r".*[_ -]x\d*", re.IGNORECASE)
 _NEEDS_NO_QUOTES = re.compile(r"[^\W\d][\w. -]*")
@@ -64,7 +66,7 @@ class Kinds:
                 for key, inner in item.items() if isinstance(item, dict) else ():
                     self._add(f"{name}.{key}", inner)
             return
-        if kind in FLAGS and not any(str(item).lower() in ("1", "true") for item in as_list(value)):
+        if kind in FLAGS and 1 not in map(as_share, as_list(value)):
             return
         is_unlike_text = kind in ("question", "phrase") and not isinstance(first, str)
         is_file = kind in ("question", "phrase", "answer") and holds_image(first)
@@ -114,6 +116,14 @@ def asks(value: object) -> bool:
 
 def is_verdict(value: object) -> bool:
     return value is not None and _VERDICT.fullmatch(str(value).strip()) is not None
+
+
+def as_share(value: Any) -> float:
+    """A number however it is written, with 1 for true and 0 for false. Anything else is NaN."""
+    try:
+        return float(_TRUTHS.get(str(value).strip().lower(), value))
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
 
 
 def holds_image(value: object) -> bool:

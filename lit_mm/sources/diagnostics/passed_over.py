@@ -12,6 +12,7 @@ from lit_mm.sources.diagnostics.field_kinds import (
     SIDES,
     Kinds,
     advice,
+    as_share,
     as_yaml,
     asks,
     is_box,
@@ -40,10 +41,6 @@ BY_MAJORITY = ASKS, VERDICT
 _NO_COLUMNS = (
     "No `columns` can read it: call a box's columns xmin, ymin, xmax and ymax, or write chats with `<points>`."
 )
-_AGAINST = {
-    "score": re.compile(r"false|no|-[\d.]+|0|0?[.,][0-4]\d*", re.IGNORECASE),  # Any number below one half.
-    "objection": re.compile(r"true|yes|1", re.IGNORECASE),
-}
 _POINTS_AT = re.compile(r"\b(th(e|is|at)|given) (\w+ )?(region|bounding box|point)\b|\bwhat is (this|here)\?", re.I)
 """A question about a place that its words do not give."""
 
@@ -116,8 +113,8 @@ def speaks_against(record: Record) -> str | None:
     ignore = record.values.ignore
     for name in judging(tuple(record.values)):
         if name not in record.values.read and not (ignore and ignore.covers_part_of(record.values.path_of(name), ".")):
-            against = _AGAINST[kind_of(name)]
-            if any(against.fullmatch(str(item).strip()) for item in as_cell_list(dict.get(record.values, name))):
+            shares = map(as_share, as_cell_list(dict.get(record.values, name)))
+            if any(share < 0.5 if kind_of(name) == "score" else share == 1 for share in shares):
                 return name
     return None
 
@@ -125,7 +122,7 @@ def speaks_against(record: Record) -> str | None:
 @lru_cache(maxsize=256)
 def judging(names: tuple[object, ...]) -> list[str]:
     """Those that may say whether a label is true."""
-    return [name for name in map(str, names) if kind_of(name) in _AGAINST]
+    return [name for name in map(str, names) if kind_of(name) in ("score", "objection")]
 
 
 def _outermost(record: Record, names: Iterable[str]) -> str | None:
@@ -135,7 +132,7 @@ def _outermost(record: Record, names: Iterable[str]) -> str | None:
 
 def explanation(record: Record, sign: str, name: str, sample: Sample) -> str:
     """The cause of a sign, and what to set. A line that would most likely give wrong labels is not spelt out."""
-    fix = "" if sign == SCORE or sample.answers else advice(record)
+    fix = "" if sign == SCORE or sample.answers or proposed_columns(record).keys() <= {"image"} else advice(record)
     value = str(record.look(name)).strip().lower()
     if sign in (SCORE, VERDICT) and value in ("0", "1", "true", "false", "yes", "no") and not record.values.path:
         yes, no = ("1", "0") if value.isdecimal() else ("true", "false")

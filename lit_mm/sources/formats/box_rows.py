@@ -12,6 +12,7 @@ from typing import cast
 
 from lit_mm.errors import DataError
 from lit_mm.samples import Box, ImageRef, Object, Polygon, Sample
+from lit_mm.sources.diagnostics.field_kinds import as_share
 from lit_mm.sources.formats.shapes import stated_size
 from lit_mm.sources.parsing.records import (
     Record,
@@ -35,7 +36,6 @@ _CLASS_FIELDS = (
 _CLASS_LIKE = re.compile(r"name|.*(type|class|label|category|species|breed)")
 _OPEN_IMAGES_CODE = re.compile(r"/[mg]/\w+")
 """Open Images looked for a few categories in each image, and says nothing of the others."""
-_VERDICT = re.compile(r"[01]([.,]0*)?")
 _NEVER_A_CLASS = (
     *("id", "image", "image_id", "id_code", "split", "confidence", "area", "angle", "rotation"),
     *("crowd", "difficult"),
@@ -160,8 +160,7 @@ def _column_row(source: Source, file: str, record: Record, columns: Spelling) ->
 
 def is_negative(record: Record) -> bool:
     """Whether a confidence of 0 says that the row's class was looked for and not found."""
-    is_verdict = _VERDICT.fullmatch(str(record.look("confidence")).strip()) is not None
-    return is_verdict and as_number(record.get("confidence"), "the confidence") == 0
+    return as_share(record.look("confidence")) in (0, 1) and as_share(record.get("confidence")) == 0
 
 
 def _phrase_row(source: Source, file: str, record: Record) -> BoxRow:
@@ -264,7 +263,8 @@ def _is_blank(value: object) -> bool:
 
 
 def _shapes(record: Record, role: str, count: int) -> list[Polygon]:
-    value = record.get(role)
+    if (value := record.get(role)) is None:
+        return []
     if isinstance(value, str) and parsed_text(value) is None:  # As numpy prints an array, or with no brackets.
         value = re.split(r"[\s,;]+", value.strip("[]() "))
     items = as_cell_list(value)

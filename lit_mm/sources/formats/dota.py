@@ -8,7 +8,7 @@ from functools import partial
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.annotation_files import paired_files, with_unlabelled
+from lit_mm.sources.formats.annotation_files import as_label, paired_files, with_unlabelled
 from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.source import Reader, Source
@@ -63,4 +63,4 @@ def _object(source: Source, line: str) -> Object | None:
         raise DataError(f"expected 8 coordinates and a category, found {len(words)} values.")
     quad = tuple(as_number(word, "each of the 8 coordinates") for word in words[:8])
     flag = words.pop() if len(words) > 9 and words[-1].isdecimal() else None
-    return make_object(source, " ".join(words[8:]), None, quad, difficult=as_flag(flag, "the difficulty"))
+    return make_object(source, as_label(" ".join(words[8:])), None, quad, difficult=as_flag(flag, "the difficulty"))

@@ -24,7 +24,6 @@ from lit_mm.sources.source import Reader, Source
 from lit_mm.sources.textfiles import head
 
 _POINT_COUNTS = {"rectangle": (2, 4), "oriented_rectangle": (4,), "rotation": (4,), "circle": (2,), "mask": (2,)}
-_ONLY_WITHOUT_AREA = "images with only points or lines are left out"
 
 
 class Labelme(Reader):
@@ -43,9 +42,7 @@ class Labelme(Reader):
 
     def read(self, source: Source, files: Sequence[str]) -> Iterator[Sample]:
         found = ((file, source.attempt(file, _sample, source, file)) for file in files)
-        yield from with_unlabelled(source, one_per_image(source, found), source.with_suffix(".json"))
-        if source.notes[_ONLY_WITHOUT_AREA] == len(files):
-            raise DataError(f"{source.path}: all its shapes are points or lines, which cannot be objects.")
+        return with_unlabelled(source, one_per_image(source, found), source.with_suffix(".json"))
 
 
 def _is_labelme(file: str) -> bool:
@@ -56,7 +53,7 @@ def _is_labelme(file: str) -> bool:
     return not start.lstrip().startswith("[") and len(keys) > 1 and not keys.isdisjoint(("shapes", "imageData"))
 
 
-def _sample(source: Source, file: str) -> Sample | None:
+def _sample(source: Source, file: str) -> Sample:
     with source.record(read_document(file)) as record:
         if not record.has("shapes"):
             raise DataError("it has no `shapes`, so it is no labelme file.")
@@ -65,15 +62,7 @@ def _sample(source: Source, file: str) -> Sample | None:
         found = [source.attempt(f"{file}, shape {number}", _shape, source, values, size) for number, values in drawn]
         flags = ", ".join(_set_flags(record))
         image, objects = _image(source, file, record, size), _objects(source, list(filter(None, found)))
-        if not any(item.box for item in objects) and any(map(_lacks_area, as_list(record.look("shapes")))):
-            source.leave_out(_ONLY_WITHOUT_AREA)
-            return None
         return shapes.boxed_sample(storage.stem(file), image, objects, captions=(flags,) if flags else ())
-
-
-def _lacks_area(values: object) -> bool:
-    kind = str(Record(values).look("shape_type") or "").strip().lower() if isinstance(values, Mapping) else ""
-    return kind not in ("", "polygon", *_POINT_COUNTS)
 
 
 def _objects(source: Source, found: Sequence[tuple[Object, str | None]]) -> tuple[Object, ...]:

@@ -18,10 +18,10 @@ from lit_mm.sources.formats.words import donut_wrapper, from_json, from_text, ha
 from lit_mm.sources.parsing.jsonfiles import first_value, read_document
 from lit_mm.sources.parsing.records import Record, as_cell_list, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
-from lit_mm.sources.textfiles import first_line, head
+from lit_mm.sources.textfiles import first_line
 
 _PAIRED = (".txt", ".csv", ".tsv", ".json")
-_BARE_NUMBERS = re.compile(r"([-\d.]+,){0,8}\s*|([-\d.]+,){0,7}[-\d.]+\s*")
+_BARE_NUMBERS = re.compile(r"([-\d.]+,){7}[-\d.]+,?\s*")
 """A row with no text after its 8 numbers, as VisDrone's objects are."""
 
 
@@ -67,7 +67,7 @@ class Ocr(Reader):
 
 def _is_page(source: Source, file: str) -> bool:
     if storage.suffix(file) != ".json":
-        return has_boxes(file) and not all(map(_BARE_NUMBERS.fullmatch, head(file).splitlines()))
+        return has_boxes(file) and not _BARE_NUMBERS.fullmatch(first_line(file))
     # Chats, questions, LabelMe's shapes and img2dataset's reports are also saved under their image's name.
     record, content = source.peek(file), first_value(file)
     if isinstance(content, dict) and isinstance(next(iter(content.values()), None), dict):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from lit_mm.errors import DataError
 from lit_mm.samples import Object, Polygon, Sample
 from lit_mm.sources import storage
-from lit_mm.sources.formats.annotation_files import one_per_image, split_by_list, with_unlabelled
+from lit_mm.sources.formats.annotation_files import as_label, one_per_image, split_by_list, with_unlabelled
 from lit_mm.sources.formats.shapes import boxed_sample, checked_box, make_object, stated_size, turned_object
 from lit_mm.sources.parsing.records import as_flag, as_number
 from lit_mm.sources.parsing.xmlfiles import Node, child, children, read_xml, text_of
@@ -79,7 +79,9 @@ def _object(source: Source, node: Node) -> Object:
         if x0 < x1 and y0 < y1:
             box = min(max(x0 - 1, 0), x0), min(max(y0 - 1, 0), y0), x1, y1
     quad = None if turned is None else _quad(turned)
-    item = make_object(source, category, box, quad, difficult=as_flag(text_of(node, "difficult"), "<difficult>"))
+    item = make_object(
+        source, as_label(category), box, quad, difficult=as_flag(text_of(node, "difficult"), "<difficult>")
+    )
     degrees = 0.0 if quad else _cvat_rotation(source, node)
     return turned_object(item, degrees)
 

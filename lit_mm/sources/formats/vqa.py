@@ -33,7 +33,6 @@ from lit_mm.sources.formats.choice_options import (
 from lit_mm.sources.formats.llava import asks_in_turns
 from lit_mm.sources.formats.question_images import has_numbered_tags, images_of, place_numbered, with_option_images
 from lit_mm.sources.index.serialise import content_key
-from lit_mm.sources.parsing import jsonfiles
 from lit_mm.sources.parsing.records import Record, as_list, as_numbers, as_text, as_texts
 from lit_mm.sources.source import Reader, Source
 
@@ -81,13 +80,7 @@ def _kind(source: Source, file: str) -> str | None:
     if record.has("question") or _asks(record):
         is_of_boxes = record.has("boxes") and (record.has_any(_BOX_INDEXES) or not record.has("answer"))
         return None if is_of_boxes or not _asks(record) else "questions"
-    if record.has("question_id") and record.has("answer"):
-        return "answers"
-    if not record.values and storage.suffix(file) == ".json":
-        first = jsonfiles.first_key(file, ("question", "question_type", "answer_type", "file_name", "conversations"))
-        if first in ("question", "question_type", "answer_type"):
-            return "questions" if jsonfiles.first_key(file, ("question",)) else "answers"
-    return None
+    return "answers" if record.has("question_id") and record.has("answer") else None
 
 
 def _pair_name(file: str) -> str | None:

@@ -35,7 +35,7 @@ def _without_location(value: Any) -> dict[str, Any]:
     return {
         name: item
         for name, default in defaults
-        if (item := getattr(value, name)) is not default and item != default and item != {}
+        if (item := getattr(value, name)) is not default and (type(item) is ChainMap or item not in (default, {}))
     }
 
 

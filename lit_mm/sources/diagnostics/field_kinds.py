@@ -29,7 +29,7 @@ _KINDS = {
 _KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
 _QUESTION_MARK = re.compile(r"\?(\s|$)|\N{FULLWIDTH QUESTION MARK}")
 _VERDICT = re.compile(r"true|false|yes|no|[01]|entailment|neutral|contradiction", re.IGNORECASE)
-_TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_TRUTHS = {"true": 1, "yes": 1, "desirable": 1, "false": 0, "no": 0, "undesirable": 0}
 _ROW_OF_NUMBERS = re.compile(r"[\[(\s]*(-?[\d.]+[\])]*[\s,;]+[\[(]*){3}-?\d")
 _ENDS_IN_X = re.compile(r".*[_ -]x\d*", re.IGNORECASE)
 _NEEDS_NO_QUOTES = re.compile(r"[^\W\d][\w. -]*")
@@ -176,9 +176,7 @@ def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
     question = record.field_for("question") or kinds.first("question", test=asks) or kinds.first("question")
     question = question or (text if asks(record.look("caption")) else kinds.first(OTHER, test=asks))
     phrase = question or kinds.first("phrase")
-    if (place := kinds.first("place", "axis") or (None if text or question else kinds.first("region"))) and not (
-        question and answer
-    ):
+    if (place := kinds.first(*PLACES)) and not (question and answer):
         return _box_roles(record, kinds, place, phrase or (None if label else text))
     if answer or (label and (phrase or text or is_verdict(record.look("label")))):
         question = phrase or text or kinds.prose()

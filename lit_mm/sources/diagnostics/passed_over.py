@@ -38,9 +38,7 @@ SIGNS = QUESTION, ASKS, *OF_LABELS
 BY_MAJORITY = ASKS, VERDICT
 """Those that any dataset shows in some records, and that count only where most do."""
 
-_NO_COLUMNS = (
-    "No `columns` can read it: call a box's columns xmin, ymin, xmax and ymax, or write chats with `<points>`."
-)
+_NO_COLUMNS = "No `columns` can read it: use columns xmin, ymin, xmax and ymax, or write chats with `<points>`."
 _POINTS_AT = re.compile(r"\b(th(e|is|at)|given) (\w+ )?(region|bounding box|point)\b|\bwhat is (this|here)\?", re.I)
 """A question about a place that its words do not give."""
 

@@ -116,9 +116,8 @@ def box_row(source: Source, file: str, record: Record) -> BoxRow:
         return _nested_row(source, file, record)
     if record.look("boxes", "quads") is None and (columns := box_columns(record)):
         return _column_row(source, file, record, columns)
-    if not record.has("image") or not (record.has("categories") or record.has("caption")):
-        return _cell_row(source, file, record)
-    if isinstance(next(iter(as_cell_list(record.look("boxes"))), None), Mapping):
+    is_layout = record.has("image") and (record.has("categories") or record.has("caption"))
+    if not is_layout or isinstance(next(iter(as_cell_list(record.look("boxes"))), None), Mapping):
         return _cell_row(source, file, record)
     return _layout_row(source, file, record)
 

@@ -9,7 +9,6 @@ from itertools import chain, islice
 from lit_mm.errors import DataError
 from lit_mm.samples import Sample
 from lit_mm.sources import storage
-from lit_mm.sources.diagnostics.passed_over import judging
 from lit_mm.sources.formats.chats.flags import is_desirable
 from lit_mm.sources.formats.chats.grounding import with_objects
 from lit_mm.sources.formats.chats.layouts import (
@@ -58,10 +57,7 @@ class Llava(Reader):
                 continue
             for place, value in jsonfiles.read_values(file):
                 sample = plain_chat(source, file, value)
-                if sample and sample.turns[-1].role == "assistant" and not judging(tuple(sample.fields)):
-                    yield sample
-                else:
-                    yield from _samples(source, file, [(place, value)])
+                yield from _samples(source, file, [(place, value)]) if sample is None else [sample]
 
 
 def _samples(source: Source, file: str, parsed: Iterable[tuple[str, object]] | None = None) -> Iterator[Sample]:

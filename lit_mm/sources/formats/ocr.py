@@ -103,13 +103,9 @@ def _with_json(source: Source, sample: Sample, content: Fields) -> list[Sample]:
     inner = content.get("gt_parse", content)
     if isinstance(inner, dict) and isinstance(inner.get("text_sequence"), str):
         return [replace(sample, words=from_text(inner["text_sequence"]))]
-    sample = replace(sample, document=_dumped(use_whole(inner)))
+    sample = replace(sample, document=json.dumps(use_whole(inner), ensure_ascii=False))
     is_question = inner is not content and isinstance(inner, dict) and set(inner) == {"question", "answer"}
     return _from_parses(source, sample, [inner]) if is_question else [sample]
-
-
-def _dumped(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _from_parses(source: Source, sample: Sample, parses: Sequence[object]) -> list[Sample]:
@@ -120,7 +116,7 @@ def _from_parses(source: Source, sample: Sample, parses: Sequence[object]) -> li
     if not records[0].has("question"):
         for _ in records[1:]:
             source.leave_out("all but the first of `gt_parses` are left out")
-        return [replace(sample, document=_dumped(use_whole(parses)[0]))]
+        return [replace(sample, document=json.dumps(use_whole(parses)[0], ensure_ascii=False))]
     answers: dict[str, Counter[str]] = defaultdict(Counter)
     for record in records:
         texts = [as_text(text, "answer").strip() for text in as_texts(record.get("answer"))]

@@ -79,11 +79,9 @@ def _object(source: Source, node: Node) -> Object:
         if x0 < x1 and y0 < y1:
             box = min(max(x0 - 1, 0), x0), min(max(y0 - 1, 0), y0), x1, y1
     quad = None if turned is None else _quad(turned)
-    item = make_object(
-        source, as_label(category), box, quad, difficult=as_flag(text_of(node, "difficult"), "<difficult>")
-    )
-    degrees = 0.0 if quad else _cvat_rotation(source, node)
-    return turned_object(item, degrees)
+    difficult = as_flag(text_of(node, "difficult"), "<difficult>")
+    item = make_object(source, as_label(category), box, quad, difficult=difficult)
+    return item if quad else turned_object(item, _cvat_rotation(source, node))
 
 
 def _cvat_rotation(source: Source, node: Node) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.accounting import tracked
+from lit_mm.sources.diagnostics.field_kinds import as_share
 from lit_mm.sources.parsing.records import RECORD_SUFFIXES, Record, as_cell_list, read_records
 from lit_mm.sources.parsing.tables import Cell, fold
 from lit_mm.sources.source import Source
@@ -17,17 +18,13 @@ _TRAINS_IF = {
 }
 _SPANS = "train_detail", "training_detail"
 _FOLDED = frozenset(map(fold, (*_TRAINS_IF, *_SPANS)))
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0", "desirable"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0", "undesirable"), False),
-}
 _ALIKE = "train on every answer alike"
 VERDICTS = "true", "false", "desirable", "undesirable"
 
 
 def _as_switch(value: object) -> bool | None:
     """None for a value that is neither on nor off."""
-    return _WORDS.get(str(value).strip().lower())
+    return {1.0: True, 0.0: False}.get(as_share(value))
 
 
 def is_trained(turn: Record) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lit_mm.errors import DataError
 from lit_mm.samples import Message, Sample
 from lit_mm.sources.diagnostics.accounting import Ignore
+from lit_mm.sources.diagnostics.passed_over import judging
 from lit_mm.sources.formats.chats.layouts import SPREAD_FIELDS
 from lit_mm.sources.formats.chats.turns import SPEAKERS
 from lit_mm.sources.formats.choice_options import has_option_fields
@@ -56,7 +57,7 @@ def plain_chat(source: Source, file: str, record: Any) -> Sample | None:
     others = {name: record[name] for name in shape.others}
     if others and not _are_plain(others, has_image=image is not None):
         return None
-    if not (turns := _turns(record[shape.turns])):
+    if not (turns := _turns(record[shape.turns])) or turns[-1].role != "assistant" or judging(shape.others):
         return None
     for name, value in others.items():
         source.ignored.hides_field(name)  # A pattern that matches no field is reported.

@@ -63,7 +63,7 @@ def record(rng, oddness):
         {who: ("human", "gpt")[n % 2], what: f"text {rng.randrange(9)}"} for n in range(usually(4, [0, 1, 2, 2, 3]))
     ]
     if turns:
-        rng.choice(turns)[who] = usually("human", SPEAKERS)
+        rng.choice(turns[:-1] or turns)[who] = usually("human", SPEAKERS)
         turns[0][what] = usually("<image>\nWhat?", TEXTS)
         turns[-1][what] = usually(rng.choice(["Yes.", "B"]), TEXTS)
         turns[-1] = usually(turns[-1], [dict(reversed(turns[-1].items())), {**turns[-1], "weight": 0}, "text", {}])

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from lit_mm.batches.cards import Card, Figure
-from lit_mm.batches.producer import AnyBatch, EntrySetup, Producer, Visit
+from lit_mm.batches.producer import EntrySetup, ImageBatch, Producer, Visit
 from lit_mm.errors import ConfigError, unknown
 from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Prediction, Skipped, Target
 from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Box, Object, corners, hull
 from lit_mm.tasks.boxes import Boxes
+from lit_mm.tasks.detection import truth_of
 from lit_mm.vision import rendering
 from lit_mm.vision.augmentation import speaks_of_sides
 from lit_mm.vision.decoding import Pixels
@@ -23,7 +24,6 @@ from lit_mm.vision.geometry import View, clip, transform
 
 SURE = 0.5
 """The confidence from which a box is counted in a prediction's text."""
-_BLACK = 0, 0, 0
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def _as_tensor(boxes: Sequence[Box]) -> Tensor:
     return torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4)
 
 
-class BoxBatch(AnyBatch):
+class BoxBatch(ImageBatch):
     """Images with their boxes. Each image lies in the top left corner, and n is its number of boxes."""
 
     pixels: Tensor
@@ -85,11 +85,6 @@ class BoxBatch(AnyBatch):
         self.classes, self.weight, self.skipped = classes, int(bool(self.targets)), skipped
 
     @property
-    def images(self) -> Tensor:
-        """float32 (B, 3, H, W), from 0 to 1. They are made on the batch's device."""
-        return self.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-
-    @property
     def mask(self) -> Tensor:
         """bool (B, H, W): true on the image, and false on its padding."""
         mask = torch.zeros_like(self.pixels[:, 0], dtype=torch.bool, memory_format=torch.contiguous_format)
@@ -121,10 +116,6 @@ class BoxBatch(AnyBatch):
             sure = [item for item, confidence in zip(objects, confidences, strict=True) if confidence >= SURE]
             found.append(Prediction(counted(sure), objects, confidences=confidences))
         return found
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        yield self.pixels
 
 
 def counted(objects: Sequence[Object]) -> str:
@@ -167,8 +158,8 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
     def render(self, planned: PlannedImage) -> BoxedImage:
         sample, view, categories = planned.visit.sample, planned.view, self.task.categories
         part = sample.window.box if sample.window else None
-        pixels = rendering.render(rendering.load(sample.image, view, sample.hidden, part), view, _BLACK)
-        objects = tuple(item for item in sample.objects if item.category in categories or item.is_blind_spot)
+        pixels = rendering.render(rendering.load(sample.image, view, sample.hidden, part), view, (0, 0, 0))
+        objects = tuple(truth_of(sample, categories))
         placed = [(item, None if item.is_blind_spot else view.box(item)) for item in objects]
         regions = [*(item.box for item, box in placed if item.ignored or not box), *sample.withheld]
         regions += [item.box for item in sample.unlisted]

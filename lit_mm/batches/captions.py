@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_mm.batches.cards import Card, Figure
-from lit_mm.batches.producer import AnyBatch, Producer, Visit
+from lit_mm.batches.producer import ImageBatch, Producer, Visit
 from lit_mm.errors import ConfigError, EmptyAnswer
 from lit_mm.results import Skipped
 from lit_mm.runtime.seeding import generator, pick
@@ -27,7 +27,7 @@ class CaptionedImage:
     references: Sequence[str] = ()
 
 
-class CaptionBatch(AnyBatch):
+class CaptionBatch(ImageBatch):
     """Images, each with one of its captions."""
 
     pixels: Tensor
@@ -45,15 +45,6 @@ class CaptionBatch(AnyBatch):
         self.matches = torch.from_numpy(np.stack([np.isin(self.captions, own) for own in self.references]))
         self.keys = [[sample.key] if sample.key else [] for sample in samples]
         self.weight, self.skipped = int(bool(samples[0].key)), skipped
-
-    @property
-    def images(self) -> Tensor:
-        """float32 (B, 3, S, S), from 0 to 1. They are made on the batch's device."""
-        return self.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        yield self.pixels
 
 
 @dataclass(frozen=True)

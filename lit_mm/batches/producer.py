@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lit_mm.batches.cards import Card
 from lit_mm.errors import ConfigError, warn
@@ -117,11 +118,11 @@ class AnyBatch:
     def pin_memory(self) -> Self:
         return self._with_tensors(lambda held: held.pin_memory())
 
-    def _with_tensors(self, change: Callable[["torch.Tensor | AnyBatch"], object]) -> Self:
+    def _with_tensors(self, change: Callable[["Tensor | AnyBatch"], object]) -> Self:
         """A copy in which each tensor has been changed, and each batch that this one holds."""
 
         def changed(value: object) -> object:
-            if isinstance(value, (torch.Tensor, AnyBatch)):
+            if isinstance(value, (Tensor, AnyBatch)):
                 return change(value)
             if isinstance(value, dict):
                 return {name: changed(item) for name, item in value.items()}
@@ -130,6 +131,19 @@ class AnyBatch:
         moved = copy.copy(self)
         vars(moved).update({name: changed(value) for name, value in vars(self).items()})
         return moved
+
+
+class ImageBatch(AnyBatch):
+    pixels: Tensor
+
+    @property
+    def images(self) -> Tensor:
+        """float32 (B, 3, H, W), from 0 to 1. They are made on the batch's device."""
+        return self.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """Lightning's `self.log` iterates a batch to learn its size."""
+        yield self.pixels
 
 
 PlanT = TypeVar("PlanT")

@@ -96,7 +96,8 @@ class DetectorPass:
         tokenizer, most = self._recipe.processor.tokenizer, self._model.config.max_text_len
         ids, places = [tokenizer.cls_token_id], torch.zeros(len(self.classes), most)
         for row, name in zip(places, self.classes, strict=True):
-            own = tokenizer.encode(re.sub(r"[.?_\[\]]", " ", name.lower()) + ".", add_special_tokens=False)
+            words = re.sub(r"[.?_\[\]]", " ", name.lower()).strip() or tokenizer.unk_token
+            own = tokenizer.encode(f"{words}.", add_special_tokens=False)
             row[len(ids) : len(ids) + len(own) - 1] = 1
             ids += own
         if len(ids) >= most:

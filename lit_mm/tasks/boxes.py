@@ -31,14 +31,11 @@ class Boxes:
     takes_prompt: ClassVar = False
     batch_kind: ClassVar = "boxes"
 
-    @property
-    def longest(self) -> int:
-        return self.max_size or self.size * 5 // 3
-
     def input_size(self, size: Size) -> Size:
         """Rounded as transformers' processors for DETR do, so that an export sees the same."""
         if self.square:
             return self.size, self.size
-        factor = min(self.size / min(size), self.longest / max(size))
+        longest = self.max_size or self.size * 5 // 3
+        factor = min(self.size / min(size), longest / max(size))
         short, long = max(1, round(factor * min(size))), max(1, int(factor * max(size) + 1e-6))
         return (short, long) if size[0] < size[1] else (long, short)

@@ -1,5 +1,6 @@
 """The LightningModule for a detector. It differs from the language models' only in how a batch meets the model."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,15 +30,13 @@ class DetectorEvaluation(Evaluation):
 
 
 class DetectorModule(VisionLanguageModule):
-    batch_kinds = ("boxes",)
-
     def __init__(self, recipe: Detector, *positional: Any, **named: Any) -> None:
         super().__init__(*positional, **named)
         self.recipe = recipe
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        known = classes_of(self.model)
+        known, queries = classes_of(self.model), getattr(self.model.config, "num_queries", math.inf)
         for entry in (entry for named in self.data.pipeline.entries.values() for entry in named.values()):
             label, task = entry.dataset.label, entry.producer.setup.task
             lacking = [name for name in task.categories if numbers_in(known, [name]) == [-1]]
@@ -45,6 +44,8 @@ class DetectorModule(VisionLanguageModule):
                 warn(f"{label}: the detector has no class for {', '.join(lacking)}, and will find none of them.")
             if self.recipe.reads_names and not task.classes and "LABEL_0" in known:
                 raise ConfigError(f"{label}: say what to find, as in data.categories=[cat,dog].")
+            if (most := max((len(visit.sample.objects) for visit in entry.dataset.probes()), default=0)) > queries:
+                warn(f"{label}: an image has {most} objects, and the detector finds at most {queries}. Set `slices`.")
 
     def new_path(self, **options: Any) -> FastPath:
         return FastPath(self.model, None)

@@ -36,7 +36,7 @@ from lit_mm.training.speed.placement import Start, estimate_memory, place_weight
 
 
 class VisionLanguageModule(LightningModule):
-    batch_kinds: tuple[str, ...] = ("conversation", "preference")
+    batch_kinds = ("conversation", "preference")
     """The kinds of batch that it can train on."""
     path: FastPath
     """How its batches go through the model. It is the plain path from the first set-up on, until one is chosen."""

@@ -168,7 +168,26 @@ def test_prediction_is_narrowed_by_categories_and_not_by_the_labels_that_images_
     train(tmp_path / "all", *common)
     train(tmp_path / "one", *common, "data.categories=[cat]")
     assert categories_found(tmp_path / "all", "instances") - {"cat"}
+    results = json.loads((tmp_path / "all/predictions/instances.coco.json").read_text())
+    assert len(results) == sum(len(line["boxes"]) for line in jsonl(tmp_path / "all/predictions/instances.jsonl"))
     assert categories_found(tmp_path / "one", "instances") == {"cat"}
+
+
+def test_more_objects_than_queries_are_warned_of(published, tmp_path):
+    path = coco(tmp_path, {1: [("cat", [x, 2, x + 3, 9]) for x in range(0, 52, 4)]})["path"]
+    with pytest.warns(LitMMWarning, match="an image has 13 objects, and the detector finds at most 12"):
+        train(tmp_path / "run", path, "mode=test", "model=detector", f"model.name={published('detr')}")
+
+
+def test_punctuation_in_a_name_moves_no_class_of_grounding_dino(published, tmp_path):
+    recipe = Detector(published("grounding_dino"))
+    model, batch = recipe.build().eval(), first_batch(recipe, tmp_path, {1: [("dog", [16, 12, 48, 24])]})
+
+    def loss(*classes):
+        batch.classes = classes
+        return DetectorPass(recipe, model, batch).outputs().loss.item()
+
+    assert loss("?", "red.cat", "dog") == loss("unheard", "red cat", "dog")
 
 
 def test_grounding_dino_is_not_asked_for_placeholders(tmp_path, capsys):

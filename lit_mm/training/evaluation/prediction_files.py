@@ -145,12 +145,13 @@ def _ids(dataset: Dataset, what: str, names: Collection[str], own: Mapping[str, 
 
 
 def _category_names(dataset: Dataset, answered: Sequence[tuple[Prediction, Target]]) -> dict[str, str]:
-    """By folded name. Where neither the data nor a question names any, the model's labels serve."""
+    """By folded name. The model's labels serve where nothing names any, and in a prediction that asks for none."""
     named = {*dataset.categories}
     for _, target in answered:
         named |= {*target.categories, *(item.category for item in target.objects)}
-    named = named - {""} or {item.category for prediction, _ in answered for item in prediction.objects} - {""}
-    return {name.casefold(): name for name in sorted(named)}
+    if not any(named) or (dataset.stage == "predict" and not any(target.categories for _, target in answered)):
+        named |= {item.category for prediction, _ in answered for item in prediction.objects}
+    return {name.casefold(): name for name in sorted(named) if name}
 
 
 def _annotated_frame(dataset: Dataset, number: int) -> Matrix:

@@ -13,13 +13,11 @@ from lightning.pytorch import Trainer
 from lit_mm.batches.isolation import check_attention
 from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError
-from lit_mm.models.detector import Detector
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import short_path, show
 from lit_mm.stream.lanes import Topology
 from lit_mm.training.checkpoint.contents import RecordRun
 from lit_mm.training.config.settings import Settings
-from lit_mm.training.detector_module import DetectorModule
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.out_of_memory import naming_the_fix
 from lit_mm.training.run.preparing import build_module, checked_model, prepared_data, watched_direction
@@ -69,7 +67,7 @@ def _is_not_on_distinct_sizes(record: logging.LogRecord) -> bool:
 def _run(settings: Settings) -> None:
     recipe, tuning = checked_model(settings)
     data = prepared_data(settings, recipe)
-    _check_batch_kinds(data, isinstance(recipe, Detector))
+    _check_batch_kinds(data, settings.has_detector)
     if data.options.packing and settings.trains:
         check_attention(data.pipeline.chat_format, settings.model.get("attention"))
     better = watched_direction(settings, data)
@@ -90,7 +88,7 @@ def _run(settings: Settings) -> None:
 def _check_batch_kinds(data: MultimodalDataModule, is_detector: bool) -> None:
     for entry in (entry for named in data.pipeline.entries.values() for entry in named.values()):
         label, kind = entry.dataset.label, entry.producer.setup.traits.batch_kind
-        if is_detector != (kind in DetectorModule.batch_kinds):
+        if is_detector != (kind == "boxes"):
             raise ConfigError(f"{label}: the task `boxes` and model=detector go together. Use both, or neither.")
         if not is_detector and kind not in VisionLanguageModule.batch_kinds:
             raise ConfigError(

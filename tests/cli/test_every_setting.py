@@ -51,6 +51,7 @@ OTHER = {
     "data.group_by_length": False,
     "data.temperature": 2.0,
     "data.steps_per_epoch": 4,
+    "data.min_steps_per_epoch": 7,
     "data.on_error": "raise",
     "data.error_budget": 0.5,
     "data.allow_changed_data": True,

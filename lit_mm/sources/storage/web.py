@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import aiohttp
@@ -60,10 +60,13 @@ async def measured(client: HTTPFileSystem, url: str) -> dict[str, Any]:
 
     Such a body looks whole wherever it is cut, so two downloads must agree on its size.
     """
-    async with (await client.set_session()).get(url, raise_for_status=True, **client.kwargs) as response:
+    get = partial((await client.set_session()).get, url, raise_for_status=True, **client.kwargs)
+    async with get() as response:
         if response.content_length is not None or "Transfer-Encoding" in response.headers:
             return {}
         size = len(await response.read())
-    if len(await client._cat_file(url)) != size:
+    async with get() as response:
+        second_size = len(await response.read())
+    if second_size != size:
         raise EOFError("two downloads differ in length")
     return {"size": size, "partial": False}

@@ -189,7 +189,7 @@ def open_dataset(
     if not config.task and stage == "predict" and config.prompt and "turns" not in summary.provides:
         task = "vqa"  # The prompt is the question.
     needs = needs_of(task)
-    if stage != "predict" and needs and not set(needs) & set(summary.provides):
+    if stage != "predict" and needs and not summary.problems and not set(needs) & set(summary.provides):
         fitting = fitting_tasks(summary.provides)
         fix = "If its fields are to be extracted, set `task: extract`. Without answers it can be a predict entry."
         fix = f"Set `task` to one of: {', '.join(fitting)}." if fitting else fix

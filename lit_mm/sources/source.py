@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, TypeVar, cast
 
 from lit_mm.errors import ConfigError, DataError, UnreadableFile, check_choice
@@ -117,6 +117,7 @@ class Source:
         """By sign of a misreading: how many samples show it, and the first one's place with the cause and fix."""
         self._found: dict[Hashable, object] = {}
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._last_roots = lru_cache(1)(self.roots)
         self._peeked: dict[str, Record] = {}
         self._last_images: tuple[ImageRef, ...] = ()
         self._explained = 0
@@ -275,7 +276,7 @@ class Source:
         name = embedded_or_named(name)
         if isinstance(name, bytes) and self.store is not None:
             return self.store(name, "")
-        return self.finder.find(name, self.roots(file), size)
+        return self.finder.find(name, self._last_roots(file), size)
 
     def name_of_image(self, path: str) -> str:
         """Its place under the folder of images, which stays the same when the dataset moves."""

@@ -257,7 +257,8 @@ def check(
     warnings += [
         f"{dataset.label}: no labels were found, so a model can be run on this data, but not trained on it."
         for dataset in datasets
-        if dataset.label in placed and not fitting_tasks(dataset.index.summary.provides)
+        if dataset.label in placed
+        and not (dataset.index.summary.problems or fitting_tasks(dataset.index.summary.provides))
     ]
     warnings += filter(None, [copies.passed_over])
     if warnings:

@@ -413,3 +413,44 @@ def test_nested_values_are_fields_and_change_no_key_or_fingerprint(tmp_path, lab
     assert nested[0].fields == {**plain[0].fields, "meta.organ": "chest", "meta.scan.side": 2}
     assert plain[0].fields["year"] == 2020 and plain[0].fields.get("answer") == label.get("answer")
     assert (plain.key(0), plain.summary.fingerprint) == (nested.key(0), nested.summary.fingerprint)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_boxes_that_several_people_drew_around_one_object_are_refused(tmp_path, name):
+    def drawn(person, category, box):
+        return {
+            "class_name": category,
+            "rad_id": person,
+            **dict(zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True)),
+        }
+
+    rows = seen(drawn("R1", "cup", CORNERS[0]), drawn("R1", "cup", CORNERS[1]), drawn("R2", "pen", CORNERS[1]))
+    assert len(read(written(tmp_path / "shared", rows, name))[0].objects) == 3
+    path = written(tmp_path, rows + seen(drawn("R2", "cup", (5, 2, 15, 14))), name)
+    _, (one, everyone) = refusal(path)
+    assert [item.box for item in read(path, only=one["where"])[0].objects] == CORNERS
+    assert len(read(path, **everyone)[0].objects) == 4
+
+
+def test_the_class_of_a_row_without_a_box_is_not_named_as_unused(tmp_path):
+    path = written(tmp_path, [], **{"b.csv": "image,class,x1,y1,x2,y2\na.png,No finding,,,,\nb.png,cup,4,2,14,14\n"})
+    assert not open_source(Source(str(path.with_name("b.csv"))))[2].summary.unused_fields
+
+
+def test_a_class_beside_a_left_and_a_top_is_not_taken_for_the_whole_image(tmp_path):
+    found = [{"class_id": 0, **dict(zip(("left", "top", "width", "height"), LEFT, strict=True))}]
+    path = written(tmp_path, seen({"job": {"annotations": found}}))
+    assert "`job.annotations.left` says where" in refusal(path, columns={"categories": "job.annotations.class_id"})[0]
+    assert read(written(tmp_path, seen({"caption": "A hand.", "left": True})))[0].captions == ("A hand.",)
+
+
+@pytest.mark.parametrize("answer", ["0.5<OR>1/2", "2<AND>3"])
+def test_answers_that_a_tag_joins_are_refused(tmp_path, answer):
+    assert "would be trained on as text" in refusal(written(tmp_path, seen({"question": "x?", "answer": answer})))[0]
+
+
+def test_of_a_premise_and_a_hypothesis_the_second_is_asked(tmp_path):
+    row = {"sentence1": "A man rides.", "sentence2": "A man sleeps.", "gold_label": "contradiction"}
+    path = written(tmp_path, seen(row))
+    (sample,) = read(path, **refusal(path)[1][0])
+    assert (sample.question, sample.answers[0].text) == ("A man sleeps.", "contradiction")

@@ -111,3 +111,11 @@ def test_a_predict_entry_is_not_told_that_it_lacks_labels(tmp_path):
     picture(tmp_path / "photos/a.png", (40, 32), 0)
     assert faults(tmp_path, f"data.predict.b.path={tmp_path / 'photos'}") == {}
     assert json.loads((tmp_path / "faults.json").read_text())["warnings"] == []
+
+
+def test_a_file_whose_records_all_fail_shows_their_own_problems(tmp_path, capsys):
+    path = write_json(tmp_path / "c.json", [{"image": ["a.png", "b.png"], "caption": text} for text in ("A.", "B.")])
+    found = faults(tmp_path, path)
+    assert list(found) == ["unreadable record"]
+    assert ["a caption needs one image" in str(item) for item in found["unreadable record"]] == [True, True]
+    assert "no labels" not in capsys.readouterr().out

@@ -16,7 +16,7 @@ _TAG = re.compile(r"<\|?([A-Za-z][A-Za-z_-]{1,24}?)[ _-]?(\d{0,3})\|?>")
 _PLACEHOLDERS = {
     *("bbox", "ref-object", "ref_object", "boxes", "points", "ph_st", "ph_ed", "expr", "objs", "region", "audio"),
     *("box", "bbox_location", "box_location", "region_fea", "region_feature"),
-    *("image_placeholder", "imagehere", "video_placeholder", "audio_placeholder"),
+    *("image_placeholder", "imagehere", "video_placeholder", "audio_placeholder", "and", "or"),
 }
 _NUMBERED = ("image", "img", "picture", "video", "mask")
 _REGION_PAIR = "<mask><pos>"
@@ -31,6 +31,7 @@ _WRAPPED_MARKER = re.compile(r"<image>(?:\./)?(</image>)")
 _MARKDOWN_IMAGE = re.compile(r"!\[[^\]\n]{0,200}\]\(([^()\s]{1,2000})[^()\n]{0,200}\)")
 _MARKDOWN = "![]()"
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+_TWO_NUMBERS = re.compile(r"\d\.?[\s,;|]+[-+]?\.?\d")
 _XML = re.compile(r"(<\?xml.*?>\s*)?<(\w+)[ >].*</\2>", re.DOTALL)
 _COORDINATE_KEYS = re.compile(
     r'"(x_?min|x1|bndbox|bbox|points|polygon|vertices|coordinates|segmentation)": [\[{\d-]', re.I
@@ -135,6 +136,8 @@ def _not_prose(text: str) -> str | None:
         return "JSON"
     if text[:1] == "<" and _XML.fullmatch(text[:_LOOKED_AT].strip()):
         return "XML"
+    if not _TWO_NUMBERS.search(text, 0, _LOOKED_AT):
+        return None
     rows = [line.strip() for line in text[:_LOOKED_AT].splitlines()[:8] if line.strip()]
     numeric = sum(_is_row_of_numbers(row, alone=len(rows) == 1) for row in rows)
     return "rows of numbers" if numeric and numeric >= len(rows) / 2 else None

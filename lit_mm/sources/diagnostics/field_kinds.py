@@ -24,6 +24,7 @@ _KINDS = {
     "difficult": r"(is)?(difficult|ignored?)",
     "score": r"confidence|conf|score|probability|prob|(is)?(correct|match|present)",
     "objection": r"(is|has)?(foil|negative|wrong|incorrect|hallucinat(ed|ion))",
+    "annotator": r"(annotator|labell?er|rater|radiologist)(id|name)?|(rad|reader|worker)id",
     "about": r".*(id|name|url|path|source|licen[cs]e|author|credit|copyright|date|time|exif)",
 }
 _KIND = re.compile("|".join(rf"(?P<{kind}>(?:{names})s?(?:text|str|en|\d)?)" for kind, names in _KINDS.items()))
@@ -52,6 +53,9 @@ class Kinds:
         for key, value in record.values.items():
             if key not in read:
                 self._add(str(key), value)
+        for name, value in (others := self.fields.get(OTHER, {})).items():
+            if name.lower().endswith("left") and name[:-4].lower() + "top" in map(str.lower, others):
+                self.fields.setdefault("axis", {})[name] = value
 
     def _add(self, name: str, value: Any) -> None:
         ignore = self.record.values.ignore
@@ -179,7 +183,8 @@ def _label_roles(record: Record, kinds: Kinds) -> dict[str, str | None]:
     if (place := kinds.first(*PLACES)) and not (question and answer):
         return _box_roles(record, kinds, place, phrase or (None if label else text))
     if answer or (label and (phrase or text or is_verdict(record.look("label")))):
-        question = phrase or text or kinds.prose()
+        hypothesis = [None, *kinds.names("phrase")][-1]  # Of two sentences, the first is the premise.
+        question = question or hypothesis or text or kinds.prose()
     elif question and question != text and not text and not record.has("question"):
         is_asked = any(kinds.names("question", OTHER, test=asks))
         question = question if is_asked else None  # A prompt alone is what the image was made from.

@@ -150,7 +150,7 @@ def _column_row(source: Source, file: str, record: Record, columns: Spelling) ->
     is_absent, sample = is_negative(record), _sample(record, image.name, image)
     is_federated = _OPEN_IMAGES_CODE.fullmatch(str(record.look("label_name")))
     if is_federated or is_absent or not objects:
-        label = record.look(class_field(source, record) or "categories")
+        label = record.get(class_field(source, record) or "categories")
         names = (source.class_name(str(label).strip()),) if isinstance(label, str | int) else ()
         absent, unboxed = names if is_absent else (), () if is_absent or objects else names
         sample = replace(sample, absent=absent if is_federated else None, incomplete=unboxed)

@@ -7,6 +7,7 @@ from statistics import median
 
 from lit_mm.errors import BadSample, DataError
 from lit_mm.samples import Box, ImageRef, Polygon, Sample, Size
+from lit_mm.sources.diagnostics.field_kinds import as_yaml, kind_of
 from lit_mm.sources.formats.box_rows import ANY_ORDER, BoxRow, Spelling
 from lit_mm.sources.formats.shapes import boxed_sample, make_object
 from lit_mm.sources.headers import sized
@@ -69,16 +70,23 @@ def settled(source: Source, rows: Iterable[Sample | BoxRow], joined_last: bool =
                 sample = replace(sample, incomplete=())
             place = place_of(sample.image) if row.joins else number
             if place in samples:
-                sample = _joined(source, samples[place], sample)
+                sample = _joined(source, samples[place], sample, row.where)
             samples[place] = replace(sample, key=sample.image.name) if row.joins and joined_last else sample
     yield from samples.values()
 
 
-def _joined(source: Source, first: Sample, later: Sample) -> Sample:
+def _joined(source: Source, first: Sample, later: Sample, where: str) -> Sample:
     if later.captions not in ((), first.captions):
         source.unused.name("caption")
     if first.image.width and later.image.width and first.image.size != later.image.size:
         source.notes["rows for one image give it different sizes, and the first is taken"] += 1
+    for name, value in first.fields.items():
+        by_another = (
+            kind_of(name) == "annotator" and later.fields.get(name) != value and not source.ignored.covers(name)
+        )
+        if by_another and {item.category for item in first.objects} & {item.category for item in later.objects}:
+            fix = f"Keep one's boxes with `where: {{{as_yaml(name)}: {value!r}}}`, or set `ignore: [{as_yaml(name)}]`."
+            source.doubt(f"`{name}`", f"several people boxed this image, so objects count twice. {fix}", where=where)
     incomplete = tuple(sorted({*first.incomplete, *later.incomplete}))
     absent = first.absent if later.absent is None else (first.absent or ()) + later.absent
     objects = first.objects + later.objects

@@ -64,6 +64,17 @@ def test_a_field_that_chooses_records_stays_in_their_fields_and_answers(tmp_path
     assert sample.document == '{"shop": "Mall", "total": "5"}'
 
 
+def test_cocos_captions_are_chosen_by_their_own_fields_or_their_images(tmp_path):
+    images = [{"id": n, "file_name": picture(tmp_path / f"{n}.png", seed=n).name, "license": n} for n in (1, 2)]
+    said = [(1, "A dog.", False), (1, "A cat.", True), (2, "A car.", False)]
+    rows = [{"image_id": image, "caption": text, "foil": foil} for image, text, foil in said]
+    path = write_json(tmp_path / "foil.json", {"images": images, "annotations": rows})
+    assert [sample.captions for sample in kept(path, foil=False)] == [("A dog.",), ("A car.",)]
+    rows = [{"image_id": image, "caption": text} for image, text, _ in said]
+    path = write_json(tmp_path / "plain.json", {"images": images, "annotations": rows})
+    assert [sample.captions for sample in kept(path, license=2)] == [("A car.",)]
+
+
 def test_chats_class_folders_and_a_pair_of_vqa_files(tmp_path):
     chats = write_json(tmp_path / "chats.json", [chat("Hi", "Ho", id=n, source="ab"[n]) for n in range(2)])
     assert [sample.key for sample in kept(chats, source="b")] == ["1"]

@@ -158,7 +158,6 @@ class DetectorPass:
             scores = logits.sigmoid() @ self._text[1].T / self._text[1].sum(dim=1).clamp(min=1)
         elif self._has_softmax:
             scores = logits.softmax(dim=1)[:, :-1]
-            scores = scores * (scores == scores.amax(dim=1, keepdim=True))
         else:
             scores = logits.sigmoid()[:, : len(self.classes)]
         scores = scores * scores.new_tensor([number in asked for number in range(len(self.classes))])

@@ -79,7 +79,7 @@ class Entry:
     more than a few stop the run."""
     levels: Sequence[Number] | None = None
     """The two values that become black and white in images of over 8 bits. Default: found in the training images."""
-    balance_by: str | None = None
+    balance_by: Text | None = None
     """Draw each value of this field equally often in training. `label` also stands for the objects' categories."""
     weight: Positive | None = None
     """The entry's relative share of the training samples. Give it to all train entries, or to none."""
@@ -132,6 +132,8 @@ class Entry:
                 components.check_spec(name, getattr(self, name), registry)
         if not isinstance(self.task_options, Mapping):
             raise ConfigError(f"task_options must map the task's options to values, not {self.task_options!r}.")
+        if not isinstance(self.where, Mapping):
+            raise ConfigError(f"where must map fields to values, as in {{organ: chest}}, not {self.where!r}.")
         if self.holdout is not None and self.holdout >= 1:
             check("holdout, unless it is a share below 1,", self.holdout, Count)
         if not isinstance(self.exclude, str | os.PathLike | list | tuple | None):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lit_mm.runtime.validation import Count, Flag, checked
+from lit_mm.runtime.validation import Count, Flag, Text, checked
 from lit_mm.samples import Size
 
 
@@ -15,7 +15,7 @@ class Boxes:
 
     categories: Sequence[str] = ()
     """The categories to use. Default: all of the entry's."""
-    classes: Sequence[str] = ()
+    classes: Sequence[Text] = ()
     """The category of each class number. Default: those of the train entries in alphabetical order, and then any that
     only other entries have."""
     size: Count = 800

@@ -252,7 +252,8 @@ def test_qwen3_5_packs_where_its_kernels_keep_samples_apart(tmp_path, monkeypatc
     packed = Collator.of(trial.chat_format, multiple=8)([samples[:2], samples[2:]], packed=True)
     assert family.packing_is_proven and why_not_flat(model, family) is None
     for batch, flat in ((packed, False), (packed, True), (trial.batch(samples), True)):
-        found = on_the_path(model, FastPath(model, family, varlen=flat), batch, "cpu")
+        # The flat tower has its own test. Here its rounding would be far above that of the language model's packing.
+        found = on_the_path(model, FastPath(model, family, varlen=flat, in_tower=False), batch, "cpu")
         for pair in zip(found, expected, strict=True):
             assert_near(*pair, "cpu")
 

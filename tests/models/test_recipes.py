@@ -74,7 +74,11 @@ def test_room_for_new_tokens_is_made_without_transformers_notice(caplog, monkeyp
 
 @pytest.mark.parametrize(
     ("kind", "key", "fix"),
-    [("tiny", "name", "model=hf"), ("pretrained", "vision", "model=composed"), ("composed", "width", "model=tiny")],
+    [
+        ("tiny", "name", "model=hf or model=detector"),
+        ("pretrained", "vision", "model=composed"),
+        ("composed", "width", "model=tiny"),
+    ],
 )
 def test_an_option_of_another_kind_of_model_names_that_kind(kind, key, fix):
     with pytest.raises(ConfigError, match=f"no option '{key}'. Use {fix},"):

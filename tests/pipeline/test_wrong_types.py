@@ -17,7 +17,7 @@ NUMBER, DATE, LIST = 2017, datetime.date(2020, 1, 1), [[7]]
 TAKE_A_NUMBER = {
     *("weight", "repeat", "holdout", "limit", "max_new_tokens", "max_tiles", "frames", "fps", "max_named", "size"),
     *("n_references", "n_way", "k_shot", "n_query", "episodes", "instance_size", "max_objects", "mean", "std"),
-    *("min_side", "cache_mb"),
+    *("min_side", "cache_mb", "max_size", "slices"),
 }
 RIGHT = {
     "ignore": [LIST],  # Each item is taken as a text.
@@ -33,7 +33,7 @@ def data(tmp_path_factory):
     """By task, an entry that suits it."""
     folder = tmp_path_factory.mktemp("types")
     records = {
-        ("caption", "pretrain", "ocr"): {"caption": "a"},
+        ("caption", "pretrain", "ocr", "contrastive"): {"caption": "a"},
         ("chat",): chat("<image>q", "a"),
         ("vqa",): {"question": "q", "answer": "a"},
         ("extract",): {"ground_truth": '{"gt_parse": {"a": "b"}}'},

@@ -157,7 +157,7 @@ class DetectorPass:
         if self._recipe.reads_names:
             scores = logits.sigmoid() @ self._text[1].T / self._text[1].sum(dim=1).clamp(min=1)
         elif self._has_softmax:
-            scores = logits.softmax(dim=1)[:, :-1]
+            scores = logits.softmax(dim=1)[:, :-1]  # Only a query's likeliest class would lose the rare ones.
         else:
             scores = logits.sigmoid()[:, : len(self.classes)]
         scores = scores * scores.new_tensor([number in asked for number in range(len(self.classes))])

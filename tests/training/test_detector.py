@@ -1,5 +1,6 @@
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -67,6 +68,15 @@ def test_an_image_that_is_all_crowd_teaches_no_background(published, tmp_path, k
 
     beyond = [regions * 9 - 200 for regions in batch.ignored]  # A random query may reach out of the image.
     assert gradient(beyond) < 1e-3 * gradient([torch.zeros(0, 4)] * 2)
+
+
+def test_a_query_of_detr_also_gives_its_second_class(published, tmp_path):
+    recipe = Detector(published("detr"))
+    batch = first_batch(recipe, tmp_path, {1: [("cat", [1, 1, 9, 9])]})
+    chances = torch.tensor([[0.5, 1e-6, 0.4, 0.1], *[[1e-6, 1e-6, 1e-6, 1]] * 11])
+    outputs = SimpleNamespace(logits=chances.log()[None], pred_boxes=torch.full((1, 12, 4), 0.5))
+    _, labels, confidences = DetectorPass(recipe, recipe.build(), batch).found(outputs, range(3))
+    assert labels.tolist() == [0, 2] and confidences.tolist() == pytest.approx([0.5, 0.4], abs=1e-4)
 
 
 def test_only_guesses_that_may_be_right_are_excused():

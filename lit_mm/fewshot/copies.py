@@ -37,7 +37,7 @@ from lit_mm.runtime.seeding import stable_hash
 from lit_mm.samples import ImageRef
 from lit_mm.sources import storage
 from lit_mm.sources.headers import pages_of
-from lit_mm.sources.images import named_pages
+from lit_mm.sources.images import PAGE_MARK, named_pages
 from lit_mm.sources.storage.ranges import Span
 
 ADVICE = "Take one image of each pair out of its dataset, or the scores may flatter the model."
@@ -74,7 +74,7 @@ class Use(NamedTuple):
     def __str__(self) -> str:
         sample = self.pool.index[self.row]
         image = next(item for item in (*sample.images, *sample.parallels) if (item.path, item.span) == self.place[:2])
-        return str(image) + f"#page={self.image.page}" * bool(self.image.page)
+        return str(image) + f"{PAGE_MARK}{self.image.page}" * bool(self.image.page)
 
 
 class Stamp(NamedTuple):

@@ -70,7 +70,8 @@ class DetectorPass:
             inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if not with_loss:
             return model(**inputs)
-        truths = list(map(self._truth, range(len(self._batch.sizes))[self._rows]))
+        numbers = torch.tensor(numbers_in(self.classes, self._batch.classes), dtype=torch.int64, device=self._device)
+        truths = [self._truth(numbers, row) for row in range(len(self._batch.sizes))[self._rows]]
         labels = [{"class_labels": own.labels, "boxes": box_convert(own.boxes, "xyxy", "cxcywh")} for own in truths]
         own_loss = model.loss_function
         model.loss_function = partial(self._sparing_loss, own_loss, truths)
@@ -104,9 +105,9 @@ class DetectorPass:
             raise ConfigError(f"the categories' names take {len(ids)} tokens, and the model {most}. Set `categories`.")
         return torch.tensor([*ids, tokenizer.sep_token_id], device=self._device), places.to(self._device)
 
-    def _truth(self, row: int) -> Truth:
+    def _truth(self, numbers: Tensor, row: int) -> Truth:
+        """`numbers` has the model's own number for each of the batch's classes."""
         batch = self._batch
-        numbers = torch.tensor(numbers_in(self.classes, batch.classes), dtype=torch.int64, device=self._device)
         labels, sides = numbers[batch.labels[row]], self._sides(row)
         kept = ~batch.crowd[row] & (labels >= 0)
         checked = torch.isin(torch.arange(len(self.classes), device=self._device), numbers[batch.checked[row]])

@@ -20,7 +20,7 @@ MOST_PAGES = 1000
 """Of one document in one sample."""
 Place = tuple[str, tuple[int, int] | None, tuple[int, ...]]
 """A file, where in it an image lies if it holds many, and the pages that are named."""
-_PAGE = "#page="
+PAGE_MARK = "#page="
 _NOTE = re.compile(r"/(readme[^/]*|licen[cs]e)\.pdf$", re.IGNORECASE)
 _BASE64_IMAGE = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|JVBERi0)[\w+/=\s-]{32,}")
 """How JPEG, PNG, GIF, WebP and PDF files begin."""
@@ -52,7 +52,7 @@ def is_image(path: str) -> bool:
 
 
 def is_image_or_pdf(name: str) -> bool:
-    file = name.partition(_PAGE)[0]
+    file = name.partition(PAGE_MARK)[0]
     return is_image(file) or file.lower().endswith(".pdf")
 
 
@@ -81,14 +81,14 @@ def _page_numbers(text: str) -> tuple[int, ...]:
 
 def with_pages(image: ImageRef, text: str) -> ImageRef:
     """The pages go into the image's name, as in `a.pdf#page=2,3`, and with that into the sample's key."""
-    return replace(image, name=image.name + _PAGE + ",".join(map(str, _page_numbers(text))))
+    return replace(image, name=image.name + PAGE_MARK + ",".join(map(str, _page_numbers(text))))
 
 
 def named_pages(image: ImageRef) -> tuple[int, ...]:
     """The image's `page`, or before it is measured those in its name. None at all stands for the whole file."""
     if image.page:
         return (image.page,)
-    return _page_numbers(image.name.partition(_PAGE)[2]) if _PAGE in image.name else ()
+    return _page_numbers(image.name.partition(PAGE_MARK)[2]) if PAGE_MARK in image.name else ()
 
 
 def first_page(image: ImageRef) -> int:
@@ -221,7 +221,7 @@ class ImageFinder:
         """A missing image keeps the path that it should have, and becomes a bad sample when it is read."""
         if not isinstance(name, str | int) or not str(name).strip():
             raise DataError(f"an image must be named by its path, not by {str(name)[:60]!r}.")
-        text, has_pages, pages = str(name).strip().replace("\\", "/").partition(_PAGE)
+        text, has_pages, pages = str(name).strip().replace("\\", "/").partition(PAGE_MARK)
         if (path := self.look(text, roots)) is None:
             path = storage.join(self._last_root.get(roots, roots[0]), text)
             self.missing += 1

@@ -20,6 +20,7 @@ from lit_mm.results import Prediction, Target
 from lit_mm.samples import Box, ImageRef, Object
 from lit_mm.sources import storage
 from lit_mm.sources.headers import pages_of
+from lit_mm.sources.images import PAGE_MARK
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.checkpoint.restoring import restore
@@ -126,7 +127,7 @@ class ChatSession:
 
     def _pages(self, name: str | os.PathLike[str]) -> list[ImageRef]:
         path = storage.normalise(name)
-        image = ImageRef(path.partition("#page=")[0], path)
+        image = ImageRef(path.partition(PAGE_MARK)[0], path)
         own = some_deep_values(image) if len(self._levels) > 1 else None
         return pages_of(replace(image, levels=nearest(self._levels, None if own is None else levels_of([own]))))
 

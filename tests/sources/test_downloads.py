@@ -13,7 +13,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.opening import open_source
 from lit_mm.sources.source import Source
 from lit_mm.sources.storage import remote
-from tests.sources.loopback import serving
+from tests.sources.loopback import running, serving
 
 BODY = b"".join(b'{"image": "%d.png", "caption": "Number %d."}\n' % (n, n) for n in range(10))
 HALF = len(BODY) // 2
@@ -44,16 +44,11 @@ def cutting(frame, lengths, head_frame=None, silence=0):
             self.wfile.write(start + FRAMES[frame](BODY[:length]))
             ended.wait(silence if length < len(BODY) else 0)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.handle_error = lambda *_: None
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
+    with running(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)) as url:
         try:
-            yield f"http://127.0.0.1:{server.server_address[1]}/a.jsonl"
+            yield f"{url}/a.jsonl"
         finally:
             ended.set()
-            server.shutdown()
-            thread.join()
 
 
 def read_whole(url):

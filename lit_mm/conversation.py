@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lit_mm.errors import BadSample, SameAnswers
-from lit_mm.samples import Answer, Box, ImageRef, Object, Sample, ToolCall, Video, after_last_question
+from lit_mm.samples import Answer, Box, ImageRef, Object, Patch, Sample, ToolCall, Video, after_last_question
 
 THINK_TAG = re.compile("(</?think>)")
 """What encloses reasoning that is written inside an answer."""
@@ -44,6 +44,8 @@ class Picture:
     """Set when the picture stands for a whole clip, whose file `image` then is."""
     window: Box | None = None
     """Show only this part of the image."""
+    pasted: tuple[Patch, ...] = ()
+    """Parts of other images, painted onto it before any geometry."""
 
 
 class Verbatim(str):

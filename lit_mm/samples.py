@@ -180,6 +180,19 @@ class Window:
 
 
 @dataclass(frozen=True, slots=True)
+class Patch:
+    """A part of another image, which the augmentation `paste` has put onto a sample's."""
+
+    image: ImageRef
+    source: Box
+    """The part, in its own `image`."""
+    place: Box
+    """Where it lies in the sample's."""
+    hidden: tuple[Box, ...] = ()
+    """Regions of its own image to paint black."""
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     """One record of a dataset, whatever its format. A reader fills the fields that it has, and a task reads them.
 
@@ -236,6 +249,8 @@ class Sample:
     """Where only some categories were looked for: those that were not found. None means that all were looked for."""
     window: Window | None = None
     """Set by `slices`: the part of the image to show. Coordinates stay those of the whole image."""
+    pasted: tuple[Patch, ...] = ()
+    """Set by the augmentation `paste`: what lies on the first image, from the lowest up."""
 
     @property
     def image(self) -> ImageRef:

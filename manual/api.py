@@ -52,7 +52,7 @@ SECTIONS = {
     "Samples": {
         f"samples.{name}": FIELDS for name in ("Sample", "ImageRef", "Video", "Object", "Word", "Answer", "Message")
     }
-    | {"samples.ToolCall": FIELDS, "samples.Window": FIELDS},
+    | {"samples.ToolCall": FIELDS, "samples.Window": FIELDS, "samples.Patch": FIELDS},
     "Conversations": {"conversation.Conversation": f"__init__ {FIELDS}"}
     | {f"conversation.{name}": "" for name in ("user", "assistant", "system", "Verbatim")}
     | {f"conversation.{name}": FIELDS for name in ("Turn", "Picture", "Clip", "Boxes", "Points", "Listing")},

@@ -21,6 +21,7 @@ from lit_mm.vision import rendering
 from lit_mm.vision.augmentation import speaks_of_sides
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View, clip, transform
+from lit_mm.vision.patches import paint
 
 SURE = 0.5
 """The confidence from which a box is counted in a prediction's text."""
@@ -149,6 +150,7 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
             raise ConfigError("boxes entries share batches, so their `classes` must be equal.")
 
     def plan(self, visit: Visit) -> PlannedImage:
+        visit = self.setup.with_pasted(visit)
         size, window = visit.sample.image.size, visit.sample.window
         start = View.of(size, size, self._may_flip, window.box if window else None)
         start = replace(start, canvas=self.task.input_size(start.size))
@@ -158,7 +160,9 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
     def render(self, planned: PlannedImage) -> BoxedImage:
         sample, view, categories = planned.visit.sample, planned.view, self.task.categories
         part = sample.window.box if sample.window else None
-        pixels = rendering.render(rendering.load(sample.image, view, sample.hidden, part), view, (0, 0, 0))
+        decoded = rendering.load(sample.image, view, sample.hidden, part)
+        paint(decoded, sample.pasted)
+        pixels = rendering.render(decoded, view, (0, 0, 0))
         objects = tuple(truth_of(sample, categories))
         placed = [(item, None if item.is_blind_spot else view.box(item)) for item in objects]
         regions = [*(item.box for item, box in placed if item.ignored or not box), *sample.withheld]

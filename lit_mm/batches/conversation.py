@@ -92,6 +92,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         return self.finished(made, visit)
 
     def plan(self, visit: Visit) -> PlannedConversation:
+        visit = self.setup.with_pasted(visit)
         conversation = self._conversation(visit)
         *asked, answer = conversation.turns
         known = any(part.strip() if isinstance(part, str) else conversation.objects for part in answer.parts)
@@ -228,7 +229,7 @@ def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
     Its image shows only its window, what it hides is painted over, and boxes written as text keep their tokens.
     """
     parts = (part for turn in conversation.turns for part in turn.parts)
-    if not (sample.hidden or sample.window) and not any(isinstance(part, str) and "<" in part for part in parts):
+    if not _changes_image(sample) and not any(isinstance(part, str) and "<" in part for part in parts):
         return conversation
     return with_parts_replaced(conversation, partial(_safe_parts, sample=sample))
 
@@ -236,11 +237,16 @@ def safeguarded(conversation: Conversation, sample: Sample) -> Conversation:
 def _safe_parts(part: Part, sample: Sample) -> Iterator[Part]:
     if isinstance(part, str) and not isinstance(part, Verbatim):
         yield from filter(None, with_tokens_meant(part))
-    elif isinstance(part, Picture) and (sample.hidden or sample.window) and _is_query(part, sample):
+    elif isinstance(part, Picture) and _changes_image(sample) and _is_query(part, sample):
         hidden = tuple(dict.fromkeys((*part.hidden, *sample.hidden)))
-        yield replace(part, hidden=hidden, window=sample.window.box if sample.window else part.window)
+        window = sample.window.box if sample.window else part.window
+        yield replace(part, hidden=hidden, window=window, pasted=sample.pasted)
     else:
         yield part
+
+
+def _changes_image(sample: Sample) -> bool:
+    return bool(sample.hidden or sample.window or sample.pasted)
 
 
 def _is_query(picture: Picture, sample: Sample) -> bool:

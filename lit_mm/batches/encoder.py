@@ -24,6 +24,7 @@ from lit_mm.vision.decoding import Decoded, Pixels
 from lit_mm.vision.device_tiles import Tile, late_tiles
 from lit_mm.vision.geometry import Tiling, View
 from lit_mm.vision.image_cache import cached_crop
+from lit_mm.vision.patches import paint
 
 MAX_TILES_PER_SAMPLE = 2048
 HUGE_TEXT = 200_000
@@ -225,6 +226,7 @@ class Encoder:
         if picture.crop is not None and not picture.vary and tiling.count == 1:
             return [recolour(cached_crop(picture.image, view, picture.hidden, fill), seen.seed)]
         decoded = rendering.load(picture.image, view, picture.hidden, picture.window, full_scale=self.exact_pixels)
+        paint(decoded, picture.pasted)
         if self.exact_pixels and picture.crop is None:
             staged = recolour(rendering.render(decoded, seen.staged, fill), seen.seed)
             tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)

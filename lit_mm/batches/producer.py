@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -14,8 +14,10 @@ from torch import Tensor
 from lit_mm.batches.cards import Card
 from lit_mm.errors import ConfigError, warn
 from lit_mm.families.chat_format import ChatFormat
+from lit_mm.fewshot.pasting import Pasting
 from lit_mm.fewshot.pools import Pool
 from lit_mm.results import Skipped
+from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Sample
 from lit_mm.sources.parsing.records import Record
 from lit_mm.stream.lanes import Cost
@@ -82,6 +84,12 @@ class EntrySetup:
     packing: bool
     """Whether a row holds several samples. It never does outside training."""
     resize_on_device: bool = False
+    pasting: Pasting | None = None
+
+    def with_pasted(self, visit: Visit) -> Visit:
+        if self.pasting is None:
+            return visit
+        return replace(visit, sample=self.pasting(visit.sample, generator(visit.seed, "paste")))
 
     def groups_of(self, sample: Sample) -> tuple[str, ...]:
         """The sample's value of the `report_by` field, or `FIELD=VALUE` for each of several."""

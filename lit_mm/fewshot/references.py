@@ -3,7 +3,7 @@
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, overload
 
@@ -32,6 +32,8 @@ class Reference:
     image: ImageRef
     object: Object
     hidden: tuple[Box, ...] = ()
+    place: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
+    """Its pool, its row, and the object's number in its sample."""
 
     @property
     def box(self) -> Box | None:
@@ -107,8 +109,8 @@ class References(Sequence[Reference]):
     def __getitem__(self, number: int | slice) -> Reference | list[Reference]:
         if isinstance(number, slice):
             return [self[at] for at in range(len(self))[number]]
-        pool, row, ordinal = self.places[number].tolist()
-        return Reference(key_of(self.reader.pools, pool, row), *self.reader.read(pool, row, ordinal))
+        pool, row, ordinal = place = tuple(self.places[number].tolist())
+        return Reference(key_of(self.reader.pools, pool, row), *self.reader.read(pool, row, ordinal), place)
 
     @cached_property
     def _by_image(self) -> tuple[NDArray[np.uint64], NDArray[np.intp]]:
@@ -143,7 +145,7 @@ class ReferenceTable(Mapping[str, References]):
         self.categories, self.novel = tuple(candidates), frozenset(novel)
         self.k_shot = k_shot
         """None outside a few-shot phase."""
-        self._table, reader = {}, ObjectReader(pools, adjust)
+        self._pools, self._table, reader = pools, {}, ObjectReader(pools, adjust)
         allowed = [~np.isin(pool.path_hash, barred) for pool in pools]
         for category, per_pool in candidates.items():
             parts = []
@@ -170,6 +172,12 @@ class ReferenceTable(Mapping[str, References]):
 
     # A mapping's own comparison would read every reference.
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def beside(self, reference: Reference) -> list[Object]:
+        """The other objects of its image, whatever the phase makes of them."""
+        pool, row, ordinal = reference.place
+        objects = measure(self._pools[pool].index[row]).objects
+        return [item for number, item in enumerate(objects) if number != ordinal]
 
     def draw(self, category: str, count: int, rng: Generator, avoid: ImageRef | None = None) -> list[Reference]:
         """Up to `count` different references, none from the image to `avoid` unless the category has no other."""

@@ -12,6 +12,7 @@ from lit_mm.batches.kinds import PRODUCERS
 from lit_mm.batches.producer import EntrySetup, Producer
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.families.chat_format import ChatFormat
+from lit_mm.fewshot.pasting import Pasting
 from lit_mm.fewshot.pools import Pool
 from lit_mm.metrics import build_metrics
 from lit_mm.pipeline.datasets import BundledDataset, Dataset, usable_part
@@ -154,12 +155,14 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
     if config.prompt and not traits.takes_prompt:
         raise ConfigError(f"the task {name!r} takes no `prompt`. Remove it.")
     framing = Augmentation.of(traits.framing)
+    augmentation = _augmentation(dataset, traits, framing, references)
     return EntrySetup(
         task=task,
         task_name=name,
         traits=traits,
         stage=dataset.stage,
-        augmentation=_augmentation(dataset, traits, framing, references),
+        augmentation=augmentation,
+        pasting=_pasting(dataset, task, augmentation.paste, references) if augmentation.paste else None,
         framing=framing,
         provides=dataset.index.summary.provides,
         pool=Pool(dataset.name, dataset.index, dataset.rows),
@@ -187,6 +190,13 @@ def _augmentation(dataset: Dataset, traits: Traits, framing: Augmentation, refer
     if dataset.stage != "train" or not wanted:
         return framing
     return replace(drawn, geometry=drawn.geometry or framing.geometry)
+
+
+def _pasting(dataset: Dataset, task: object, most: int, references: components.Lazy) -> Pasting:
+    categories = getattr(task, "categories", None) or dataset.categories
+    if not (traits_of(task).finds_objects and categories):
+        raise ConfigError("augment.paste is for tasks that find objects, such as `boxes` and `detection`. Remove it.")
+    return Pasting(references.get(), sorted(categories), most)
 
 
 def _open_entry(

@@ -11,6 +11,7 @@ from torchvision.transforms import v2
 
 from lit_mm.errors import ConfigError, check_choice
 from lit_mm.runtime import components
+from lit_mm.runtime.validation import Whole, check
 from lit_mm.vision.colour import apply_step
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import View
@@ -69,18 +70,21 @@ def speaks_of_sides(text: str) -> bool:
 class Augmentation:
     geometry: tuple[Step, ...] = ()
     photometric: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+    paste: int = 0
+    """The most references that are pasted into an image, before the other steps."""
 
     @classmethod
     def of(cls, spec: components.Spec | None, **offered: object) -> "Augmentation":
-        """From a preset's name, a list of geometric steps, or a mapping of `geometry` and `photometric` lists."""
+        """From a preset's name, a list of geometric steps, or a mapping of `paste`, `geometry` and `photometric`."""
         if not spec:
             return cls()
         if isinstance(spec, str):
             check_choice("augmentation", spec, PRESETS)
             spec = PRESETS[spec]
-        chains: Mapping[str, Any] = spec if isinstance(spec, Mapping) else {"geometry": spec}
+        chains: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"geometry": spec}
+        check("augment.paste", paste := chains.pop("paste", 0), Whole)
         for key, steps in chains.items():
-            check_choice("augment key", key, ("geometry", "photometric"))
+            check_choice("augment key", key, ("paste", "geometry", "photometric"))
             if isinstance(steps, str) or not isinstance(steps, Sequence):
                 raise ConfigError(f"augment.{key} must be a list of steps, not {steps!r}.")
             for step in steps:
@@ -93,7 +97,7 @@ class Augmentation:
         )
         for step in (*geometry, *colour):
             _refuse_hidden_geometry(step)
-        return cls(geometry, colour)
+        return cls(geometry, colour, paste)
 
     def move(self, view: View, rng: Generator) -> View:
         for step in self.geometry:

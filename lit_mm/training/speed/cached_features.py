@@ -59,4 +59,5 @@ def _seldom_repeats(augmentation: Augmentation) -> bool:
     """Whether it gives an image more looks than the two of a flip. Their features would only fill the cache."""
     start = View.of((640, 480), (512, 512))
     views = (augmentation.move(start, generator(draw)) for draw in range(_DRAWS))
-    return bool(augmentation.photometric) or len({(view.matrix.tobytes(), view.size) for view in views}) > 2
+    moves = len({(view.matrix.tobytes(), view.size) for view in views}) > 2
+    return bool(moves or augmentation.photometric or augmentation.paste)

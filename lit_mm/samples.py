@@ -184,8 +184,9 @@ class Patch:
     """A part of another image, which the augmentation `paste` has put onto a sample's."""
 
     image: ImageRef
+    """Where the part comes from."""
     source: Box
-    """The part, in its own `image`."""
+    """The part, in that image."""
     place: Box
     """Where it lies in the sample's."""
     hidden: tuple[Box, ...] = ()

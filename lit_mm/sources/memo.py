@@ -13,7 +13,7 @@ from hashlib import blake2b
 from typing import Any
 
 from lit_mm.runtime.cache import Store, remove_drafts
-from lit_mm.sources.storage.local import SEPARATOR, Recording, look_up_each, names_in
+from lit_mm.sources.storage.local import LOOKUPS, SEPARATOR, Recording, names_in
 
 
 def recall(key: str) -> Any:
@@ -21,7 +21,7 @@ def recall(key: str) -> Any:
     if (content := Store("setups").read(key)) is None:
         return None
     outcome, lookups, digest = json.loads(content)
-    results = (look_up_each(lookup, folder, names) for lookup, folder, names in lookups)
+    results = ([LOOKUPS[lookup](folder + name) for name in names] for lookup, folder, names in lookups)
     return outcome if _digest(results) == digest else None
 
 

@@ -75,8 +75,6 @@ class TextEncoder:
         self._openings = template.openings if as_prompted else ("", "")
         self.template, self.vocabulary, self.image_id = template, vocabulary.for_template(template.source), image_id
         self._video_id, self._wrapped_video = image_id if video_id is None else video_id, wrapped_video
-        image_tokens = (token for token, number in vocabulary.controls.items() if number == image_id)
-        self._boundary = next(filter(vocabulary.is_boundary, image_tokens), None)
         self.endings = Endings(template, vocabulary)
         self.end_text = self.endings.last
         self._ending = re.compile(rf"{_CLOSE}(\s*(?:{re.escape(self.end_text)}|{re.escape(self.endings.earlier)}))?")
@@ -155,10 +153,7 @@ class TextEncoder:
     def _tokens(
         self, text: str, aliased: bool, spans: list[tuple[int, int]], last_answer: int, repeats: list[int]
     ) -> Tokens:
-        if self._boundary and not aliased:
-            numbers, offsets = self.vocabulary.encode_with_known_start(text, self._boundary)
-        else:
-            numbers, offsets = self.vocabulary.encode(text, aliased)
+        numbers, offsets = self.vocabulary.encode(text, aliased)
         if self.vocabulary.bos_id is not None and numbers[:1] != [self.vocabulary.bos_id]:
             numbers, offsets = [self.vocabulary.bos_id, *numbers], [(0, 0), *offsets]
         ids = np.array(numbers, np.int64)

@@ -20,8 +20,6 @@ _UNFIT = re.compile("[\ufdd0-\ufdd5\ud800-\udfff]")
 _SPELT_MARK = r"\\ufdd[0-5]"
 """One of those as JSON writes it. In a user's text it must not be taken for the mark itself."""
 _TAG = re.compile(r"<\S+>|\[\S+]")
-_MOST_STARTS, _LONGEST_START = 64, 4096
-"""How many starts of texts are kept with their tokens, and the most characters of one."""
 
 Encoding = tuple[list[int], list[tuple[int, int]]]
 """Ids, and the span of characters of each."""
@@ -48,7 +46,6 @@ class Vocabulary:
         self._guard(self.controls)
         self.bos_id = tokenizer.bos_token_id if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else None
         """Set when the tokenizer starts every text with it."""
-        self._starts: dict[str, Encoding] = {}
 
     def _guard(self, tokens: Iterable[str]) -> None:
         self._guarded = frozenset(tokens)
@@ -99,29 +96,6 @@ class Vocabulary:
         backend, true_ids = self._twin if aliased else (self._backend, {})
         encoding = backend.encode(text, add_special_tokens=False)
         return [true_ids.get(number, number) for number in encoding.ids] if aliased else encoding.ids, encoding.offsets
-
-    def is_boundary(self, control: str) -> bool:
-        """Whether the tokenizer reads what follows this control token without regard to what came before it."""
-        added = self._backend.get_added_tokens_decoder()
-        token = added[self.controls[control]]
-        looks_around = token.lstrip or token.rstrip or token.single_word or token.normalized
-        return not looks_around and sum(control in other.content for other in added.values()) == 1
-
-    def encode_with_known_start(self, text: str, boundary: str) -> Encoding:
-        """As `encode`. The text up to its last `boundary`, such as a system prompt and a tile grid, often recurs."""
-        at = text.rfind(boundary)
-        if not 0 < at <= _LONGEST_START:
-            return self.encode(text)
-        start = text[: at + len(boundary)]
-        if (known := self._starts.get(start)) is None:
-            if len(self._starts) >= _MOST_STARTS:
-                self._starts.clear()
-            known = self._starts[start] = self.encode(start)
-        start_ids, start_offsets = known
-        if start_ids[-1] != self.controls[boundary]:  # An added token before it has taken its first characters.
-            return self.encode(text)
-        ids, offsets = self.encode(text[at:])
-        return start_ids[:-1] + ids, start_offsets[:-1] + [(at + first, at + last) for first, last in offsets]
 
     @cached_property
     def _twin(self) -> tuple[Tokenizer, dict[int, int]]:

@@ -1,21 +1,19 @@
 import io
-import random
 from functools import cache
 
 import pytest
 import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from lit_mm import ModelSpec
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.text.masking import ImageText, Text
 from lit_mm.text.templates import BUILT_IN, Said
-from lit_mm.text.vocabulary import Vocabulary
 from tests.support import ROOT, from_hub, supervised
 
 CONTROLS = ["<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
@@ -159,37 +157,3 @@ def test_an_empty_answer_is_a_bad_sample(language_of, answer):
 def test_a_template_that_cannot_work_is_refused(language_of, template, cause):
     with pytest.raises(ConfigError, match=cause):
         language_of("tiny").encoder(template)
-
-
-def check_known_starts(vocabulary):
-    rng, words = random.Random(0), ["<image>", "<image>", " ", "\n", "yes", "é", "x", "<", ">", "12", "<|im_end|>"]
-    for _ in range(300):
-        text = "".join(rng.choices(words, k=rng.randrange(9)))
-        assert vocabulary.encode_with_known_start(text, "<image>") == vocabulary.encode(text)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_reusing_the_tokens_up_to_the_last_image_changes_no_id_or_offset(language_of, kind):
-    vocabulary = language_of(kind).vocabulary
-    assert vocabulary.is_boundary("<image>")
-    check_known_starts(vocabulary)
-
-
-def test_a_token_that_runs_into_the_image_token_changes_no_id_or_offset():
-    tokenizer = unigram_tokenizer()
-    tokenizer.add_tokens(["<image>", "x<"], special_tokens=True)
-    check_known_starts(Vocabulary(tokenizer))
-
-
-@pytest.mark.parametrize(
-    "added",
-    [
-        ["<image>", "<image>x"],
-        [AddedToken("<image>", normalized=True, special=True)],
-        *([AddedToken("<image>", special=True, **{flag: True})] for flag in ("lstrip", "rstrip", "single_word")),
-    ],
-)
-def test_no_text_is_split_at_a_token_that_depends_on_its_neighbours(added):
-    tokenizer = unigram_tokenizer()
-    tokenizer.add_tokens(added, special_tokens=True)
-    assert not Vocabulary(tokenizer, ["<image>"]).is_boundary("<image>")

@@ -6,11 +6,10 @@ Each look-up gives text, which is empty where there is no such thing.
 import errno
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import repeat
 
 from lit_mm.errors import StorageError, warn
 from lit_mm.sources.storage.reach import objection
@@ -24,9 +23,9 @@ def _kind(path: str) -> str:
     return "directory" if os.path.isdir(path) else "file" if os.path.exists(path) else ""
 
 
-def _stamp(path: str, folder: int | None = None) -> str:
+def _stamp(path: str) -> str:
     try:
-        status = os.stat(path, dir_fd=folder)
+        status = os.stat(path)
     except (OSError, ValueError):
         return ""
     return f"{status.st_size}:{status.st_mtime_ns}"
@@ -66,18 +65,6 @@ LOOKUPS: dict[str, Callable[[str], str]] = {
     "kind": _kind,
     "stamp": _stamp,
 }
-
-
-def look_up_each(lookup: str, folder: str, names: Iterable[str]) -> list[str]:
-    """One look-up of many names in a folder, which ends in a slash. Stamps come quicker through an open folder."""
-    if lookup == "stamp" and os.stat in os.supports_dir_fd:
-        with suppress(OSError):
-            opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                return list(map(_stamp, names, repeat(opened)))
-            finally:
-                os.close(opened)
-    return [LOOKUPS[lookup](folder + name) for name in names]
 
 
 @dataclass

@@ -16,7 +16,7 @@ import transformers
 from lightning.pytorch import Callback, LightningModule, Trainer
 from PIL import Image
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 
 TOKENS = 256
 LORA = "model.lora_rank=8", "model.dtype=bfloat16"

@@ -7,24 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lit_mm.batches.batch import Batch
-    from lit_mm.batches.boxes import BoxBatch
-    from lit_mm.batches.captions import CaptionBatch
-    from lit_mm.batches.episodes.batch import EpisodeBatch
-    from lit_mm.batches.layout import LayoutBatch
-    from lit_mm.batches.pairs.batch import PairBatch
-    from lit_mm.datamodule import MultimodalDataModule
-    from lit_mm.errors import LitMMError
-    from lit_mm.families.family import Family
-    from lit_mm.families.registry import register_family
-    from lit_mm.families.spec import ModelSpec
-    from lit_mm.fewshot.config import FewShot
-    from lit_mm.metrics.episodes import EpisodeAccuracy
-    from lit_mm.pipeline.entry import Entry
-    from lit_mm.pipeline.pipeline import Pipeline
-    from lit_mm.tools.chat import ChatSession
-    from lit_mm.training.losses.token_weighting import TokenWeightedLoss
-    from lit_mm.training.transformers_trainer import PipelineTrainer
+    from lit_mm.batches.batch import Batch as Batch
+    from lit_mm.batches.boxes import BoxBatch as BoxBatch
+    from lit_mm.batches.captions import CaptionBatch as CaptionBatch
+    from lit_mm.batches.episodes.batch import EpisodeBatch as EpisodeBatch
+    from lit_mm.batches.layout import LayoutBatch as LayoutBatch
+    from lit_mm.batches.pairs.batch import PairBatch as PairBatch
+    from lit_mm.datamodule import MultimodalDataModule as MultimodalDataModule
+    from lit_mm.errors import LitMMError as LitMMError
+    from lit_mm.families.family import Family as Family
+    from lit_mm.families.registry import register_family as register_family
+    from lit_mm.families.spec import ModelSpec as ModelSpec
+    from lit_mm.fewshot.config import FewShot as FewShot
+    from lit_mm.metrics.episodes import EpisodeAccuracy as EpisodeAccuracy
+    from lit_mm.pipeline.entry import Entry as Entry
+    from lit_mm.pipeline.pipeline import Pipeline as Pipeline
+    from lit_mm.tools.chat import ChatSession as ChatSession
+    from lit_mm.training.losses.token_weighting import TokenWeightedLoss as TokenWeightedLoss
+    from lit_mm.training.transformers_trainer import PipelineTrainer as PipelineTrainer
 
 _HOMES = {
     "Batch": "batches.batch",
@@ -46,26 +46,7 @@ _HOMES = {
     "TokenWeightedLoss": "training.losses.token_weighting",
     "register_family": "families.registry",
 }
-__all__ = [
-    "Batch",
-    "BoxBatch",
-    "CaptionBatch",
-    "ChatSession",
-    "Entry",
-    "EpisodeAccuracy",
-    "EpisodeBatch",
-    "Family",
-    "FewShot",
-    "LayoutBatch",
-    "LitMMError",
-    "ModelSpec",
-    "MultimodalDataModule",
-    "PairBatch",
-    "Pipeline",
-    "PipelineTrainer",
-    "TokenWeightedLoss",
-    "register_family",
-]
+__all__ = list(_HOMES)
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that any misspelt name exists.
 

@@ -17,7 +17,7 @@ from lit_mm.fewshot.study import Study
 from lit_mm.pipeline.arguments import Arguments, taking_fields_of
 from lit_mm.pipeline.hyperparameters import read_lightning_checkpoint, state_in, storable, stored_arguments
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
-from lit_mm.pipeline.pipeline import GenerationOptions, Pipeline, Process, State, check_state
+from lit_mm.pipeline.pipeline import GenerationOptions, Pipeline, Process, State, checked_state
 from lit_mm.results import Prediction
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class MultimodalDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a saved state. Lightning calls this when it resumes."""
-        check_state(state_dict)
+        checked_state(state_dict)
         if (trainer := self._running_trainer()) is None:
             if self._built is None:
                 self._first_state = state_dict

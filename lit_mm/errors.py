@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -102,3 +102,8 @@ def located(where: str) -> Iterator[None]:
 def brief(error: BaseException) -> str:
     """Another library's error, short enough to stand inside a sentence of ours."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120].rstrip('.')}"
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """As in `a, b and 3 more`."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -52,10 +52,11 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
     if record := content.get("lit_mm"):
         record = _record_from_version_1(content) if record["version"] == 1 else record
         record = record | {"version": 3, "data": _with_first_defaults(record["data"], content)}
+        record.setdefault("classes", [])
         content["lit_mm"] = settings(record) | {"run": settings(record["run"])}
         content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
     if _ARGUMENTS in content:
-        content[_ARGUMENTS] = data_settings(_with_first_defaults(content[_ARGUMENTS], content))
+        content[_ARGUMENTS] = _with_family_named(_with_first_defaults(content[_ARGUMENTS], content))
     return content
 
 
@@ -77,8 +78,8 @@ def unfinished(record: Stored) -> Stored:
     return record | {"version": 2, "not_compared": changed} if record["version"] == 1 else record
 
 
-def data_settings(data: Stored) -> Stored:
-    """The DataModule's arguments."""
+def _with_family_named(data: Stored) -> Stored:
+    """Of the DataModule's arguments, or of its state."""
     return data | {"family": _FIRST_FAMILIES} if data.get("family") == _FIRST_RELEASE else data
 
 
@@ -87,17 +88,11 @@ def settings(values: Stored) -> Stored:
     values = values | {name: _as_count(values[name]) for name in ("early_stopping", "threads") if name in values}
     if isinstance(saving := values.get("checkpoint"), dict) and "every_n_steps" in saving:
         values["checkpoint"] = saving | {"every_n_steps": _as_count(saving["every_n_steps"])}
-    return values | {"data": data_settings(values["data"])} if "data" in values else values
+    return values | {"data": _with_family_named(values["data"])} if "data" in values else values
 
 
 def _as_count(value: object) -> object:
     return int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
-
-
-def family_of_state(state: Mapping[str, Any]) -> str | list[str] | None:
-    """The family with which a loader state's batches were made, as the option `family` takes it."""
-    stored = state.get("family", _FIRST_RELEASE)
-    return _FIRST_FAMILIES if stored == _FIRST_RELEASE else stored
 
 
 def _record_from_version_1(content: Stored) -> Stored:
@@ -214,16 +209,37 @@ def stream_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
-def entry_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The values of keys that a loader state's train entries and tasks keep, unless the user sets them.
+def reselected(datasets: Iterable[Any], reread: Collection[str]) -> list[str]:
+    """The labels of the pipeline's datasets for which an earlier version may have had other samples or keys."""
+    return [
+        dataset.label
+        for dataset in datasets
+        if dataset.config.holdout
+        or dataset.is_own_split
+        or dataset.format == "yolo"  # Its images without a label file were samples.
+        or not {"incomplete", "absent"}.isdisjoint(dataset.index.summary.provides)
+        or any(overlap.fate == "drop" for overlap in dataset.overlaps)
+        or dataset.earlier_keys.may_differ(dataset.label in reread and bool(dataset.config.limit))
+    ]
 
-    In release 0.1.0, evaluation's images stayed in training, and the weights have learnt them by now. Shots were
-    drawn from all splits. A question about all objects named no categories. A holdout went by `first_groups`.
-    Images without a label file did not stop a run.
+
+def loader_state(state: Mapping[str, Any]) -> Stored:
+    """A loader state with each key that release 0.1.0 did not store, so that its weights get the data that they know.
+
+    Then, evaluation's images stayed in training. Shots were drawn from all splits. A question about all objects named
+    no categories. A holdout went by `first_groups`. Images without a label file did not stop a run.
     """
     of_shots = {"split": "all"} if state["fewshot"] and state["fewshot"]["shots"] else {}
-    earlier = {"overlap": "keep", "name_all": False, "first_groups": True, "unlabelled": "skip", **of_shots}
-    return state.get("entry_defaults", earlier)
+    of_entries = {"overlap": "keep", "name_all": False, "first_groups": True, "unlabelled": "skip", **of_shots}
+    first: Stored = {
+        "family": _FIRST_RELEASE,
+        "entry_defaults": of_entries,
+        "option_defaults": {"codec": "plain", "video": "frames", "own_prompts": False},
+        "val": {},  # Its scores were computed in another way.
+        "levels": None,
+        "slices": [],
+    }
+    return _with_family_named({**first, **state})
 
 
 def first_groups(index: Index) -> NDArray[np.uint64]:
@@ -237,16 +253,6 @@ def first_groups(index: Index) -> NDArray[np.uint64]:
         files = np.array([stable_hash(name_of(sample)) for sample in index], np.uint64)
     without_image = index.numbers("group_hash" if "rejected" in index.summary.provides else "key_hash")
     return np.where(places == 0, without_image, files)
-
-
-def option_defaults(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The values of options that a loader state keeps, unless the user sets them: the forms that its weights know."""
-    return state.get("option_defaults", {"codec": "plain", "video": "frames", "own_prompts": False})
-
-
-def val_fingerprints(state: Mapping[str, Any]) -> dict[str, str]:
-    """By val entry. In release 0.1.0 a state has none, and its run's scores were computed in another way."""
-    return dict(state.get("val", {}))
 
 
 # Keys in exclude files, manifests and step logs
@@ -344,8 +350,6 @@ def _by_numbered_key(index: Index) -> dict[str, str]:
 
 class _FirstSource(Source):
     """Keeps what the latest record wrote, and hides the `objects` beside a caption, which were not read."""
-
-    allows_short_ways = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

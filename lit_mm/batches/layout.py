@@ -98,10 +98,6 @@ class LayoutBatch(AnyBatch):
         self.keys = [[scene.key] if scene.key else [] for scene in scenes]
         self.weight, self.skipped = int(bool(first.key)), skipped
 
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        yield self.image
-
 
 @dataclass(frozen=True)
 class PlannedScene:

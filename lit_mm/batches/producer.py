@@ -116,6 +116,11 @@ class AnyBatch:
         """How many terms the mean loss of this batch is over. By default one per sample."""
         return sum(map(len, self.keys))
 
+    def __iter__(self) -> Iterator[Tensor]:
+        """Its first tensor. Lightning's `self.log` iterates a batch to learn its size."""
+        held = next((value for value in vars(self).values() if isinstance(value, Tensor | AnyBatch)), ())
+        yield from [held] if isinstance(held, Tensor) else held
+
     def to(self, device: torch.device | str, non_blocking: bool | None = None) -> Self:
         """The batch on that device. By default a copy to a CUDA device does not block, which Lightning asks only of
         bare tensors."""
@@ -148,10 +153,6 @@ class ImageBatch(AnyBatch):
     def images(self) -> Tensor:
         """float32 (B, 3, H, W), from 0 to 1. They are made on the batch's device."""
         return self.pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        yield self.pixels
 
 
 PlanT = TypeVar("PlanT")

@@ -44,13 +44,10 @@ class SmolVLMVideo(VideoForm):
 
     def __init__(self, processor: Any, frame: ImageText, side: int) -> None:
         """`frame` is the text of an image of one tile, and `side` the size of that."""
-        self.videos, self._frame, self._side = processor.video_processor, frame, side
+        self.videos, self._frame, self.tile = processor.video_processor, frame, (side, side)
         self.token, self.marker = str(processor.image_token), None
         if self.videos.fps is None or self.videos.num_frames is None:
             self.default_fps, self.default_frames = 1, 64  # Those of the published models.
-
-    def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
-        return Tiling((self._side, self._side))
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         from transformers.models.smolvlm import processing_smolvlm as words
@@ -63,7 +60,7 @@ class SmolVLMVideo(VideoForm):
         return ImageText(text + words.DEFAULT_MEDIA_OUTTRO, self._frame.repeats * count)
 
     def exact_frames(self, frames: Sequence[Pixels], tiling: Tiling) -> list[Pixels]:
-        if side_of(self.videos.max_image_size, "longest_edge") != self._side:
+        if side_of(self.videos.max_image_size, "longest_edge") != self.tile[0]:
             return super().exact_frames(frames, tiling)
         options = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
         video = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2)

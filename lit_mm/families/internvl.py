@@ -31,7 +31,7 @@ class _Video(VideoForm):
 
     def __init__(self, processor: Any, tile: Tiling, frame: ImageText) -> None:
         super().__init__(processor)
-        self.token, self._tile, self._frame = str(processor.image_token), tile, frame
+        self.token, self.tile, self._frame = str(processor.image_token), tile.tile, frame
         # The model's own code prepares a frame as it does an image, whatever the video processor is set to.
         self._as_images = {name: getattr(processor.image_processor, name) for name in _OF_IMAGES}
         self.videos = copy.copy(self.videos)
@@ -39,9 +39,6 @@ class _Video(VideoForm):
 
     def serving(self, tokens: int) -> dict[str, object]:
         return super().serving(tokens) | self._as_images
-
-    def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
-        return self._tile
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         lines = (f"Frame{number}: {self._frame.text}" for number in range(1, tiling.count + 1))

@@ -189,10 +189,7 @@ class _Video(VideoForm):
 
     def __init__(self, processor: Any, side: int, patches: int) -> None:
         super().__init__(processor)
-        self._side, self._tokens = side, math.ceil(patches / 2) ** 2
-
-    def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
-        return Tiling((self._side, self._side))
+        self.tile, self._tokens = (side, side), math.ceil(patches / 2) ** 2
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         return ImageText(self.token, (self._tokens * len(timing.indexes) + 1,))

@@ -13,8 +13,7 @@ import torch
 from lit_mm.errors import ConfigError
 from lit_mm.families.idefics3 import with_tile_size
 from lit_mm.families.processors import config_beside, input_side, layout_values, load
-from lit_mm.families.spec import ModelSpec, tiny_spec
-from lit_mm.families.tiny import IMAGE_SIZE, PATCH_SIZE
+from lit_mm.families.spec import IMAGE_SIZE, PATCH_SIZE, ModelSpec, tiny_spec
 
 
 @dataclass

@@ -46,7 +46,7 @@ def shrunken(config: Any) -> Any:
         return type(config).from_dict(values)
 
 
-def random_model(config: Any, seed: int = 0) -> Any:
+def random_model(config: Any) -> Any:
     """In float32 and evaluation mode, with weights so large that whatever a token sees changes its output."""
     from transformers import AutoModelForImageTextToText
 
@@ -55,7 +55,7 @@ def random_model(config: Any, seed: int = 0) -> Any:
             count = AutoModelForImageTextToText.from_config(config).num_parameters()
         if count > _MOST_WEIGHTS:
             raise ValueError(f"it still has {count:,} weights")
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(0)
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
         for module in model.modules():
             for weight in module.parameters(recurse=False):

@@ -14,7 +14,7 @@ from lit_mm.vision.geometry import Tiling, Timing
 
 
 class VideoForm:
-    """What `Family.video` holds. A subclass gives `tiling` and `text`.
+    """What `Family.video` holds. A subclass gives `text`, and `tile` or `tiling`.
 
     A clip is one item of a batch's `tilings`, in the order of the conversation, and is told from an image by its
     `timing`. Each of its frames is one tile. They reach `InputLayout.stack` among the tiles of images, so the layout
@@ -25,6 +25,8 @@ class VideoForm:
     """The token that takes the frames' features. It may be the image token."""
     marker: str | None
     """The control token that the template writes for a video part. With None, `text` goes in as a text part."""
+    tile: Size
+    """The size of every frame, where it does not depend on the clip."""
     wrapped_marker: str | None = None
     """The marker with what a template writes around it, where `text` is to replace all that."""
     step = 1
@@ -44,7 +46,7 @@ class VideoForm:
 
     def tiling(self, size: Size, frames: int, max_tiles: int | None) -> Tiling:
         """One tile, which each of a clip's `frames` becomes. The caller adds the `timing`."""
-        raise NotImplementedError
+        return Tiling(self.tile)
 
     def text(self, tiling: Tiling, timing: Timing) -> ImageText:
         """All that replaces the marker, with a count in `repeats` for each `token` in it."""

@@ -1,7 +1,7 @@
 """An entry's samples: its index, and the rows of it that the entry uses."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -105,6 +105,11 @@ class Dataset:
         sample = measure(self.index[int(self.rows[number])])
         return sample if self.adjust is None else self.adjust(sample)
 
+    def unmeasured(self) -> Iterator[Sample]:
+        """All its samples, without a look at any image."""
+        samples = (self.index[row] for row in self.rows.tolist())
+        return map(self.adjust, samples) if self.adjust else samples
+
     def visit(self, number: int, earlier_visits: int = 0) -> Visit:
         """Every draw is keyed by seed, entry, sample and visit."""
         sample = self[number]
@@ -116,9 +121,12 @@ class Dataset:
         return self.index.numbers("answer_size")[self.rows]
 
     def probes(self, first_too: bool = False) -> Iterator[Visit]:
-        """The few samples that can hold the longest answer, and if asked the first few. Bad ones are passed over."""
+        """The few samples that can hold the longest answer, and if asked the first few."""
         longest = np.argsort(-self.answer_sizes(), kind="stable")[:_PROBED_SAMPLES].tolist()
-        for number in {*longest, *range(min(len(self), _PROBED_SAMPLES) if first_too else 0)}:
+        return self.good_visits({*longest, *range(min(len(self), _PROBED_SAMPLES) if first_too else 0)})
+
+    def good_visits(self, numbers: Iterable[int]) -> Iterator[Visit]:
+        for number in numbers:
             with suppress(BadSample):
                 yield self.visit(number)
 
@@ -218,8 +226,7 @@ def usable_part(dataset: Dataset, task: object, usable: Callable[[Sample], bool]
     try:
         rows = np.load(path)
     except (OSError, ValueError, EOFError):
-        samples = (dataset.index[row] for row in dataset.rows.tolist())
-        rows = dataset.rows[[usable(dataset.adjust(sample) if dataset.adjust else sample) for sample in samples]]
+        rows = dataset.rows[list(map(usable, dataset.unmeasured()))]
         if cached and is_writable(path.parent):
             with replacing(path) as draft, open(draft, "wb") as file:
                 np.save(file, rows)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_mm.errors import ConfigError, located
+from lit_mm.errors import ConfigError, located, some_of
 from lit_mm.migrations import EarlierKeys
 from lit_mm.runtime.seeding import stable_hash
 from lit_mm.sources import storage
@@ -17,7 +17,6 @@ from lit_mm.sources.textfiles import first_line, read_lines
 from lit_mm.stream.selection import Rows
 
 VERSION = 2
-_NAMED_KEYS = 5
 
 Exclude = str | os.PathLike[str] | Sequence[str | int]
 
@@ -82,11 +81,9 @@ def _rows_of(keys: Sequence[tuple[str, int | None]], name: str, splits: Sequence
         keys = [keys[at] for at in np.flatnonzero(~np.isin(hashes, known)).tolist()]
     if unknown := [repr(key) for key, _ in keys]:
         index = splits[0].index
-        listed = ", ".join(unknown[:_NAMED_KEYS])
-        more = f" and {len(unknown) - _NAMED_KEYS:,} more" if unknown[_NAMED_KEYS:] else ""
         example = f"Its keys look like {index.key(0)!r}. " if len(index) else ""
         raise ConfigError(
-            f"the entry has no sample {listed}{more}. {example}"
+            f"the entry has no sample {some_of(unknown)}. {example}"
             "A sample that was mended or deleted since may have lost its key: remove that from the list."
         )
     return rows

@@ -1,8 +1,7 @@
 """Before training, look whether an entry's samples fit `max_length`."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,13 +27,13 @@ def check_lengths(entry: OpenEntry, options: Options, chat_format: ChatFormat) -
     The samples that are likely to be the longest are planned. If all of those fit, no other is.
     """
     dataset, setup = entry.dataset, entry.producer.setup
-    suspects = [*_visits(entry, _largest_records(entry)), *dataset.probes(first_too=True)]
+    suspects = [*dataset.good_visits(_largest_records(entry)), *dataset.probes(first_too=True)]
     if not any(_is_too_long(entry, visit) for visit in suspects):
         return
     numbers = range(0, len(dataset), max(1, len(dataset) // _SURVEYED))
     allowed = options.error_budget * len(numbers) if options.on_error == "skip" else -1
     found, looked_at = list[Visit](), 0
-    for visit in _visits(entry, numbers):
+    for visit in dataset.good_visits(numbers):
         looked_at += 1
         if _is_too_long(entry, visit):
             found.append(visit)
@@ -74,12 +73,6 @@ def _length_for(visits: Sequence[Visit], entry: OpenEntry, chat_format: ChatForm
             return None
         enough = lengths[first]
     return enough
-
-
-def _visits(entry: OpenEntry, numbers: Iterable[int]) -> Iterator[Visit]:
-    for number in numbers:
-        with suppress(BadSample):
-            yield entry.dataset.visit(number)
 
 
 def _is_too_long(entry: OpenEntry, visit: Visit) -> bool:

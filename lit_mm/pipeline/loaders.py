@@ -10,11 +10,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
+from lit_mm import migrations
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError, warn
 from lit_mm.pipeline.allowance import Allowance, WaitWatch
-from lit_mm.pipeline.progress import Progress, identity_of, reselected_in
+from lit_mm.pipeline.progress import Progress, identity_of
 from lit_mm.pipeline.worker_batches import (
     EvaluationBatches,
     SharedCosts,
@@ -126,9 +127,9 @@ class TrainLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         loaded, identity = Progress.from_state(state), self.progress.identity
-        loaded.check_resumable(
-            self.topology, identity, bool(self._options.allow_changed_data), reselected_in(self._stream, loaded)
-        )
+        of_earlier = [entry.dataset for entry in self._stream.entries if loaded.is_earlier]
+        reselected = migrations.reselected(of_earlier, loaded.reread)
+        loaded.check_resumable(self.topology, identity, bool(self._options.allow_changed_data), reselected)
         if self._options.steps_per_epoch not in (None, loaded.steps_per_epoch):
             warn(f"steps_per_epoch stays {loaded.steps_per_epoch}, as in the run that is resumed.")
         if self._options.packing and not loaded.cursors:  # Packing was turned on in mid-run.

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import numpy as np
 
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.samples import Sample
 from lit_mm.stream.selection import Rows
+from lit_mm.tasks.chat import Chat
+from lit_mm.tasks.traits import traits_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +43,19 @@ class PartsDataset(Dataset):
     def __getitem__(self, number: int) -> Sample:
         sample, place = super().__getitem__(number), int(self.places[number])
         return replace(self.part(sample, place), key=f"{sample.key}#{self.mark}{place}") if place else sample
+
+
+def _question(questions: Callable[[Sample], Sequence[Sample]], sample: Sample, place: int) -> Sample:
+    return questions(sample)[place - 1]
+
+
+def with_every_question(dataset: Dataset, task: object) -> Dataset:
+    """The dataset as evaluation visits it. A chat without metrics stays whole, as its loss covers all its answers."""
+    traits = traits_of(task)
+    questions = traits.each_question
+    is_plain_chat = isinstance(task, Chat) and traits.batch_kind == "conversation"
+    if dataset.stage == "train" or questions is None or (is_plain_chat and not dataset.config.metrics):
+        return dataset
+    counts = (len(questions(sample)) for sample in dataset.unmeasured())
+    places = [range(1, count + 1) if count > 1 else (0,) for count in counts]
+    return PartsDataset.of(dataset, "q", partial(_question, questions), places)

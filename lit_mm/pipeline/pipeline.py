@@ -87,11 +87,13 @@ def _is_another(family: Family, choice: FamilyChoice | None) -> bool:
     return kind_for(family.processor, family.config, choice) is not type(family)
 
 
-def check_state(state: State) -> None:
+def checked_state(state: State) -> State:
+    """In today's form."""
     if not {"stream", "fewshot"} <= set(state):
         raise ConfigError("this is not the state of a Pipeline or a DataModule. Save what their `state_dict` gives.")
     if state.get("version") != STATE_VERSION:
         raise ConfigError(f"the data's state has version {state.get('version')}, not {STATE_VERSION}. Upgrade lit_mm.")
+    return migrations.loader_state(state)
 
 
 class Pipeline:
@@ -118,9 +120,9 @@ class Pipeline:
         self._option_defaults: dict[str, Any] = {}
         if state:
             self._keep_options(state)
-        self._split(migrations.entry_defaults(state) if state else {})
+        self._split(state["entry_defaults"] if state else {})
         self._take_levels(state)
-        self._sides = self._sides_to_use(state or {})
+        self._sides = self._sides_to_use(state)
         self._fewshot = arguments.fewshot_config if strict else None
         self._done: set[str] = set()
         """What is printed or written only once, and has been."""
@@ -140,14 +142,12 @@ class Pipeline:
         few-shot phase would leave out.
         """
         pipeline = cls.__new__(cls)
-        pipeline._take(arguments, state, strict)
+        pipeline._take(arguments, state and checked_state(state), strict)
         return pipeline
 
     def _keep_options(self, state: State) -> bool:
         """Take the state's values for the options that the user has not named. False if there are none to take."""
-        kept = {
-            name: value for name, value in migrations.option_defaults(state).items() if name in self._arguments.unnamed
-        }
+        kept = {name: value for name, value in state["option_defaults"].items() if name in self._arguments.unnamed}
         if kept:
             self._arguments, self._option_defaults = replace(self._arguments, **kept), kept
             self.options = self._arguments.options
@@ -170,11 +170,11 @@ class Pipeline:
     def _take_levels(self, state: State | None) -> bool:
         """Those of the state, or else of the training images. False if no entry's levels change."""
         before = [dataset.index.levels for named in self._opened.values() for dataset in named.values()]
-        self._opened, self._levels = with_levels(self._opened, state.get("levels") if state else {})
+        self._opened, self._levels = with_levels(self._opened, state["levels"] if state else {})
         return before != [dataset.index.levels for named in self._opened.values() for dataset in named.values()]
 
-    def _sides_to_use(self, state: State) -> list[int]:
-        return trained_sides(self._opened) or state.get("slices", [])
+    def _sides_to_use(self, state: State | None) -> list[int]:
+        return trained_sides(self._opened) or (state["slices"] if state else [])
 
     def _open(self, shots: State | None) -> None:
         """Everything that depends on the few-shot shots."""
@@ -388,7 +388,7 @@ class Pipeline:
 
     def changed_val_entries(self, state: State) -> list[str]:
         """Those whose scores cannot be compared with the ones from before the state."""
-        then, now = migrations.val_fingerprints(state), self._val_fingerprints()
+        then, now = checked_state(state)["val"], self._val_fingerprints()
         return [name for name in then | now if then.get(name) != now.get(name)]
 
     def load_state_dict(self, state: State) -> None:
@@ -407,7 +407,7 @@ class Pipeline:
             in_use.outdated = True
         self._go_to(state["stream"])
         self._start = None
-        if migrations.val_fingerprints(state) and (changed := self.changed_val_entries(state)) and state["stream"]:
+        if checked_state(state)["val"] and (changed := self.changed_val_entries(state)) and state["stream"]:
             names = ", ".join(f"val.{name}" for name in changed)
             warn(f"the samples of {names} have changed since the checkpoint, so earlier scores cannot be compared.")
 
@@ -428,12 +428,13 @@ class Pipeline:
 
     def follow(self, state: State, *, resumes: bool = False) -> None:
         """Take a state's few-shot shots, its family, levels, slices and defaults, and leave its place in the stream."""
+        state = checked_state(state)
         shots, choice = self._shots_to_use(state), self._family_to_use(state)
         new_shots = shots and self.fewshot and shots not in (self._phase.stored, self.fewshot.details)
         new_family = self._has_tokens and _is_another(self.chat_format.family, choice)
         if new_family:
             self._family = choice
-        if new_defaults := (defaults := migrations.entry_defaults(state)) != self._defaults:
+        if new_defaults := (defaults := state["entry_defaults"]) != self._defaults:
             self._split(defaults)
             self._done.discard("entries")
         family = self.chat_format.family if self._has_tokens else None
@@ -455,12 +456,11 @@ class Pipeline:
 
     def _family_to_use(self, state: State) -> FamilyChoice | None:
         """Unless the user chooses, the weights keep the box frames and token counts that they have learnt."""
-        stored = migrations.family_of_state(state)
+        stored = state["family"]
         return self.options.family or (stored if stored and is_registered(stored) else None)
 
     def _shots_to_use(self, state: State) -> State | None:
         """None where the state is of another phase, as when base weights are tested on novel shots."""
-        check_state(state)
         shots = state["fewshot"]
         return shots if shots and self._fewshot and shots["settings"]["phase"] == self._fewshot.phase else None
 

@@ -17,8 +17,8 @@ from lit_mm.fewshot.pools import Pool
 from lit_mm.metrics import build_metrics
 from lit_mm.pipeline.datasets import BundledDataset, Dataset, usable_part
 from lit_mm.pipeline.options import Options
+from lit_mm.pipeline.parts import with_every_question
 from lit_mm.pipeline.phases import Phase
-from lit_mm.pipeline.questions import with_every_question
 from lit_mm.pipeline.slices import with_every_window
 from lit_mm.runtime import components
 from lit_mm.stream.selection import Rows, grouped_by

@@ -117,18 +117,3 @@ def identity_of(stream: TrainingStream) -> dict[str, str]:
         if entry.producer.bundles:
             identity[f"an epoch of {dataset.label}"] = entry.producer.bundles.description
     return identity
-
-
-def reselected_in(stream: TrainingStream, stored: Progress) -> list[str]:
-    """The labels of the entries for which the version that `stored` this may have had other samples or keys."""
-    datasets = [entry.dataset for entry in stream.entries if stored.is_earlier]
-    return [
-        dataset.label
-        for dataset in datasets
-        if dataset.config.holdout
-        or dataset.is_own_split
-        or dataset.format == "yolo"  # Its images without a label file were samples.
-        or not {"incomplete", "absent"}.isdisjoint(dataset.index.summary.provides)
-        or any(overlap.fate == "drop" for overlap in dataset.overlaps)
-        or dataset.earlier_keys.may_differ(dataset.label in stored.reread and bool(dataset.config.limit))
-    ]

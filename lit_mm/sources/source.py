@@ -64,8 +64,6 @@ class Source:
     """The entry's `where`."""
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
-    allows_short_ways: ClassVar[bool] = True
-    """Whether a reader may make the sample of a plain record without calling `record`."""
 
     def __post_init__(self) -> None:
         storage.look_again()
@@ -283,13 +281,13 @@ class Source:
         root = self.images or self.folder
         return path.removeprefix(root + "/") if path.startswith(root + "/") else posixpath.basename(path)
 
-    def paired_image(self, path: str, size: tuple[int, int] | None = None) -> ImageRef:
+    def paired_image(self, path: str) -> ImageRef:
         """An image that was found by listing a folder."""
         self.finder.found += 1
         self.finder.used.add(folder := storage.parent(path))
         if (self.images or not self.is_folder) and len(self.finder.searched) < _MOST_WATCHED:
             self.finder.searched.add(folder)  # It may lie outside `files`, where a renamed image would go unseen.
-        return ImageRef(path, self.name_of_image(path), *(size or (None, None)))
+        return ImageRef(path, self.name_of_image(path))
 
     def class_name(self, name: str) -> str:
         """The name that the dataset's list of classes gives a code. Without a list, a code is its own name."""

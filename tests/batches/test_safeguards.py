@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from lit_mm import ModelSpec
 from lit_mm.errors import LitMMWarning
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from tests.support import answers, batches, chat, coco, jsonl, module, painted, supervised, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:the codec added")

@@ -8,7 +8,7 @@ from PIL import Image
 from lit_mm.conversation import Picture
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.generic import Generic
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.samples import ImageRef
 from tests.families.zoo import built, stand_in_tokenizer
 from tests.families.zoo.generic import MODELS

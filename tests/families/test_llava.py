@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 from transformers import CLIPImageProcessor, LlavaProcessor
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.models.recipes import Tiny
 from tests.support import chat, module, picture, supervised, train, write_json
 

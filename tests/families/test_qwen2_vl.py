@@ -5,7 +5,7 @@ import torch
 import transformers
 from PIL import Image
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from tests.support import (
     assert_packing_changes_nothing,
     batches,

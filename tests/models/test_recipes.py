@@ -5,7 +5,7 @@ import torch
 
 from lit_mm.errors import ConfigError
 from lit_mm.families.family import WeightParts
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.models.recipes import Composed, Tiny, fit_vocabulary, recipe_of
 from lit_mm.models.tuning import Tuning
 from lit_mm.runtime.seeding import stable_hash

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lit_mm import ModelSpec
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.results import Target
 from lit_mm.samples import Answer, Object

@@ -10,7 +10,7 @@ import pytest
 from lit_mm import ModelSpec
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.results import Target
 from lit_mm.samples import Answer, ToolCall
 from lit_mm.text.masking import Text

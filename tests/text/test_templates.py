@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from lit_mm.text.templates import BUILT_IN, ChatTemplate, Said
 
 WORDS = ["a", "Yes.", " ", "\n", "12", "é", "/no_think", "<think>", "</think>", "{{ x }}", "<tool_response>", "'", "&"]

@@ -4,7 +4,7 @@ import torch
 import transformers
 from lightning import Callback
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 from tests.families.zoo import all_models, built
 from tests.support import captions, train
 

@@ -1,6 +1,6 @@
 """A batch of episodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,7 +61,3 @@ class EpisodeBatch(AnyBatch):
 
     def loss_terms(self) -> int:
         return sum(map(len, self.query_keys))
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        yield self.query_labels

@@ -8,13 +8,12 @@ from numpy.random import Generator
 
 from lit_mm.batches.episodes.examples import Choice, Example, Instances, Shape, Way, examples_by_group
 from lit_mm.batches.producer import EntrySetup
-from lit_mm.errors import ConfigError, warn
+from lit_mm.errors import ConfigError, some_of, warn
 from lit_mm.fewshot.pools import Pool
 from lit_mm.runtime.seeding import generator
 from lit_mm.tasks.tensor_episodes import TensorEpisodes
 
 _MOST_ATTEMPTS = 200
-_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,9 @@ class DrawnEpisodes:
             raise ConfigError(self._shortage(list(groups.values()), most, setup))
         label = f"{setup.stage}.{setup.pool.name}"
         if few := sorted({one.name for members in groups.values() for one in members if one.images < needed}):
-            warn(f"{label}: left out, with fewer than the {needed} images of k_shot + n_query: {_listed(few)}.")
+            warn(f"{label}: left out, with fewer than the {needed} images of k_shot + n_query: {some_of(few)}.")
         if small := [group for group, count in classes.items() if 0 < count < ways]:
-            warn(f"{label}: groups left out, with fewer than the {ways} classes of n_way: {_listed(small)}.")
+            warn(f"{label}: groups left out, with fewer than the {ways} classes of n_way: {some_of(small)}.")
         return [members for group, members in full.items() if classes[group] >= ways]
 
     def _shortage(self, groups: Sequence[Sequence[_Category]], most: int, setup: EntrySetup) -> str:
@@ -134,7 +133,3 @@ class DrawnEpisodes:
             sorted(support, key=lambda example: example.label),
             [query[number] for number in rng.permutation(len(query))],
         )
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)

@@ -1,6 +1,6 @@
 """A batch of preference pairs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -35,31 +35,18 @@ class PairBatch(AnyBatch):
 
     rejected: RejectedBatch
     """A `Batch` of the same prompts with the worse answers."""
+    entries: list[str]
+    """The names of the entries that the pairs come from."""
+    targets: Sequence[Target]
+    """One per pair, in evaluation. The chosen answer is the truth."""
 
     def __init__(self, rejected: RejectedBatch) -> None:
         self.rejected = rejected
         self.keys, self.weight = rejected.keys, rejected.weight
         self.skipped, self.truncated = rejected.skipped, rejected.truncated
+        self.entries, self.targets, self.packed = self.chosen.entries, self.chosen.targets, self.chosen.packed
 
     @property
     def chosen(self) -> Batch:
         """The prompts with the better answers."""
         return self.rejected.chosen
-
-    @property
-    def entries(self) -> list[str]:
-        """The names of the entries that the pairs come from."""
-        return self.chosen.entries
-
-    @property
-    def targets(self) -> Sequence[Target]:
-        """One per pair, in evaluation. The chosen answer is the truth."""
-        return self.chosen.targets
-
-    @property
-    def packed(self) -> bool:
-        return self.chosen.packed
-
-    def __iter__(self) -> Iterator[Tensor]:
-        """Lightning's `self.log` iterates a batch to learn its size."""
-        return iter(self.chosen)

@@ -155,9 +155,9 @@ class UnusedFields:
             elif isinstance(item, list) and _holds_containers(item):
                 pending += item
 
-    def name(self, path: str, count: int = 1) -> None:
+    def name(self, path: str) -> None:
         """Count an unused value, also one that no dict holds, such as a column of a label file."""
         if path in self.counts:
-            self.counts[path] += count
+            self.counts[path] += 1
         elif not self._ignore.covers_part_of(path, "."):
-            self.counts[path if len(self.counts) < _MOST_NAMES else _OTHERS] += count
+            self.counts[path if len(self.counts) < _MOST_NAMES else _OTHERS] += 1

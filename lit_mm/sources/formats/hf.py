@@ -43,10 +43,19 @@ class Hf(Reader):
 
 
 def _rows(source: Source, file: str, features: Mapping[str, object], record: Record) -> Sequence[Sample | BoxRow]:
+    """In img2dataset's tables, a column such as `jpg` is the image and `txt` the caption."""
     _name_classes(record, features)
-    if (with_image := _with_image_column(source, record)) is None:
+    column = None if record.has("image") else next(filter(record.has, _IMAGE_COLUMNS), None)
+    if column is None:
+        return any_rows(source, file, record)
+    if is_download_report(record) and record.get("status") != "success":
+        source.leave_out("failed downloads are left out")
+        use_whole(record.values)
         return []
-    return any_rows(source, file, with_image)
+    if record.has("txt") and record.look("txt") == record.look("caption"):
+        record.get("txt")
+    caption = {"caption": "txt"} if record.has("txt") and not record.has("caption") else {}
+    return any_rows(source, file, Record(record.values, {"image": column, **caption, **source.columns}))
 
 
 class HfDataset(Protocol):
@@ -118,18 +127,3 @@ def _is_sidecar(source: Source, file: str) -> bool:
         return False
     record = source.peek(file)
     return is_download_report(record) and not any(map(record.has, ("image", *_IMAGE_COLUMNS)))
-
-
-def _with_image_column(source: Source, record: Record) -> Record | None:
-    """The record with a column such as `jpg` as its image and `txt` as its caption; None for a failed download."""
-    column = None if record.has("image") else next(filter(record.has, _IMAGE_COLUMNS), None)
-    if column is None:
-        return record
-    if is_download_report(record) and record.get("status") != "success":
-        source.leave_out("failed downloads are left out")
-        use_whole(record.values)
-        return None
-    if record.has("txt") and record.look("txt") == record.look("caption"):
-        record.get("txt")
-    caption = {"caption": "txt"} if record.has("txt") and not record.has("caption") else {}
-    return Record(record.values, {"image": column, **caption, **source.columns})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from lit_mm.errors import ConfigError
+from lit_mm.runtime.validation import Flag, checked
 from lit_mm.samples import Object, Sample
 from lit_mm.sources import storage
 from lit_mm.sources.diagnostics.unused_files import seeming_masks
@@ -19,6 +19,7 @@ _Place = tuple[str, ...]
 
 
 @dataclass
+@checked
 class ImageFolder(Reader):
     """The folder of an image, unless it is the top one or a split, is its category and its caption.
 
@@ -26,15 +27,11 @@ class ImageFolder(Reader):
     category is its path.
     """
 
-    paths: bool | None = None
+    paths: Flag | None = None
     """Whether a category is its folder's path, and not its name. Default: only where names collide."""
 
     task = "caption"
     provides = ("images", "captions", "objects")
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.paths, bool | None):
-            raise ConfigError(f"paths must be true or false, not {self.paths!r}.")
 
     def recognise(self, source: Source) -> list[str]:
         return pictures_in(source.files)

@@ -52,7 +52,7 @@ class Llava(Reader):
         for file in files:
             is_text = storage.suffix(file) not in columnar.SUFFIXES
             is_plain = is_text and not (source.columns or source.only or source.is_split_by_record)
-            if not (source.allows_short_ways and is_plain and is_json(file)):
+            if not (is_plain and is_json(file)):
                 yield from _samples(source, file)
                 continue
             for place, value in jsonfiles.read_values(file):

@@ -60,19 +60,16 @@ class Preferences(Reader):
         info = DatasetInfo.beside(source)
         for file in files:
             if file != info.path or not info.ranked:
-                columns = {**info.columns(file, source), **source.columns}
-                yield from chain.from_iterable(source.each_record(file, partial(_samples, source, file, columns)))
-
-
-def _samples(source: Source, file: str, columns: dict[str, str], record: Record) -> list[Sample]:
-    return pair_samples(source, file, Record(record.values, columns))
+                parse = partial(pair_samples, source, file, columns={**info.columns(file, source), **source.columns})
+                yield from chain.from_iterable(source.each_record(file, parse))
 
 
 def is_pair(record: Record) -> bool:
     return any(map(record.has, (*REJECTED, *NEGATIVES, "rejected_images")))
 
 
-def pair_samples(source: Source, file: str, record: Record) -> list[Sample]:
+def pair_samples(source: Source, file: str, record: Record, columns: Mapping[str, str] | None = None) -> list[Sample]:
+    record = Record(record.values, columns) if columns else record
     _refuse_a_second_prompt(record)
     if has_prompt(record) or record.look("image", "video") in (None, []):
         sample = chat_sample(source, file, record)

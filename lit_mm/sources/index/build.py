@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from hashlib import blake2b
 from itertools import filterfalse, islice
@@ -52,25 +52,8 @@ from lit_mm.sources.textfiles import decoding_as
 
 _NAME_PART = 12
 """The digits of an index's name that stand for its settings, and as many for its files."""
-_PARTS = (
-    "images",
-    "videos",
-    "captions",
-    "turns",
-    "question",
-    "answers",
-    "objects",
-    "points",
-    "words",
-    "document",
-    "parallels",
-    "tools",
-    "options",
-    "rejected",
-    "episode",
-    "incomplete",
-    "absent",
-)
+_NO_PARTS = "key", "fields", "correct", "hint", "unlisted", "hidden", "withheld", "window"
+_PARTS = tuple(item.name for item in fields(Sample) if item.name not in _NO_PARTS)
 
 
 def open_index(reader: Reader, source: Source, files: Sequence[str] | None = None) -> Index:

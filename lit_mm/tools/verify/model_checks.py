@@ -10,6 +10,7 @@ from torch import Tensor
 from lit_mm.batches.batch import Batch, Collator, Encoded
 from lit_mm.batches.isolation import packing_gaps
 from lit_mm.batches.probes import probe
+from lit_mm.errors import some_of
 from lit_mm.families.small_copy import gap, recording, states_of
 from lit_mm.models.adapters import quantize
 from lit_mm.models.fast_path import Compiler, FastPath, why_not_flat
@@ -151,15 +152,15 @@ def gradients(trial: Trial) -> str:
     for example, sample in trial.samples.items():
         found = _gradients(model, _on_a_rank(trial, sample), [*training, *never_run])
         if lacking := [name for name in training if name not in found or not found[name].isfinite().all()]:
-            raise Failed(f"{example.name}: no finite gradient for {_some(lacking)}")
+            raise Failed(f"{example.name}: no finite gradient for {some_of(lacking, 1)}")
         if used := [name for name in never_run if name in found]:
-            raise Failed(f"{example.name}: the loss depends on {_some(used)}, which is frozen as unused")
+            raise Failed(f"{example.name}: the loss depends on {some_of(used, 1)}, which is frozen as unused")
         learning |= {parts.of(name) for name, gradient in found.items() if gradient.any()}
     present = set(map(parts.of, names))
     for part in PARTS:
         if part in present - learning and (part not in tuning.freeze or (part == "language" and tuning.lora_rank)):
             raise Failed(f"no weight of the {part} part gets a gradient")
-    measured = f"{len(training)} tensors" + (f"; frozen, as they never run: {_some(idle)}" if idle else "")
+    measured = f"{len(training)} tensors" + (f"; frozen, as they never run: {some_of(idle, 1)}" if idle else "")
     if tuning.frozen_type != torch.float32 or tuning.quantize:
         measured += f"; {_in_the_runs_types(trial, training)}"
     return measured
@@ -195,7 +196,3 @@ def _gradients(model: torch.nn.Module, batch: Batch, names: Sequence[str]) -> di
         for weight in frozen:
             weight.requires_grad_(False)
     return {name: gradient for name, gradient in zip(names, found, strict=False) if gradient is not None}
-
-
-def _some(names: Sequence[str]) -> str:
-    return names[0] + f" and {len(names) - 1} more" * (len(names) > 1)

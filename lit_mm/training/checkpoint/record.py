@@ -88,7 +88,7 @@ class Checkpoint:
             from_base=record["from_base"],
             adapted=record["adapted"],
             added_tokens=record["added_tokens"],
-            classes=record.get("classes", []),
+            classes=record["classes"],
         )
 
     @property
@@ -107,7 +107,7 @@ class Checkpoint:
 def _data_settings(stored: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
     """With every option, each entry as a mapping, and the family that the weights were trained with."""
     data = {**asdict(Options()), "processor": None, "model_config": None, **stored}
-    data["family"] = data["family"] or migrations.family_of_state(state)
+    data["family"] = data["family"] or migrations.loader_state(state)["family"]
     del data["run_dir"]
     for stage in ("train", "val", "test", "predict"):
         entries = (data.get(stage) or {}).items()

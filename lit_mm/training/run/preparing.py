@@ -85,7 +85,7 @@ def _warn_of_trained_data(data: MultimodalDataModule, stage: str, origin: Checkp
         given = storable({stage: {"entry": dataset.config}})[stage]["entry"]
         splits = [entry.get("split") for entry in trained if entry.get("path") == given["path"]]
         # An entry that named no split trained on its train split, unless it was of an earlier version.
-        default = ALL if migrations.entry_defaults(origin.loader_state) else "train"
+        default = ALL if migrations.loader_state(origin.loader_state)["entry_defaults"] else "train"
         kinds = {split_name(split or default) or split or default for split in splits}
         own = given.get("split", ALL)
         if kinds and not dataset.from_train_entry and (own == ALL or kinds & {ALL, split_name(own) or own}):

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from lit_mm.families.tiny import tiny_tokenizer
+from lit_mm.families.spec import tiny_tokenizer
 
 
 def stand_in_tokenizer(*tokens, eos="<|im_end|>", bos=None, **named):

@@ -245,7 +245,7 @@ class Sample:
     incomplete: tuple[str, ...] = ()
     """Categories of which the image holds more than `objects` has, as when a shape has no box. `""` stands for any."""
     withheld: tuple[Box, ...] = ()
-    """Where the objects are whose categories a few-shot phase does not know. They are no background."""
+    """Regions that are no background: objects that a few-shot phase does not know, and slivers in a pasted patch."""
     absent: tuple[str, ...] | None = None
     """Where only some categories were looked for: those that were not found. None means that all were looked for."""
     window: Window | None = None

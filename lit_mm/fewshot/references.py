@@ -173,11 +173,13 @@ class ReferenceTable(Mapping[str, References]):
     # A mapping's own comparison would read every reference.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def beside(self, reference: Reference) -> list[Object]:
-        """The other objects of its image, whatever the phase makes of them."""
+    def beside(self, reference: Reference) -> tuple[list[Object], set[str]]:
+        """The other objects of its image, whatever the phase makes of them, and the categories checked for there."""
         pool, row, ordinal = reference.place
-        objects = measure(self._pools[pool].index[row]).objects
-        return [item for number, item in enumerate(objects) if number != ordinal]
+        index = self._pools[pool].index
+        sample = measure(index[row])
+        others = [item for number, item in enumerate(sample.objects) if number != ordinal]
+        return others, set(sample.checked_for(index.summary.categories, ignored_too=True))
 
     def draw(self, category: str, count: int, rng: Generator, avoid: ImageRef | None = None) -> list[Reference]:
         """Up to `count` different references, none from the image to `avoid` unless the category has no other."""

@@ -6,7 +6,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from lit_mm.errors import ConfigError
-from tests.support import batches, coco, module
+from lit_mm.samples import Object, hull
+from tests.support import batches, coco, module, picture
 
 SIZE = 160, 120
 
@@ -60,8 +61,9 @@ def test_a_novel_phase_pastes_only_its_shots(tmp_path):
     assert seen == {100 + 10 * int(key) for key in data.fewshot.manifest["cat"]}
 
 
-def test_a_novel_object_that_a_base_patch_brings_along_is_no_background(tmp_path):
-    scenes = {key: [("base", [10, 10, 50, 50]), ("novel", [20, 20, 30, 30])] for key in range(4)}
+@pytest.mark.parametrize("novel", [[20, 20, 30, 30], [35, 10, 95, 60]], ids=["whole", "a fifth"])
+def test_a_novel_object_that_a_base_patch_brings_along_is_no_background(tmp_path, novel):
+    scenes = {key: [("base", [10, 10, 50, 50]), ("novel", novel)] for key in range(4)}
     entry = boxes_entry(painted(tmp_path, scenes, lambda key, name: (255, 0, 0) if name == "base" else (0, 255, 0)))
     data, most = module(train={"e": entry}, fewshot={"phase": "base", "novel": ["novel"]}), 0
     for batch, row in images_in(data, 4):
@@ -88,6 +90,51 @@ def test_a_language_model_is_shown_the_objects_that_its_answer_lists(tmp_path):
         assert ((tile[..., 0] > 200) & (tile[..., 1] < 50) != boxed).sum() < 0.25 * boxed.sum()
         most = max(most, len(planned.conversation.objects))
     assert most > 2
+
+
+def pasted_samples(data, visits=12):
+    opened = data.pipeline.entries["train"]["e"]
+    return [opened.producer.plan(opened.dataset.visit(0, visit)).visit.sample for visit in range(visits)]
+
+
+def test_a_patch_denies_no_category_that_its_own_entry_does_not_label(tmp_path):
+    full = coco(tmp_path, {1: [("man", [0, 0, 10, 10]), ("tie", [20, 0, 30, 10])]}, "full", SIZE)
+    men = coco(tmp_path, {1: [("man", [0, 0, 20, 20])]}, "men", SIZE)
+    samples = pasted_samples(module(train={"e": boxes_entry(full), "men": boxes_entry(men)}))
+    for sample in samples:
+        foreign = [patch.place for patch in sample.pasted if patch.image.name == "men1.png"]
+        assert list(sample.unlisted) == [Object("tie", place) for place in foreign]
+    assert any(sample.unlisted for sample in samples)
+
+
+def test_a_patch_from_within_a_crowd_leaves_the_list_open(tmp_path):
+    entry = coco(tmp_path, {1: [], 2: [("man", [0, 0, 20, 20]), ("man", [0, 0, *SIZE], {"iscrowd": 1})]}, size=SIZE)
+    samples = pasted_samples(module(train={"e": entry | {"task": "detection", "augment": {"paste": 1}}}))
+    assert {(len(sample.pasted), *sample.checked_for(["man"])) for sample in samples} == {(0, "man"), (1,)}
+
+
+def test_neither_a_label_of_a_whole_image_nor_an_unreadable_image_is_pasted(tmp_path):
+    scenes = {1: [], 2: [("cat", [0, 0, *SIZE])], 3: [("cat", [0, 0, 20, 20])], 4: [("cat", [0, 0, 20, 20])]}
+    data = module(train={"e": boxes_entry(coco(tmp_path, scenes, size=SIZE))})
+    (tmp_path / "instances4.png").write_bytes(b"broken")
+    assert {patch.image.name for sample in pasted_samples(data, 30) for patch in sample.pasted} == {"instances3.png"}
+
+
+def test_an_oriented_box_stays_on_its_patch(tmp_path):
+    picture(tmp_path / "images/a.png", SIZE)
+    (tmp_path / "labelTxt").mkdir()
+    (tmp_path / "labelTxt/a.txt").write_text("-15 40 10 15 35 40 10 65 ship 0\n60 20 70 10 80 20 70 30 ship 0\n")
+    samples = pasted_samples(module(train={"e": {"path": tmp_path, "task": "detection", "augment": {"paste": 3}}}))
+    for sample in samples:
+        assert np.allclose([hull(item.quad) for item in sample.objects[2:]], [patch.place for patch in sample.pasted])
+    assert any(sample.pasted for sample in samples)
+
+
+def test_a_coarse_window_gets_no_object_that_it_leaves_to_the_finer_ones(tmp_path):
+    entry = coco(tmp_path, {1: [("small", [0, 0, 9, 9]), ("large", [20, 0, 50, 30])]}, size=SIZE)
+    samples = pasted_samples(module(train={"e": boxes_entry(entry) | {"slices": 64}}))
+    assert {item.category for sample in samples for item in sample.objects} == {"large"}
+    assert any(sample.pasted for sample in samples)
 
 
 def test_evaluation_gets_no_patches(tmp_path):

@@ -70,6 +70,11 @@ def test_a_few_boxes_in_a_mix_do_not_set_its_rate_and_length(folder, pets):
     assert recipe(*words, "data.train.pets.repeat=4") == (1e-4, 2e-5, [], 1200, CROPS_AND_FLIPS, None)
 
 
+def test_the_share_of_boxes_is_that_of_the_shots(folder, pets, tmp_path):
+    words = pets, captions(tmp_path, 3)["path"], *model(folder), *NOVEL, "data.fewshot.balanced=false"
+    assert [recipe(*words, f"data.fewshot.k_shot={k}")[0] for k in (1, 4)] == [1e-5, 1e-4]
+
+
 @pytest.mark.parametrize("phase", ["fewshot_base", "fewshot_novel"])
 def test_a_detector_keeps_its_rates_and_length_in_both_phases(pets, phase):
     settings = resolve(compose([pets, "model=detector", f"experiment={phase}", "data.fewshot.novel=[dog]"]))

@@ -15,10 +15,10 @@ from lit_mm.models.options import TuningOptions
 from lit_mm.models.recipes import processor_of, recipe_of
 from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.datasets import Dataset
+from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.splitting import open_datasets
 from lit_mm.runtime import components
 from lit_mm.runtime.validation import Count, Integer, Positive, check
-from lit_mm.stream.mix import quotas
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import Traits, traits_of
 from lit_mm.training.config.settings import Key, Request, Settings
@@ -92,23 +92,19 @@ def _boxes_to_learn(settings: Settings) -> tuple[list[Dataset], float]:
         warnings.simplefilter("ignore", LitMMWarning)  # The run gives them, when it opens its data.
         datasets = list(open_datasets({"train": entries})["train"].values())
         boxes = [dataset for dataset in datasets if _traits(dataset.task).answers_with_boxes]
-        if not boxes or _grounds(settings, arguments):
+        if not boxes:
             return [], 0.0
-    weights = [entry.weight for entry in entries.values() if entry.weight] or None
-    repeats = [entry.repeat or 1 for entry in entries.values()]
-    parts, _ = quotas(list(map(len, datasets)), weights, repeats, arguments.temperature)
-    by_name = dict(zip(entries, parts, strict=True))
-    return boxes, sum(by_name[dataset.name] for dataset in boxes) / sum(parts)
+        processor = arguments.processor or processor_of(recipe_of(settings.model)[0])
+        if family_of(processor, arguments.model_config, arguments.family).codec != Family.codec:
+            return [], 0.0  # Its makers have taught it a form of boxes.
+        if len(boxes) == len(datasets):
+            return boxes, 1.0
+        stream = Pipeline.from_arguments(replace(arguments, processor=processor)).stream
+    return boxes, sum(stream.mix.shares.get(dataset.name, 0) for dataset in boxes) if stream else 0.0
 
 
 def _traits(task: components.Spec) -> Traits:
     return traits_of(components.factory_of(task, TASKS, "task"))
-
-
-def _grounds(settings: Settings, arguments: Arguments) -> bool:
-    """Whether the model's makers have taught it a form of boxes."""
-    processor = arguments.processor or processor_of(recipe_of(settings.model)[0])
-    return family_of(processor, arguments.model_config, arguments.family).codec != Family.codec
 
 
 def _kept_augmentation(settings: Settings) -> Iterator[tuple[Key, Any]]:

@@ -247,6 +247,9 @@ def test_qwen3_5_packs_where_its_kernels_keep_samples_apart(tmp_path, monkeypatc
     for kernel in ("flash_linear_attention", "causal_conv1d"):
         monkeypatch.setattr(import_utils, f"is_{kernel}_available", lambda: True)
     model, family, trial = set_up("qwen3_5", "cpu", tmp_path)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # As built, the recurrent state fades within a token, and so would a leak.
+            torch.nn.init.constant_(weight, -4.0)
     samples = list(trial.samples.values())
     expected = each_alone(model, trial, samples, "cpu")
     packed = Collator.of(trial.chat_format, multiple=8)([samples[:2], samples[2:]], packed=True)
@@ -256,6 +259,16 @@ def test_qwen3_5_packs_where_its_kernels_keep_samples_apart(tmp_path, monkeypatc
         found = on_the_path(model, FastPath(model, family, varlen=flat, in_tower=False), batch, "cpu")
         for pair in zip(found, expected, strict=True):
             assert_near(*pair, "cpu")
+    for name, kernel, blind in (
+        ("torch_chunk_gated_delta_rule", rule_by_sample, {"cu_seqlens": None}),
+        ("causal_conv1d_fn", convolution_by_sample, {"seq_idx": None}),
+    ):
+        with monkeypatch.context() as leaking:
+            leaking.setattr(
+                modeling, name, lambda *given, own=kernel, fixed=blind, **named: own(*given, **named | fixed)
+            )
+            _, leaked = on_the_path(model, FastPath(model, family, varlen=False, in_tower=False), packed, "cpu")
+        assert (leaked - expected[1]).norm() > 1e-2 * expected[1].norm(), name
 
 
 def test_adapters_get_their_inputs_without_a_cast_to_float32(device, tmp_path):

@@ -43,6 +43,14 @@ def _as_tensor(boxes: Sequence[Box]) -> Tensor:
     return torch.tensor(boxes, dtype=torch.float32).reshape(-1, 4)
 
 
+def unpadded(images: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+    """bool (B, H, W): true where each of the (B, 3, H, W) images is no padding."""
+    mask = torch.zeros_like(images[:, 0], dtype=torch.bool, memory_format=torch.contiguous_format)
+    for own, (width, height) in zip(mask, sizes, strict=True):
+        own[:height, :width] = True
+    return mask
+
+
 class BoxBatch(ImageBatch):
     """Images with their boxes. Each image lies in the top left corner, and n is its number of boxes."""
 
@@ -88,10 +96,7 @@ class BoxBatch(ImageBatch):
     @property
     def mask(self) -> Tensor:
         """bool (B, H, W): true on the image, and false on its padding."""
-        mask = torch.zeros_like(self.pixels[:, 0], dtype=torch.bool, memory_format=torch.contiguous_format)
-        for own, (width, height) in zip(mask, self.sizes, strict=True):
-            own[:height, :width] = True
-        return mask
+        return unpadded(self.pixels, self.sizes)
 
     def predictions(
         self,

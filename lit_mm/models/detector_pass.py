@@ -4,14 +4,14 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_area, box_convert, box_iou
 
-from lit_mm.batches.boxes import BoxBatch
+from lit_mm.batches.boxes import BoxBatch, unpadded
 from lit_mm.errors import ConfigError
 from lit_mm.models.detector import Detector, classes_of, numbers_in
 from lit_mm.results import Prediction
@@ -55,6 +55,21 @@ class Truth:
         return (is_inside[:, None] | ~self.checked) & ~is_claimed[:, None]
 
 
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # Training may use what a validation has cached.
+def _prompt(tokenizer: Any, classes: tuple[str, ...], most: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Grounding DINO's prompt, `[CLS] a . b . [SEP]`, and (classes, positions): 1 at each class's own tokens."""
+    ids, places = [tokenizer.cls_token_id], torch.zeros(len(classes), most)
+    for row, name in zip(places, classes, strict=True):
+        words = re.sub(r"[.?_\[\]]", " ", name.lower()).strip() or tokenizer.unk_token
+        own = tokenizer.encode(f"{words}.", add_special_tokens=False)
+        row[len(ids) : len(ids) + len(own) - 1] = 1
+        ids += own
+    if len(ids) >= most:
+        raise ConfigError(f"the categories' names take {len(ids)} tokens, and the model {most}. Set `categories`.")
+    return torch.tensor([*ids, tokenizer.sep_token_id], device=device), places.to(device)
+
+
 class DetectorPass:
     """The `rows` of a batch on their way through the model."""
 
@@ -84,26 +99,18 @@ class DetectorPass:
         """Normalised as the model's processor would, with padding only where the rows differ in size."""
         batch, processor = self._batch, self._recipe.image_processor
         width, height = map(max, zip(*batch.sizes[self._rows], strict=True))
-        images, mask = batch.pixels[self._rows, :, :height, :width] / 255, batch.mask[self._rows, :height, :width]
+        images = batch.pixels[self._rows, :, :height, :width] / 255
+        mask = unpadded(images, batch.sizes[self._rows])
         if processor.do_normalize:
             mean, std = (images.new_tensor(part)[:, None, None] for part in (processor.image_mean, processor.image_std))
             images = (images - mean) / std * mask[:, None]
         takes_mask = "pixel_mask" in inspect.signature(self._model.forward).parameters
         return {"pixel_values": images, **({"pixel_mask": mask.long()} if takes_mask else {})}
 
-    @cached_property
+    @property
     def _text(self) -> tuple[Tensor, Tensor]:
-        """Grounding DINO's prompt, `[CLS] a . b . [SEP]`, and (classes, positions): 1 at each class's own tokens."""
         tokenizer, most = self._recipe.processor.tokenizer, self._model.config.max_text_len
-        ids, places = [tokenizer.cls_token_id], torch.zeros(len(self.classes), most)
-        for row, name in zip(places, self.classes, strict=True):
-            words = re.sub(r"[.?_\[\]]", " ", name.lower()).strip() or tokenizer.unk_token
-            own = tokenizer.encode(f"{words}.", add_special_tokens=False)
-            row[len(ids) : len(ids) + len(own) - 1] = 1
-            ids += own
-        if len(ids) >= most:
-            raise ConfigError(f"the categories' names take {len(ids)} tokens, and the model {most}. Set `categories`.")
-        return torch.tensor([*ids, tokenizer.sep_token_id], device=self._device), places.to(self._device)
+        return _prompt(tokenizer, tuple(self.classes), most, self._device)
 
     def _truth(self, numbers: Tensor, row: int) -> Truth:
         """`numbers` has the model's own number for each of the batch's classes."""

@@ -96,6 +96,12 @@ def checked_state(state: State) -> State:
     return migrations.loader_state(state)
 
 
+def state_for_images(state: State) -> State:
+    """A state that holds only the other's `levels` and `slices`."""
+    empty = {"stream": None, "fewshot": None, "family": None, "entry_defaults": {}, "option_defaults": {}}
+    return empty | {key: state[key] for key in ("version", "levels", "slices") if key in state}
+
+
 class Pipeline:
     """The loaders without Lightning. It takes the arguments of `MultimodalDataModule`.
 

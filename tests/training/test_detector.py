@@ -1,6 +1,7 @@
 import json
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,11 +9,14 @@ import transformers as hf
 from PIL import Image
 
 from lit_mm import MultimodalDataModule
+from lit_mm.cli.compose import compose
 from lit_mm.errors import LitMMWarning
 from lit_mm.models.detector import Detector, classes_of
 from lit_mm.models.detector_pass import DetectorPass, Truth, detections
 from lit_mm.training.checkpoint.record import Checkpoint
 from lit_mm.training.config import precision
+from lit_mm.training.config.resolving import resolve
+from lit_mm.training.run.preparing import checked_model, prepared_data
 from tests.support import batches, coco, command, jsonl, module, refusal, train
 from tests.training.detectors import CLASSES, save_detector
 
@@ -138,6 +142,26 @@ def test_a_novel_phase_adds_its_class_and_prediction_needs_only_the_checkpoint(p
     (line,) = jsonl(tmp_path / "new/predictions/cells0.jsonl")
     assert {box["category"] for box in line["boxes"]} <= {"cat", "red dog"} and line["boxes"]
     assert "holds a detector" in refusal(capsys, "chat", later.path)
+
+
+@pytest.mark.parametrize("start", ["ckpt", "init_from"])
+def test_weights_are_scored_with_the_slices_and_levels_of_their_training(published, tmp_path, start):
+    words = settings(published, tmp_path)
+    own = "data.train.cells.slices=40", "data.train.cells.levels=[0,4095]"
+    train(tmp_path / "run", *words, *own, "trainer.max_steps=1")
+    scoring = resolve(compose([f"{start}={tmp_path}/run/checkpoints/last.ckpt", "mode=test", words[0]]))
+    (dataset,) = prepared_data(scoring, checked_model(scoring)[0]).pipeline.datasets["test"].values()
+    assert (dataset.config.slices, dataset.index.levels) == (40, (0, 4095))
+
+
+def test_grounding_dinos_prompt_is_made_once_and_trains_after_a_validation(published, tmp_path):
+    recipe = Detector(published("grounding_dino"))
+    model, batch = recipe.build(), first_batch(recipe, tmp_path, {key: [("cat", [1, 1, 9, 9])] for key in range(2)})
+    with mock.patch.object(recipe.processor.tokenizer, "encode", wraps=recipe.processor.tokenizer.encode) as encode:
+        with torch.inference_mode():
+            detections(recipe, model, batch, with_loss=False)
+        DetectorPass(recipe, model, batch).outputs().loss.backward()
+    assert encode.call_count == len(CLASSES)
 
 
 def test_a_published_detector_is_scored_by_the_names_of_its_own_classes(published, tmp_path):

@@ -14,6 +14,7 @@ from lit_mm.models.recipes import Recipe, fit_vocabulary, opened, processor_of, 
 from lit_mm.models.tuning import Tuning
 from lit_mm.pipeline.hyperparameters import storable
 from lit_mm.pipeline.overlap import refuse_large_overlap
+from lit_mm.pipeline.pipeline import state_for_images
 from lit_mm.sources.parsing.tables import fold
 from lit_mm.sources.splits import ALL, split_name
 from lit_mm.training.checkpoint.bases import at_stored_base
@@ -60,10 +61,12 @@ def checked_model(settings: Settings) -> tuple[Recipe, Tuning]:
 
 
 def prepared_data(settings: Settings, recipe: Recipe) -> MultimodalDataModule:
-    """The DataModule, with the shots of the checkpoint that `ckpt` names."""
+    """The DataModule, with the shots of `ckpt`. Weights that are only scored see images as they did in training."""
     data, origin = MultimodalDataModule(**data_arguments(settings, recipe)), settings.origin
     if origin and settings.ckpt:
         data.load_state_dict({**origin.loader_state, "stream": None})
+    elif origin and not settings.trains:
+        data.load_state_dict(state_for_images(origin.loader_state))
     data.prepare_data()
     if not data.names(stage := STAGE_OF_MODE[settings.mode]) and not settings.trains:
         raise no_entry(settings.mode, stage)

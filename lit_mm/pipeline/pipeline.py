@@ -96,10 +96,10 @@ def checked_state(state: State) -> State:
     return migrations.loader_state(state)
 
 
-def state_for_images(state: State) -> State:
+def state_for_images(state: State) -> dict[str, Any]:
     """A state that holds only the other's `levels` and `slices`."""
-    empty = {"stream": None, "fewshot": None, "family": None, "entry_defaults": {}, "option_defaults": {}}
-    return empty | {key: state[key] for key in ("version", "levels", "slices") if key in state}
+    kept = {key: state[key] for key in ("version", "levels", "slices") if key in state}
+    return {"stream": None, "fewshot": None, "family": None, "entry_defaults": {}, "option_defaults": {}, **kept}
 
 
 class Pipeline:

@@ -99,7 +99,7 @@ def _boxes_to_learn(settings: Settings) -> tuple[list[Dataset], float]:
             return [], 0.0  # Its makers have taught it a form of boxes.
         if len(boxes) == len(datasets):
             return boxes, 1.0
-        stream = Pipeline.from_arguments(replace(arguments, processor=processor)).stream
+        stream = Pipeline.from_arguments(Arguments.parse(settings.data | {"processor": processor})).stream
     return boxes, sum(stream.mix.shares.get(dataset.name, 0) for dataset in boxes) if stream else 0.0
 
 

@@ -33,8 +33,8 @@ from lit_mm.pipeline.datasets import Datasets, fitting_tasks
 from lit_mm.pipeline.loaders import Workers
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
-from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show, show_table
+from lit_mm.runtime.outputs import Output, starts_like
 from lit_mm.samples import Sample
 from lit_mm.sources import hub
 from lit_mm.sources.diagnostics.doubts import OUTSIDE
@@ -49,6 +49,7 @@ from lit_mm.training.run.preparing import data_arguments
 from lit_mm.vision.decoding import decode
 
 CHUNK = 64
+_IS_REPORT = starts_like(rb'\{\s*"version": \d+,\s*"samples": \d+,\s*"faults": ')
 _EXAMPLES = 5
 _SLACK = 1.0
 """Pixels by which a box may cross the image's edge, as tools round differently."""
@@ -239,6 +240,7 @@ def check(
 
     `placed` are the entries whose stage the user did not choose. They get a warning if they have no labels to train on.
     """
+    output = json_file and Output(json_file, "lit-mm check", _IS_REPORT, "Give another file with --json.")
     settings = resolve_all_stages(request)
     arguments = Arguments.parse(data_arguments(settings, recipe_of(settings.model)[0]))
     pipeline = Pipeline.from_arguments(arguments, strict=False)
@@ -272,7 +274,7 @@ def check(
     for kind, found in by_kind.items():
         show("\n".join([f"{kind}:", *(f"  {item['where']}: {item['detail']}" for item in found[:_EXAMPLES])]))
     show(f"Checked {total:,} samples: {len(findings):,} faults" + f", {len(pairs):,} near copies" * bool(pairs) + ".")
-    if json_file:
+    if output:
         report = {"version": 1, "samples": total, "faults": by_kind, "unused": unused, "warnings": warnings}
-        write_text(json_file, json.dumps({**report, "near_copies": pairs}, indent=1) + "\n")
+        output.write_text(json.dumps({**report, "near_copies": pairs}, indent=1) + "\n")
     return findings

@@ -12,17 +12,20 @@ from lit_mm.batches.cards import Card
 from lit_mm.fewshot.audit import HEADER, Audit, audit
 from lit_mm.models.recipes import recipe_of
 from lit_mm.results import Skipped
-from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import show
+from lit_mm.runtime.outputs import Output, starts_like
 from lit_mm.tools.templates import fill
 from lit_mm.training.config.resolving import resolve
 from lit_mm.training.config.settings import Request
 from lit_mm.training.run.preparing import prepared_data
 from lit_mm.training.run.trainer import process_count
 
+_IS_PREVIEW = starts_like(rb"<!doctype html>.{0,1000}<title>lit_mm preview</title>")
+
 
 def write_preview(request: Request, out: Path, first: int = 0, count: int | None = None) -> None:
     """Write the page of `count` optimizer steps from step `first`. Default: about 48 samples."""
+    page = Output(out, "lit-mm preview", _IS_PREVIEW, "Give another file with out=.")
     settings = resolve(request)
     # One rank with the whole global batch gets the very rows that the run's ranks share among them.
     rows = settings.data["batch_size"] * process_count(settings) * settings.trainer["accumulate_grad_batches"]
@@ -37,7 +40,7 @@ def write_preview(request: Request, out: Path, first: int = 0, count: int | None
     for step, batch in enumerate(islice(chain.from_iterable(repeat(loader)), count), first):
         cards += [replace(card, step=step) for card in producer.cards(batch)]
         skipped += batch.skipped
-    write_text(out, render_page(cards, skipped, audit(data.fewshot) if data.fewshot else None))
+    page.write_text(render_page(cards, skipped, audit(data.fewshot) if data.fewshot else None))
     show(f"Wrote {out}, with {len(cards)} samples.")
 
 

@@ -19,8 +19,8 @@ import yaml
 from scipy.special import stdtrit
 
 from lit_mm.errors import ConfigError, DataError
-from lit_mm.runtime.cache import replacing
 from lit_mm.runtime.console import show, show_table
+from lit_mm.runtime.outputs import Output, starts_like
 
 K_SHOT = "data.fewshot.k_shot"
 _UNFINISHED = ".unfinished.json"
@@ -30,6 +30,10 @@ _NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "u
 _MAIN_PARTS = ("all", "base", "novel")
 _MOST_PARTS = 8
 """Of more categories or groups than this, a panel draws only the main parts."""
+_IS_TABLE = starts_like(rb"([^\n]*,)?entry,metric,part,seeds,mean,ci95\b")
+_IS_PLOT = starts_like(rb"\x89PNG.{0,100}Software\0Matplotlib.{0,100}pHYs\0\0\x10\xeb")
+"""Matplotlib's, at our 110 dots an inch, which are 0x10EB a metre."""
+_MOVE_IT = "Move that file, and run the command again."
 
 
 @dataclass(frozen=True)
@@ -175,8 +179,8 @@ def _names(summary: Summary) -> list[str]:
     return [*summary.settings.values(), summary.entry, summary.metric, summary.part]
 
 
-def write_csv(path: Path, header: Sequence[str], summaries: Sequence[Summary]) -> None:
-    with replacing(path) as draft, open(draft, "w", newline="", encoding="utf-8") as file:
+def write_csv(table: Output, header: Sequence[str], summaries: Sequence[Summary]) -> None:
+    with table.writing() as draft, open(draft, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow([*map(_inert, header), "seeds", "mean", "ci95"])
         writer.writerows([*map(_inert, _names(item)), item.seeds, item.mean, item.margin] for item in summaries)
@@ -186,7 +190,7 @@ def _shots(summary: Summary) -> int:
     return int(summary.settings[K_SHOT])
 
 
-def write_plot(path: Path, summaries: Sequence[Summary]) -> None:
+def write_plot(plot: Output, summaries: Sequence[Summary]) -> None:
     """A panel per entry and metric, and in it a line per part and other setting."""
     from matplotlib.figure import Figure
 
@@ -207,7 +211,7 @@ def write_plot(path: Path, summaries: Sequence[Summary]) -> None:
             )
         axes.set(title=f"{items[0].entry}: {items[0].metric}", xlabel="k", xticks=sorted(set(map(_shots, items))))
         axes.legend(fontsize="small")
-    with replacing(path) as draft:
+    with plot.writing() as draft:
         figure.savefig(draft, format="png", dpi=110)
 
 
@@ -219,11 +223,14 @@ def report(sweep: Path) -> None:
     summaries = summarise(jobs)
     if not summaries:
         raise DataError(f"{sweep}: no job finished with val or test scores.")
+    by_k = [item for item in summaries if item.settings.get(K_SHOT, "").isdecimal()]
+    table = Output(sweep / "report.csv", "lit-mm report", _IS_TABLE, _MOVE_IT)
+    plot = Output(sweep / "report.png", "lit-mm report", _IS_PLOT, _MOVE_IT) if by_k else None
     header = [*(key.removeprefix("data.fewshot.") for key in summaries[0].settings), "entry", "metric", "part"]
     rows = [[*_names(s), s.seeds, f"{s.mean:.4f}", "" if s.margin is None else f"± {s.margin:.4f}"] for s in summaries]
     show_table("Mean over seeds", [*header, "seeds", "mean", "95% interval"], rows, text_columns=len(header))
-    write_csv(sweep / "report.csv", header, summaries)
-    show(f"Wrote {sweep / 'report.csv'}")
-    if by_k := [item for item in summaries if item.settings.get(K_SHOT, "").isdecimal()]:
-        write_plot(sweep / "report.png", by_k)
-        show(f"Wrote {sweep / 'report.png'}")
+    write_csv(table, header, summaries)
+    show(f"Wrote {table.path}")
+    if plot:
+        write_plot(plot, by_k)
+        show(f"Wrote {plot.path}")

@@ -1,5 +1,6 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
@@ -45,9 +46,9 @@ def test_check_and_preview_replace_their_own_file_and_no_other(tmp_path, capsys,
     def writing(path):
         return [word.format(path) for word in words]
 
-    dataset = captions(tmp_path, 4)
+    dataset = Path(captions(tmp_path, 4)["path"])
     (page := tmp_path / "theirs.html").write_text("<!doctype html>\n<title>Mine</title>")
-    for theirs in (dataset, page, write_json(tmp_path / "theirs.json", {"version": 1, "samples": 3})):
+    for theirs in (dataset, page, Path(write_json(tmp_path / "theirs.json", {"version": 1, "samples": 3}))):
         before = theirs.read_bytes()
         assert "did not write it" in refusal(capsys, *writing(theirs), str(dataset))
         assert theirs.read_bytes() == before

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lit_mm.samples import Answer, Object, Size, Window
+from lit_mm.samples import Answer, ImageRef, Object, Size, Window
 
 Matrix = tuple[tuple[float, ...], ...]
 """3×3, as Python floats so that no precision plugin can cast it."""
@@ -48,6 +48,8 @@ class Target:
     """The categories in which a box that matches none of `objects` is known to be wrong. None stands for all."""
     window: Window | None = None
     """With `slices`: the part of the image that was shown."""
+    images: tuple[ImageRef, ...] = ()
+    """All of the sample's images, and then the first frame of each of its videos."""
 
     def of_window(self, window: Window | None) -> "Target":
         """The target of that part alone, in which the objects that it cuts count as crowds."""

@@ -184,6 +184,7 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
             original_size=sample.image.size,
             groups=self.setup.groups_of(sample),
             fields=sample.fields,
+            images=sample.images,
             checked=tuple(checked),
         ).of_window(sample.window)
         shown = [(item, box) for item, box in placed if box and item.category in self.task.classes]

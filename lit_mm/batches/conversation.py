@@ -157,6 +157,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             groups=self._groups(planned),
             options=conversation.options,
             fields=sample.fields,
+            images=(*sample.images, *(replace(clip.file, frame=(0, (clip.start or 0.0,))) for clip in sample.videos)),
             checked=tuple(sample.checked_for(known, ignored_too=True)) if known else None,
         )
         return plan.with_frame(target).of_window(sample.window)

@@ -1,6 +1,7 @@
 """Metrics of generated text. Each is a torchmetrics class with `update(predictions, targets)`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torchmetrics import Metric, MetricCollection
 
@@ -73,6 +74,18 @@ def scores_of_each(
         for own, more in zip(scores, found, strict=True):
             own |= more
     return scores
+
+
+def scoring_of(metrics: MetricCollection, target: Target) -> dict[str, Any]:
+    """What a sample's own scores do not tell of their part in the entry's, by metric: a weight, or `map`'s options."""
+    scoring: dict[str, Any] = {}
+    for name, metric in metrics.items():
+        if isinstance(metric, MeanAveragePrecision):
+            options = {"max_boxes": metric.max_boxes, "confidences": metric.confidences}
+            scoring["map"] = {"novel": sorted(metric.novel), **options}
+        elif isinstance(metric, MeanScore) and (weight := metric.weight(target)) != 1:
+            scoring[name] = {"weight": weight}
+    return scoring
 
 
 def _alone(metric: MeanScore, prediction: Prediction, target: Target) -> float:

@@ -15,7 +15,7 @@ from torchmetrics import MetricCollection
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
-from lit_mm.metrics import scores_of_each
+from lit_mm.metrics import scores_of_each, scoring_of
 from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.metrics.slices import merged, whole_target
 from lit_mm.models.towers import one_tower_pass
@@ -95,8 +95,14 @@ class Evaluation:
         """Those with a prediction gain their own values of the entry's metrics. CIDEr weighs words over them all."""
         targets = [outcome.target for outcome in outcomes if outcome.prediction]
         predictions = [outcome.prediction for outcome in outcomes if outcome.prediction]
-        found = iter(scores_of_each(self._metrics(name), predictions, targets))
-        return [replace(item, scores={**item.scores, **next(found)}) if item.prediction else item for item in outcomes]
+        metrics = self._metrics(name)
+        found = iter(scores_of_each(metrics, predictions, targets))
+        return [
+            replace(item, scores={**item.scores, **next(found)}, scoring=scoring_of(metrics, item.target))
+            if item.prediction
+            else item
+            for item in outcomes
+        ]
 
     def write(self, run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]], step: int | None = None) -> None:
         """Each entry's predictions, by the weights of `step`. Outside val, COCO's files for those that `map` scores."""

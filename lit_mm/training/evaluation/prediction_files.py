@@ -40,6 +40,8 @@ class Outcome:
     error: str | None = None
     scores: Mapping[str, float] = field(default_factory=dict)
     """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""
+    scoring: Mapping[str, object] = field(default_factory=dict)
+    """By metric, how it counts in the entry's score."""
 
 
 def _path(run_folder: Path, stage: str, name: str) -> Path:
@@ -98,7 +100,34 @@ def _line(outcome: Outcome) -> dict[str, object]:
         line["loss"] = plain_number(outcome.loss / outcome.tokens)
     if outcome.scores:
         line["scores"] = {name: plain_number(value) for name, value in outcome.scores.items()}
-    return line
+    return line | _for_comparing(outcome) if outcome.tokens else line
+
+
+def _for_comparing(outcome: Outcome) -> dict[str, object]:
+    """What it takes to score and show any choice of an entry's lines without its dataset."""
+    target = outcome.target
+    true_boxes = [
+        {"category": item.category, "box": _rounded(item.box)}
+        | _given(quad=target.oriented and _rounded(item.shape), crowd=item.crowd, difficult=item.difficult)
+        for item in true_objects(outcome.prediction or Prediction(""), target)
+        if item.box
+    ]
+    images = [
+        _given(path=one.path, name=one.span and one.name, span=one.span, frame=one.frame)
+        | _given(page=one.page, levels=one.levels)
+        for one in target.images
+    ]
+    return _given(
+        scoring={"loss": {"weight": outcome.tokens}, **outcome.scoring},
+        groups=target.groups,
+        true_boxes=true_boxes,
+        category=target.categories[0] if len(target.categories) == 1 else None,
+        images=images != [{"path": target.image}] and images,
+    )
+
+
+def _given(**values: object) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value}
 
 
 def _places(prediction: Prediction) -> dict[str, object]:

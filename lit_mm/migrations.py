@@ -40,7 +40,8 @@ from lit_mm.sources.textfiles import read_lines
 Stored = dict[str, Any]
 
 _ARGUMENTS = "datamodule_hyper_parameters"
-_FIRST_FAMILIES = ["idefics3", "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
+_ANY_GRID = "idefics3_any_grid"
+_FIRST_FAMILIES = [_ANY_GRID, "llava", "qwen2_vl", "qwen2_5_vl", "generic_narrow"]
 """Those of release 0.1.0, whose states name none. Their weights have learnt these box frames and token counts."""
 _FIRST_RELEASE = "first_release"
 """What a run that went on from such a state has stored as its family."""
@@ -51,13 +52,22 @@ def checkpoint(stored: Mapping[str, Any]) -> Stored:
     content = dict(stored)
     if record := content.get("lit_mm"):
         record = _record_from_version_1(content) if record["version"] == 1 else record
-        record = record | {"version": 3, "data": _with_first_defaults(record["data"], content)}
+        record = record | {"version": 3, "data": _with_padding(_with_first_defaults(record["data"], content))}
         record.setdefault("classes", [])
         content["lit_mm"] = settings(record) | {"run": settings(record["run"])}
         content.setdefault(_ARGUMENTS, record["data"])  # Version 1 has them only in its record.
     if _ARGUMENTS in content:
-        content[_ARGUMENTS] = _with_family_named(_with_first_defaults(content[_ARGUMENTS], content))
+        content[_ARGUMENTS] = _with_padding(_with_family_named(_with_first_defaults(content[_ARGUMENTS], content)))
     return content
+
+
+def _with_padding(data: Stored) -> Stored:
+    """Data settings from before `pad_pages`, when pages were padded and each image of SmolVLM chose its own grid."""
+    return data if "pad_pages" in data else _with_any_grid(data) | {"pad_pages": True}
+
+
+def _with_any_grid(stored: Stored) -> Stored:
+    return stored | {"family": _ANY_GRID} if stored.get("family") == "idefics3" else stored
 
 
 def _with_first_defaults(data: Stored, content: Stored) -> Stored:
@@ -75,7 +85,10 @@ def _with_first_defaults(data: Stored, content: Stored) -> Stored:
 def unfinished(record: Stored) -> Stored:
     """The record of a run that has not ended. Version 1 does not tell which of these settings were defaults."""
     changed = ["data.max_length", "data.codec", "data.video", "data.truncate", "data.own_prompts"]
-    return record | {"version": 2, "not_compared": changed} if record["version"] == 1 else record
+    record = record | {"version": 2, "not_compared": changed} if record["version"] == 1 else record
+    if "data.pad_pages" not in record["settings"]:
+        return record | {"not_compared": [*record["not_compared"], "data.pad_pages", "data.exact_pixels"]}
+    return record
 
 
 def _with_family_named(data: Stored) -> Stored:
@@ -239,7 +252,10 @@ def loader_state(state: Mapping[str, Any]) -> Stored:
         "levels": None,
         "slices": [],
     }
-    return _with_family_named({**first, **state})
+    state = _with_family_named({**first, **state})
+    if "pad_pages" in state["option_defaults"]:
+        return state
+    return _with_any_grid(state) | {"option_defaults": state["option_defaults"] | {"pad_pages": True}}
 
 
 def first_groups(index: Index) -> NDArray[np.uint64]:

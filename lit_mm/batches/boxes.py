@@ -165,7 +165,7 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
     def render(self, planned: PlannedImage) -> BoxedImage:
         sample, view, categories = planned.visit.sample, planned.view, self.task.categories
         part = sample.window.box if sample.window else None
-        decoded = rendering.load(sample.image, view, sample.hidden, part)
+        decoded = rendering.load(sample.image, view, sample.hidden, part, full_scale=self.setup.exact_pixels)
         paint(decoded, sample.pasted)
         pixels = rendering.render(decoded, view, (0, 0, 0))
         objects = tuple(truth_of(sample, categories))

@@ -45,9 +45,9 @@ def main() -> None:
     parser.add_argument(
         "--draw", default="answer.png", metavar="FILE", help="where an answer's boxes are drawn; default: %(default)s"
     )
-    parser.add_argument("--task", default="chat", help="frame the image as this task did in training, such as ocr")
+    parser.add_argument("--task", help="ask with the template and image size of this task or train entry, such as ocr")
     parser.add_argument(
-        "--max-new-tokens", type=int, default=256, metavar="COUNT", help="the longest answer; default: %(default)s"
+        "--max-new-tokens", type=int, metavar="COUNT", help="the longest answer; default: enough for those of training"
     )
     parser.add_argument(
         "--generation",

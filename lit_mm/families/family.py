@@ -173,28 +173,6 @@ def joined(parts: Sequence[Pixels]) -> torch.Tensor:
     return whole
 
 
-@dataclass(frozen=True)
-class Serving:
-    """What it takes for a model's own processor, without lit_mm, to tile an image as its family does."""
-
-    settings: Mapping[str, object] | None
-    """Those of the image processor that stand for `max_tiles`, or None where it has no such settings."""
-    plan: str = ""
-    """The body of the model card's `plan(image, max_tiles)`, which may use `processor`.
-
-    It returns the canvas's size, and the options with which the processor is to be called for this image.
-    """
-    resizes_canvas: bool = False
-    """Whether the processor may resize an image that has the canvas's size already, and must be told not to."""
-    in_a_call: bool = True
-    """Whether the processor also takes the settings as options of one call."""
-
-    @classmethod
-    def fixed(cls, canvas: Size, resizes_canvas: bool = False) -> "Serving":
-        """For a family that gives every image the same canvas."""
-        return cls({}, f"return {canvas}, {{}}", resizes_canvas)
-
-
 class Family:
     """How one kind of model takes images. A subclass sets `layout`, and gives `tiling` and `image_text`."""
 
@@ -325,9 +303,9 @@ class Family:
         """The tiles as the model's own processor makes them, or None where it has no say."""
         return None
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        """How an exported processor is made to tile as `tiling` does. By default it cannot express a cap."""
-        return Serving(None if max_tiles else {})
+    def serving(self, max_tiles: int | None) -> Mapping[str, object] | None:
+        """The settings with which the model's image processor tiles as `tiling` does, or None where it has none."""
+        return None if max_tiles else {}
 
     def check(self, parts: Sequence[Part]) -> None:
         """Raise `BadSample` for a conversation of these parts, if the model cannot be given it."""

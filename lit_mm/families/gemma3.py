@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows
+from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows
 from lit_mm.families.processors import layout_values, processed, side_of
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
@@ -98,8 +98,8 @@ class Stretched(Family):
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
         return self._tiling
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        return Serving.fixed(self._tiling.canvas)
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
+        return {}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels] | None:
         return processed(self._images, image)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, ModelInputs, Serving, TokenRows, WeightParts, joined
+from lit_mm.families.family import Family, ModelInputs, TokenRows, WeightParts, joined
 from lit_mm.families.gemma3 import NEEDS_CONFIG, ImageBlocks, PackedMasks
 from lit_mm.families.processors import layout_values, resized_by
 from lit_mm.samples import Size
@@ -23,14 +23,6 @@ _BUDGETS = (70, 140, 280, 560, 1120)
 _TOKENS_PER_TILE = 256
 """The family has no tiles, so `max_tiles` counts this many tokens as one."""
 _AUDIO = "audio_tower|embed_audio"
-_PLAN = """
-from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
-
-most = min({most}, max_tiles * {per_tile}) if max_tiles else {most}
-patches = max(budget for budget in {budgets} if budget <= most) * {pooling}**2
-height, width = get_aspect_ratio_preserving_size(image.height, image.width, {patch}, patches, {pooling})
-return (width, height), {{}}
-"""
 
 
 @dataclass(frozen=True)
@@ -141,10 +133,8 @@ class Gemma4(Family):
         text = f"{self.processor.boi_token}{self.image_token}{self.processor.eoi_token}"
         return ImageText(text, (math.prod(tiling.tile) // self._token_side**2,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        shape = {"patch": self._images.patch_size, "pooling": self._images.pooling_kernel_size}
-        plan = _PLAN.format(most=self._budget(None), per_tile=_TOKENS_PER_TILE, budgets=_BUDGETS, **shape)
-        return Serving({"max_soft_tokens": self._budget(max_tiles)}, plan, resizes_canvas=True)
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
+        return {"max_soft_tokens": self._budget(max_tiles)}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
         return [resized_by(self._images, np.array(image), tiling.tile)]

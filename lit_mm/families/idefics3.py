@@ -1,7 +1,7 @@
 """Idefics3 and SmolVLM: the image is stretched to a grid, and each tile is announced by its row and column."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows
+from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows
 from lit_mm.families.processors import layout_values, processed, side_of
 from lit_mm.families.video_form import VideoForm
 from lit_mm.runtime.validation import Count, check
@@ -21,15 +21,6 @@ from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling, Timing
 
 _FENCE, _GLOBAL = "<fake_token_around_image>", "<global-img>"
-_PLAN = """
-for edge in {edges}:
-    options = {{"size": {{"longest_edge": edge}}, "do_image_splitting": True}}
-    grid = processor.image_processor([image], return_row_col_info=True, **options)
-    columns, rows = int(grid["cols"][0][0]), int(grid["rows"][0][0])
-    if 1 < columns * rows <= (max_tiles or columns * rows):
-        return ({tile} * columns, {tile} * rows), options
-return ({tile}, {tile}), {{"do_image_splitting": False}}
-"""
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,6 @@ class Idefics3(Family):
         self._tokens = int(processor.image_seq_len)
         self._tile = side_of(self._images.max_image_size, "longest_edge") or 364
         self._edge = side_of(self._images.size, "longest_edge") or self._tile
-        self._edges = [self._edge, *range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)]
         if getattr(processor, "video_processor", None) is not None:
             self.video = SmolVLMVideo(processor, self.image_text(Tiling((self._tile, self._tile))), self._tile)
 
@@ -110,9 +100,15 @@ class Idefics3(Family):
         across = max(1, math.ceil(shorter(long, short, along * self._tile) / self._tile))
         return (along, across) if wide else (across, along)
 
+    def _edge_within(self, max_tiles: int | None) -> int:
+        """The `longest_edge` at which no image has more tiles."""
+        return min(self._edge, math.isqrt(max_tiles) * self._tile) if max_tiles else self._edge
+
     def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
-        """Under a cap, the grid is the one that the processor makes with a shorter `longest_edge`."""
-        grids = (self._grid(size, edge) for edge in self._edges if self._images.do_image_splitting)
+        return self._at_first_edge(size, [self._edge_within(max_tiles)], max_tiles)
+
+    def _at_first_edge(self, size: Size, edges: Sequence[int], max_tiles: int | None) -> Tiling:
+        grids = (self._grid(size, edge) for edge in edges if self._images.do_image_splitting)
         columns, rows = next((grid for grid in grids if not max_tiles or grid[0] * grid[1] <= max_tiles), (1, 1))
         return Tiling((self._tile, self._tile), columns, rows, thumbnail=columns * rows > 1)
 
@@ -125,20 +121,31 @@ class Idefics3(Family):
         whole = f"{_FENCE}{_GLOBAL}{self.image_token}{_FENCE}"
         return ImageText(f"{grid}\n{whole}" if tiling.thumbnail else whole, (self._tokens,) * tiling.count)
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        """No one `longest_edge` stands for a cap: under 4, a square image gets 2×2 tiles and a long one 1×4."""
-        if not self._images.do_image_splitting:
-            return Serving.fixed((self._tile, self._tile))
-        plan = _PLAN.format(edges=self._edges, tile=self._tile)
-        if max_tiles == 1:
-            return Serving({"do_image_splitting": False}, plan)
-        uncapped = not max_tiles or (self._images.do_resize and max_tiles >= len(self._edges) ** 2)
-        return Serving({} if uncapped else None, plan)
+    def serving(self, max_tiles: int | None) -> Mapping[str, object] | None:
+        """One tile is made in one resize. Its `size` is for servers that count tiles by that alone, as llama.cpp."""
+        if not (max_tiles and self._images.do_image_splitting):
+            return {}
+        edge = self._edge_within(max_tiles)
+        whole = {"do_image_splitting": False, "do_resize": False} if edge == self._tile else {}
+        return {"size": {"longest_edge": edge}, **whole} if whole or self._images.do_resize else None
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
-        if tiling.count == 1:
-            return processed(self._images, image, do_image_splitting=False)
-        return processed(self._images, image, size={"longest_edge": min(self._edge, max(tiling.canvas))})
+        options = Idefics3.serving(self, max(tiling.columns, tiling.rows) ** 2) or {}
+        return processed(self._images, image, do_pad=False, **options)  # Its padding would make floats of the tiles.
+
+
+class Idefics3AnyGrid(Idefics3):
+    """Under `max_tiles`, each image has the longest edge at which it fits. No processor does that, and so no export."""
+
+    name = "idefics3_any_grid"
+
+    def tiling(self, size: Size, max_tiles: int | None) -> Tiling:
+        shorter = range((self._edge - 1) // self._tile * self._tile, 0, -self._tile)
+        return self._at_first_edge(size, [self._edge, *shorter], max_tiles)
+
+    def serving(self, max_tiles: int | None) -> Mapping[str, object] | None:
+        is_square = max_tiles == 1 or self._edge_within(max_tiles) == self._edge
+        return super().serving(max_tiles) if is_square else None
 
 
 def with_tile_size(processor: Any, config: Any, side: int | None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from lit_mm.families.family import Family, InputLayout, Serving
+from lit_mm.families.family import Family, InputLayout
 from lit_mm.families.processors import input_side, layout_values, processed
 from lit_mm.families.video_form import VideoForm
 from lit_mm.samples import Size
@@ -15,13 +15,6 @@ from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling, Timing
 
 _OF_IMAGES = ("size", "image_mean", "image_std")
-_PLAN = """
-from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
-
-most = min({most}, max_tiles or {most})
-columns, rows = get_optimal_tiled_canvas(image.size[::-1], ({side}, {side}), min({least}, most), most)
-return ({side} * columns, {side} * rows), {{"min_patches": columns * rows, "max_patches": columns * rows}}
-"""
 
 
 class _Video(VideoForm):
@@ -81,11 +74,9 @@ class InternVL(Family):
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self._start + self.image_token + self._end, (self._tokens * tiling.count,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        least, most = self._images.min_patches, self._images.max_patches
-        capped = min(most, max_tiles or most)
-        plan = _PLAN.format(least=least, most=most, side=self._side)
-        return Serving({"min_patches": min(least, capped), "max_patches": capped}, plan)
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
+        most = min(self._images.max_patches, max_tiles or self._images.max_patches)
+        return {"min_patches": min(self._images.min_patches, most), "max_patches": most}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
         return processed(

@@ -9,13 +9,23 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows, WeightParts, thumbnails_first
+from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows, WeightParts, thumbnails_first
 from lit_mm.families.processors import input_side, layout_values, processed, side_of
 from lit_mm.families.video_form import VideoForm
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
 from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling, Timing
+
+
+def square_images(tiling: Tiling, layout: InputLayout) -> Any:
+    """LLaVA's image processor, set to make the one tile of `tiling`. Unlike CLIP's, it can pad."""
+    from transformers import LlavaImageProcessor
+
+    square = {"height": tiling.tile[1], "width": tiling.tile[0]}
+    size = {"shortest_edge": tiling.tile[0]} if tiling.fit == "crop" else square
+    values = {"image_mean": list(layout.mean), "image_std": list(layout.std)}
+    return LlavaImageProcessor(size=size, crop_size=square, do_pad=tiling.fit == "pad", **values)
 
 
 class Llava(Family):
@@ -47,11 +57,11 @@ class Llava(Family):
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self.image_token, (self._tokens,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
-        return Serving.fixed(self._tiling.canvas, resizes_canvas=self._tiling.zoom != 1)
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
+        return {}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels] | None:
-        return processed(self._images, image) if tiling == self._tiling else None
+        return processed(self._images if tiling == self._tiling else square_images(tiling, self.layout), image)
 
 
 @dataclass(frozen=True)
@@ -142,10 +152,10 @@ class LlavaNext(Family):
         columns, rows = self.kept(tiling)
         return ImageText(self.image_token, (self.thumbnail_tokens + (columns + 1) * rows,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
+    def serving(self, max_tiles: int | None) -> dict[str, object] | None:
         """The model chooses the grid again by itself, so a processor with fewer grids would not fit it."""
         largest = max(map(math.prod, self._resolutions)) // self.side**2
-        return Serving(None if max_tiles and max_tiles < largest else {})
+        return None if max_tiles and max_tiles < largest else {}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
         thumbnail, *grid = processed(self.images, image, image_grid_pinpoints=[list(tiling.grid[::-1])])

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, ModelInputs, Serving, TokenRows, thumbnails_first
+from lit_mm.families.family import Family, InputLayout, ModelInputs, TokenRows, thumbnails_first
 from lit_mm.families.processors import layout_values, processed, resized_by
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
@@ -94,9 +94,9 @@ class PerceptionLM(Family):
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self.image_token, (self._tokens * tiling.count,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
         most = self._images.max_num_tiles
-        return Serving({"max_num_tiles": min(most, max_tiles or most)}, in_a_call=False)
+        return {"max_num_tiles": min(most, max_tiles or most)}
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:
         """The processor takes no cap in a call. So it resizes the image to one tile, and then to the whole grid."""

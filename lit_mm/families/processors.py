@@ -33,7 +33,8 @@ def config_beside(name: str) -> Any:
 def processed(image_processor: Any, image: Image.Image | list[Image.Image], **options: Any) -> list[Pixels]:
     """An image processor's tiles of one image or one sample's images, before it scales and normalises them."""
     values = image_processor([image], do_rescale=False, do_normalize=False, return_tensors="pt", **options)
-    tiles = values["pixel_values"].flatten(0, -4).float().round().clamp(0, 255).to(torch.uint8)
+    tiles = values["pixel_values"].flatten(0, -4)
+    tiles = tiles if tiles.dtype == torch.uint8 else tiles.float().round().clamp(0, 255).to(torch.uint8)
     return list(tiles.permute(0, 2, 3, 1).numpy())
 
 

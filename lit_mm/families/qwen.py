@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, Serving
+from lit_mm.families.family import Family
 from lit_mm.families.processors import layout_values, resized_by
 from lit_mm.families.qwen_patches import ClockedPatches, Patches, QwenTower, RecurrentPatches, StampedPatches
 from lit_mm.families.qwen_sizes import Qwen2Video, Qwen3Video, QwenVideo, Sizing
@@ -58,7 +58,7 @@ class Qwen2VL(Family):
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self.image_token, (self._sizing.tokens(tiling),))
 
-    def serving(self, max_tiles: int | None) -> Serving:
+    def serving(self, max_tiles: int | None) -> dict[str, object]:
         return self._sizing.serving(self._images, max_tiles)
 
     def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels]:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from lit_mm.errors import BadSample
-from lit_mm.families.family import Serving
 from lit_mm.families.processors import side_of
 from lit_mm.families.video_form import VideoForm
 from lit_mm.samples import Size
@@ -24,13 +23,6 @@ _LEAST_MARGIN = 1.05
 """Under `cap_pixels_per_frame`, a frame may always have this many times the fewest pixels."""
 _FILLED = 0.9
 """Under `cap_pixels_per_frame`, the share of `max_video_tokens` that Qwen2-VL's frames take."""
-_PLAN = """
-from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
-
-most = min({most}, max_tiles * {per_tile}) if max_tiles else {most}
-height, width = smart_resize(image.height, image.width, {unit}, min({least}, most), most)
-return (width, height), {{}}
-"""
 
 
 class Sizing(NamedTuple):
@@ -67,13 +59,12 @@ class Sizing(NamedTuple):
         resize = partial(smart_resize, num_frames=frames, temporal_factor=step)
         return self._fitted(resize, size, max_tiles and max_tiles * frames)
 
-    def serving(self, processor: Any, max_tiles: int | None) -> Serving:
+    def serving(self, processor: Any, max_tiles: int | None) -> dict[str, object]:
         least, most = self._limits(max_tiles)
         # Where transformers keeps the older names too, they overrule `size`.
         older = {"min_pixels": least, "max_pixels": most}
         settings = {name: value for name, value in older.items() if getattr(processor, name, None)}
-        plan = _PLAN.format(**self._asdict(), per_tile=self._per_tile)
-        return Serving({**settings, "size": {"shortest_edge": least, "longest_edge": most}}, plan, resizes_canvas=True)
+        return {**settings, "size": {"shortest_edge": least, "longest_edge": most}}
 
     @property
     def _per_tile(self) -> int:

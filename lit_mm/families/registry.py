@@ -12,7 +12,7 @@ from lit_mm.families.family import Family
 from lit_mm.families.gemma3 import Gemma3
 from lit_mm.families.gemma4 import Gemma4, Gemma4Unified
 from lit_mm.families.generic import Generic, NarrowGeneric
-from lit_mm.families.idefics3 import Idefics3
+from lit_mm.families.idefics3 import Idefics3, Idefics3AnyGrid
 from lit_mm.families.internvl import InternVL
 from lit_mm.families.llava import Llava, LlavaNext, LlavaOnevision
 from lit_mm.families.paligemma import PaliGemma
@@ -31,6 +31,7 @@ FAMILIES: dict[str, type[Family]] = {
         Gemma4,
         Gemma4Unified,
         PaliGemma,
+        Idefics3AnyGrid,
         Idefics3,
         InternVL,
         Llava,

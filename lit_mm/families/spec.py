@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from lit_mm.errors import ConfigError
-from lit_mm.families.family import Family, InputLayout, Serving
-from lit_mm.families.processors import load
+from lit_mm.families.family import Family, InputLayout
+from lit_mm.families.llava import square_images
+from lit_mm.families.processors import load, processed
 from lit_mm.runtime.validation import Count, checked
 from lit_mm.samples import Size
 from lit_mm.text.masking import ImageText
+from lit_mm.vision.decoding import Pixels
 from lit_mm.vision.geometry import Tiling
 
 if TYPE_CHECKING:
@@ -105,10 +108,12 @@ class ModelSpec(Family):
     def image_text(self, tiling: Tiling) -> ImageText:
         return ImageText(self.image_token, (self.tokens_per_tile * tiling.count if self.tokens_per_tile else 1,))
 
-    def serving(self, max_tiles: int | None) -> Serving:
+    def serving(self, max_tiles: int | None) -> dict[str, object] | None:
         """It is exported with LLaVA's processor, which makes one tile."""
-        one_tile = (max_tiles or self.max_tiles) == 1
-        return Serving.fixed((self.image_size, self.image_size)) if one_tile else Serving(None)
+        return {} if (max_tiles or self.max_tiles) == 1 else None
+
+    def exact_tiles(self, image: Image.Image, tiling: Tiling) -> list[Pixels] | None:
+        return processed(square_images(tiling, self.layout), image) if tiling.count == 1 else None
 
 
 @lru_cache(maxsize=4096)

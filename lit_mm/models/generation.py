@@ -22,6 +22,11 @@ def generating_module(model: Any) -> Any:
     return getattr(owner.generate, "__self__", owner)
 
 
+def greedy_config(own: Any) -> Any:
+    """A model's generation config without its sampling, beams, penalties and limits."""
+    return type(own)(**{name: getattr(own, name, None) for name in _KEPT}, use_cache=True)
+
+
 def generated(model: Any, **arguments: Any) -> torch.Tensor:
     """`model.generate(**arguments)`, without the sampling, beams and penalties that the model's config asks for.
 
@@ -33,7 +38,7 @@ def generated(model: Any, **arguments: Any) -> torch.Tensor:
     arguments |= {name: float(arguments[name]) for name in _FACTORS if name in arguments}
     end_ids = arguments.get("eos_token_id") if arguments.get("num_beams", 1) == 1 else None
     # A config that is passed to `generate` would have its gaps filled from the model's.
-    owner.generation_config = type(own)(**{name: getattr(own, name, None) for name in _KEPT}, use_cache=True)
+    owner.generation_config = greedy_config(own)
     try:
         with (
             finished_rows_leave(generating_module(model), end_ids) if end_ids else nullcontext(),

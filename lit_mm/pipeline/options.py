@@ -54,8 +54,10 @@ class Options:
     """With packing, the most tiles in a row."""
     video: Literal["frames", "native"] | None = setting(None, FORM)
     """A video goes in as `frames`, which are images, or in the model's `native` form. Default: that, if it has one."""
-    exact_pixels: Flag | None = False
-    """Resize with the model's own image processor, at its speed."""
+    exact_pixels: Flag | None = None
+    """Resize with the model's own image processor, at its speed. Default: in evaluation, and not in training."""
+    pad_pages: Flag = setting(False, FORM)
+    """Pad the pages of `ocr` and `extract` to the model's input, so that none is stretched. An export cannot."""
     resize_on_device: Flag | None = setting(False, SPEED)
     """Make tiles that are larger than their image where the batch lands, and not in a worker."""
     pad_to: Count | Literal["max_length"] = 8

@@ -97,9 +97,10 @@ def checked_state(state: State) -> State:
 
 
 def state_for_images(state: State) -> dict[str, Any]:
-    """A state that holds only the other's `levels` and `slices`."""
+    """A state that holds only the other's `levels`, `slices` and `pad_pages`."""
     kept = {key: state[key] for key in ("version", "levels", "slices") if key in state}
-    return {"stream": None, "fewshot": None, "family": None, "entry_defaults": {}, "option_defaults": {}, **kept}
+    options = {"pad_pages": checked_state(state)["option_defaults"]["pad_pages"]}
+    return {"stream": None, "fewshot": None, "family": None, "entry_defaults": {}, "option_defaults": options, **kept}
 
 
 class Pipeline:
@@ -154,7 +155,7 @@ class Pipeline:
     def _keep_options(self, state: State) -> bool:
         """Take the state's values for the options that the user has not named. False if there are none to take."""
         kept = {name: value for name, value in state["option_defaults"].items() if name in self._arguments.unnamed}
-        if kept:
+        if kept := {name: value for name, value in kept.items() if value != getattr(self.options, name)}:
             self._arguments, self._option_defaults = replace(self._arguments, **kept), kept
             self.options = self._arguments.options
         return bool(kept)
@@ -382,7 +383,7 @@ class Pipeline:
         shots = self.fewshot and self.fewshot.details
         kept = {
             "entry_defaults": self._defaults,
-            "option_defaults": self._option_defaults,
+            "option_defaults": self._option_defaults | {"pad_pages": self.options.pad_pages},
             "val": self._val_fingerprints(),
             "levels": self._levels,
             "slices": self._sides,
@@ -444,7 +445,8 @@ class Pipeline:
             self._split(defaults)
             self._done.discard("entries")
         family = self.chat_format.family if self._has_tokens else None
-        new_options = family and (family.codec != "plain" or family.video) and self._keep_options(state)
+        has_pages = any(one.producer.setup.traits.reads_pages for own in self.entries.values() for one in own.values())
+        new_options = family and (family.codec != "plain" or family.video or has_pages) and self._keep_options(state)
         sides, self._sides = self._sides, self._sides_to_use(state)
         if self._take_levels(state) or new_shots or new_family or new_defaults or new_options or sides != self._sides:
             self._open(shots if new_shots else self._phase.stored)

@@ -27,6 +27,7 @@ from lit_mm.tasks.episodes import Episodes
 from lit_mm.tasks.prompts import load_prompts
 from lit_mm.tasks.traits import Traits, traits_of, warn_of_near_misses
 from lit_mm.vision.augmentation import Augmentation
+from lit_mm.vision.steps import as_own_canvas
 
 _LEAST_NEW_TOKENS_IN_PREDICTION = 256
 _LEAST_NEW_TOKENS_OF_A_PRETRAINED_MODEL = 128
@@ -154,8 +155,12 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
     warn_of_near_misses(task, name)
     if config.prompt and not traits.takes_prompt:
         raise ConfigError(f"the task {name!r} takes no `prompt`. Remove it.")
-    framing = Augmentation.of(traits.framing)
+    leaves_pages = traits.reads_pages and not options.pad_pages
+    framing = Augmentation.of(None if leaves_pages else traits.framing)
     augmentation = _augmentation(dataset, traits, framing, references)
+    if leaves_pages and augmentation.geometry:
+        augmentation = replace(augmentation, geometry=(as_own_canvas, *augmentation.geometry))
+    exact_pixels = dataset.stage != "train" if options.exact_pixels is None else options.exact_pixels
     return EntrySetup(
         task=task,
         task_name=name,
@@ -176,8 +181,8 @@ def _setup(dataset: Dataset, task: object, options: Options, references: compone
         image_tokens=options.image_tokens,
         max_tiles=config.max_tiles or options.max_tiles,
         video=options.video,
-        exact_pixels=bool(options.exact_pixels),
-        resize_on_device=bool(options.resize_on_device),
+        exact_pixels=exact_pixels,
+        resize_on_device=bool(options.resize_on_device) and not exact_pixels,
         pad_to=options.pad_to,
         packing=bool(options.packing) and dataset.stage == "train",
     )

@@ -27,7 +27,7 @@ class Traits:
     augment: Spec = False
     """What `augment` is when the entry does not say."""
     framing: Spec | None = None
-    """The preset that places the image when there is no augmentation."""
+    """The preset that places the image when there is no augmentation. `identity` does so only under `pad_pages`."""
     may_flip: bool = True
     """False forbids mirroring."""
     template: str | None = None
@@ -45,6 +45,10 @@ class Traits:
     """True keeps a sample that is too long from being cut, also under `truncate`."""
     batch_kind: str = "conversation"
     """The producer that makes its batches: a name in `lit_mm.batches.kinds.PRODUCERS`."""
+
+    @property
+    def reads_pages(self) -> bool:
+        return self.framing == "identity"
 
     @property
     def finds_objects(self) -> bool:

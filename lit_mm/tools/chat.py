@@ -24,7 +24,7 @@ from lit_mm.sources.images import PAGE_MARK
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.traits import traits_of
 from lit_mm.training.checkpoint.restoring import restore
-from lit_mm.training.export.processor import budget_of
+from lit_mm.training.export.processor import budget_of, is_shown_whole, new_tokens_of, template_of
 from lit_mm.vision.augmentation import Augmentation
 from lit_mm.vision.decoding import some_deep_values
 from lit_mm.vision.deep import levels_of, nearest
@@ -45,7 +45,7 @@ class ChatSession:
         self,
         checkpoint: str | Path,
         *,
-        task: str = "chat",
+        task: str | None = None,
         device: str | None = None,
         trust: bool = False,
         base: str | Sequence[str] = (),
@@ -53,26 +53,28 @@ class ChatSession:
         """Load the checkpoint.
 
         Args:
-            task: The training task whose framing of the image to use; `ocr` and `extract` have their own. A
-                checkpoint that was trained only on those uses theirs.
+            task: Ask as the train entries with this task, or the one with this name, were asked: with their template,
+                image size and framing. By default all train entries count, and where they differ, the run's settings.
             device: Where the model runs, such as `cpu`.
             trust: Import the classes outside lit_mm that the checkpoint names.
             base: Where the checkpoint's base is now, if it has moved: one model, or a composed model's two.
         """
-        check_choice("task", task, TASKS)
         restored = restore(checkpoint, trust, [base] if isinstance(base, str) else base)
-        traits, data = traits_of(TASKS[task]), restored.data
+        check_choice("task or train entry", task or "chat", {*TASKS, *restored.lessons})
+        traits, data = traits_of(TASKS.get(task or "chat", TASKS["chat"])), restored.data
         self._chat_format = restored.chat_format
         self._model = restored.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         taught = list(restored.lessons.values())
-        lessons = [lesson for lesson in taught if lesson.task == task] or taught
-        keeps_shape = all(lesson.framing == "identity" for lesson in lessons)
-        framing = Augmentation.of(traits.framing or ("identity" if lessons and keeps_shape else None))
+        named = [restored.lessons[task]] if task and task in restored.lessons else []
+        lessons = named or [lesson for lesson in taught if lesson.task == (task or "chat")] or taught
+        keeps_shape = bool(lessons) and all(lesson.framing == "identity" for lesson in lessons)
+        framing = Augmentation.of("identity" if keeps_shape or (traits.reads_pages and data["pad_pages"]) else None)
         budget = budget_of(self._chat_format.family, lessons, data)
-        has_boxes = "objects" in traits.needs or all(lesson.has_boxes for lesson in lessons)
-        views = ViewChooser(budget, framing, framing, may_crop=not has_boxes)
-        max_length = max(data["max_length"] or 0, LONGEST_EVALUATED)
-        self._encoder = Encoder(self._chat_format, views, max_length, exact_pixels=data["exact_pixels"])
+        shows_all = "objects" in traits.needs or traits.reads_pages or all(map(is_shown_whole, lessons))
+        views = ViewChooser(budget, framing, framing, may_crop=not shows_all)
+        max_length, exact_pixels = max(data["max_length"] or 0, LONGEST_EVALUATED), data["exact_pixels"] is not False
+        self._encoder = Encoder(self._chat_format, views, max_length, template_of(lessons), exact_pixels)
+        self._max_new_tokens = new_tokens_of(lessons)
         self._levels = [(lesson.levels[0], lesson.levels[1]) for lesson in taught if lesson.levels]
         self._turns: list[Turn] = []
         self._image: ImageRef | None = None
@@ -88,12 +90,13 @@ class ChatSession:
         *,
         boxes: Sequence[Box] = (),
         points: Sequence[tuple[float, float]] = (),
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         generation: Mapping[str, object] | None = None,
     ) -> Prediction:
         """Each `<box>` and `<point>` in the text takes the next one given. All are in pixels of the latest image.
 
-        `generation` says how to decode, as an entry's does. The default is greedy.
+        `generation` says how to decode, as an entry's does. The default is greedy. `max_new_tokens` is by default
+        enough for the longest answer of training, and at least 256.
         """
         check_generation(generation or {})
         if (text.count("<box>"), text.count("<point>")) != (len(boxes), len(points)):
@@ -111,15 +114,17 @@ class ChatSession:
         parts: list[Part] = list(map(Picture, shown))
         parts += [next(regions[piece]) if piece in regions else piece for piece in re.split("(<box>|<point>)", text)]
         conversation = Conversation(*self._turns, user(*parts), assistant("?"))
-        chat_format = self._chat_format
+        chat_format, template = self._chat_format, self._encoder.template
         plan = self._encoder.plan(conversation, 0)
         sample = Encoded(
             "chat/", "chat", plan.tokens, self._encoder.render(plan), [framed.tiling for framed in plan.pictures]
         )
         inputs = Collator.of(chat_format)([[sample]]).to(self._model.device).generation_inputs(self._model.dtype)
-        stops = {"eos_token_id": chat_format.stop_ids(), "pad_token_id": chat_format.pad_id}
-        ids = generated(self._model, **inputs, **stops, max_new_tokens=max_new_tokens, **(generation or {}))
-        answer = chat_format.read(ids[0, plan.tokens.answer_start :].tolist(), plan.with_frame(Target("")))
+        stops = {"eos_token_id": chat_format.stop_ids(template), "pad_token_id": chat_format.pad_id}
+        limit = max_new_tokens or self._max_new_tokens
+        ids = generated(self._model, **inputs, **stops, max_new_tokens=limit, **(generation or {}))
+        target = plan.with_frame(Target("", template=template))
+        answer = chat_format.read(ids[0, plan.tokens.answer_start :].tolist(), target)
         said = answer.text.replace(chat_format.family.image_token, "").strip() or "..."
         self._turns = [*conversation.turns[:-1], assistant(Verbatim(said))]
         self._image = shown[-1] if shown else self._image

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -211,6 +211,11 @@ class Pad:
         view = view.scaled(min(1.0, width / view.size[0], height / view.size[1]))
         place = rng.random(2) if self.place == "random" else (0, 0) if self.place == "top_left" else (0.5, 0.5)
         return view.placed((width, height), *place)
+
+
+def as_own_canvas(view: View, rng: Generator) -> View:
+    """The steps after this one take the image's own size for the canvas, so they leave its fitting to the model."""
+    return replace(view, canvas=view.size)
 
 
 STEPS = {

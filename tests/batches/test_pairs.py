@@ -183,7 +183,9 @@ def test_a_resume_with_workers_gives_the_same_pairs(tmp_path, options):
 
 def test_tiles_are_moved_once_and_resized_once_on_the_device(tmp_path):
     options = {"val": {"a": entry_of(tmp_path, varied(2))}, "processor": ModelSpec(template="chatml")}
-    (early,), (late,) = (pipeline_of(**options, resize_on_device=on).eval_loaders("val")["a"] for on in (False, True))
+    (early,), (late,) = (
+        pipeline_of(**options, resize_on_device=on, exact_pixels=False).eval_loaders("val")["a"] for on in (False, True)
+    )
     moved = early.to("meta")
     assert moved.rejected.labels.is_meta and moved.chosen.images.is_meta and early.rejected.images.is_cpu
     late = late.to("cpu")

@@ -46,6 +46,7 @@ OTHER = {
     "data.max_row_tiles": 9,
     "data.video": "native",
     "data.exact_pixels": True,
+    "data.pad_pages": True,
     "data.resize_on_device": True,
     "data.pad_to": 16,
     "data.group_by_length": False,
@@ -120,7 +121,7 @@ OWN_TESTS = {
 
 SHAPE = {f"model.{key}" for key in ("kind", "image_size", "patch_size", "width", "vision_layers", "language_layers")}
 ADAPTERS = {"model.lora_rank", "model.lora_alpha"}
-FORM = {f"data.{key}" for key in ("template", "codec", "family", "video", "own_prompts")}
+FORM = {f"data.{key}" for key in ("template", "codec", "family", "video", "own_prompts", "pad_pages")}
 OPTIMIZER = {f"optimizer.{key}" for key in ("_target_", "betas", "eps", "fused")}
 GLOBAL_BATCH = {"data.batch_size", "trainer.accumulate_grad_batches"}
 REFUSED = {

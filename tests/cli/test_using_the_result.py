@@ -165,7 +165,6 @@ def test_pretrained_smolvlm_answers_three_real_sets_as_in_plain_transformers(
         "mode=test",
         "model=smolvlm",
         "data=custom",
-        "data.exact_pixels=true",
         "data.max_tiles=1",
         "+data.test.boxes.task=rec",
         "data.eval_batch_size=2",
@@ -180,7 +179,9 @@ def test_pretrained_smolvlm_answers_three_real_sets_as_in_plain_transformers(
             image = Image.open(line["image"]).convert("RGB")
             parts = [{"type": "image"}, {"type": "text", "text": line["prompt"]}]
             text = smol_processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-            inputs = smol_processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt")
+            inputs = smol_processor(
+                text=text, images=[image], do_image_splitting=False, do_resize=False, return_tensors="pt"
+            )
             ids = smol_model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]
             assert line["prediction"] == smol_processor.decode(ids, skip_special_tokens=True).strip()
 

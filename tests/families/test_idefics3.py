@@ -65,7 +65,8 @@ def test_the_grid_is_the_processors_for_any_size(smol_processor, width, height):
 
 
 @pytest.mark.parametrize(
-    ("cap", "options"), [(None, {}), (1, {"do_image_splitting": False}), (4, {"size": {"longest_edge": 1024}})]
+    ("cap", "options"),
+    [(None, {}), (1, {"do_image_splitting": False, "do_resize": False}), (4, {"size": {"longest_edge": 1024}})],
 )
 def test_exact_pixels_are_the_processors(tmp_path, smol_processor, cap, options):
     batch, theirs, _ = ours_and_theirs(

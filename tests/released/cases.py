@@ -321,7 +321,7 @@ def export(name, root):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     folder = root / "exported"
-    command("export", unpack_checkpoint(name, root), folder, *CASES[name].export_options)
+    command("export", unpack_checkpoint(name, root), folder, "--replay", 0, *CASES[name].export_options)
     model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
     text = processor.apply_chat_template([question], add_generation_prompt=True)

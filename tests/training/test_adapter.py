@@ -20,7 +20,7 @@ from tests.training.pretrained import (
     saved_base,
     saved_halves,
 )
-from tests.training.test_export import card_of
+from tests.training.test_export import card_of, inputs_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")]
 
@@ -40,13 +40,13 @@ def test_the_cards_lines_give_the_logits_of_the_model_that_trained(tmp_path, nam
     path = run(tmp_path / "run", *options, "model.lora_rank=2", "model.lora_alpha=6", WATCH)
     command("export", path, tmp_path / "out", "--adapter")
     card, image = card_of(tmp_path / "out"), picture(tmp_path / "a.png")
-    inputs = card["inputs_for"](image, "c")
+    inputs = inputs_for(card["pipe"], image, "What?")
     with torch.no_grad():
         expected = Watch.model.eval()(**inputs).logits
-        torch.testing.assert_close(card["model"](**inputs).logits, expected, atol=1e-5, rtol=0)
-        with card["model"].disable_adapter():
-            assert not torch.allclose(card["model"](**inputs).logits, expected, atol=1e-3)
-    assert card["ask"](image, "c", max_new_tokens=2)
+        torch.testing.assert_close(card["pipe"].model(**inputs).logits, expected, atol=1e-5, rtol=0)
+        with card["pipe"].model.disable_adapter():
+            assert not torch.allclose(card["pipe"].model(**inputs).logits, expected, atol=1e-3)
+    assert card["ask"](str(image), "What?", max_new_tokens=2)
 
 
 def test_what_an_adapter_cannot_carry_is_refused_and_nothing_is_written(tmp_path):

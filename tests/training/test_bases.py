@@ -111,4 +111,4 @@ def test_an_export_has_the_type_of_the_base_unless_another_is_asked_for(tmp_path
         config = json.loads((tmp_path / folder / "config.json").read_text())
         assert {f"torch.{part['dtype']}" for part in (config, config["text_config"])} == {str(expected)}
         card = card_of(tmp_path / folder)
-        assert card["model"].dtype == expected and card["ask"](picture(tmp_path / "a.png"), "c", max_new_tokens=2)
+        assert card["pipe"].dtype == expected and card["ask"](str(picture(tmp_path / "a.png")), "?", max_new_tokens=2)

@@ -19,6 +19,7 @@ from lit_mm.training.config.resolving import resolve
 from lit_mm.training.run.preparing import checked_model, prepared_data
 from tests.support import batches, coco, command, jsonl, module, refusal, train
 from tests.training.detectors import CLASSES, save_detector
+from tests.training.test_export import card_of
 
 KINDS = ["detr", "deformable_detr", "rt_detr", "d_fine", "grounding_dino"]
 SCENES = {key: [("cat", [4 + key, 4, 30, 24]), ("red dog", [32, 10 + key, 60, 44])] for key in range(4)} | {9: []}
@@ -107,12 +108,13 @@ def test_a_run_is_reviewed_and_exported_with_its_own_boxes(published, tmp_path, 
     for entry in ("val.others", "train.cells"):
         command("review", run, "--entry", entry, "--json", tmp_path / f"{entry}.json")
         assert "red dog" in (tmp_path / f"{entry}.json").read_text()
-    command("export", run / "checkpoints/last.ckpt", tmp_path / "export")
+    said = command("export", run / "checkpoints/last.ckpt", tmp_path / "export", "--replay", 2)
+    assert ("not compared" if kind == "grounding_dino" else "2 of 2 images have the run's boxes") in said
     line = jsonl(run / "predictions/val/others.jsonl")[0]
     if kind == "grounding_dino":
         assert hf.AutoModelForZeroShotObjectDetection.from_pretrained(tmp_path / "export").num_parameters()
         return
-    found = hf.pipeline("object-detection", str(tmp_path / "export"))(line["image"], threshold=0.01)
+    found = card_of(tmp_path / "export")["pipe"](line["image"], threshold=0.01)
     best = max(found, key=lambda item: item["score"])
     assert best["label"] == line["boxes"][0]["category"]
     assert best["score"] == pytest.approx(line["boxes"][0]["confidence"], abs=2e-3)

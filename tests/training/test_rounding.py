@@ -49,17 +49,20 @@ def test_chat_has_the_layers_that_trained_and_a_merge_does_not(adapted):
 
 
 @pytest.mark.parametrize("kind", ["adapters", "weights"])
-def test_an_export_tells_the_share_that_its_type_loses(base, adapted, tuned, tmp_path, kind):
+def test_an_export_keeps_what_was_learnt_or_tells_the_share_that_the_type_asked_for_loses(
+    base, adapted, tuned, tmp_path, kind
+):
     path = adapted[0] if kind == "adapters" else tuned
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*rounding")
-        export(path, tmp_path / "exact", dtype="float32")
+        export(path, tmp_path / "exact")
     with pytest.warns(LitMMWarning, match=f"its {kind} have learnt to rounding.*--dtype float32") as told:
-        export(path, tmp_path / "rounded")
+        export(path, tmp_path / "rounded", dtype="bfloat16")
     before, exact, rounded = (
         torch.cat([value.float().flatten() for _, value in sorted(load_file(folder / "model.safetensors").items())])
         for folder in (base, tmp_path / "exact", tmp_path / "rounded")
     )
+    assert {value.dtype for value in load_file(tmp_path / "exact/model.safetensors").values()} == {torch.float32}
     share = int(re.search(r"(\d+)%", " ".join(str(warning.message) for warning in told))[1]) / 100
     assert share == pytest.approx(((rounded - exact).norm() / (exact - before).norm()).item(), abs=0.1)
 

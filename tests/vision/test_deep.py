@@ -6,7 +6,6 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
@@ -197,9 +196,8 @@ def test_prediction_chat_and_the_exports_card_use_the_checkpoints_levels(tmp_pat
     assert len(greys) > 1 and set(greys) == {64}
     command("export", checkpoint, tmp_path / "export")
     card = card_of(tmp_path / "export")
-    Image.fromarray(decode(ImageRef(str(image), levels=(7000, 7800))).pixels).save(tmp_path / "shallow.png")
-    deep, shallow = (card["inputs_for"](path, "a")["pixel_values"] for path in (image, tmp_path / "shallow.png"))
-    assert card["TASKS"]["a"]["levels"] == [7000, 7800] and torch.equal(deep, shallow)
+    shallow = decode(ImageRef(str(image), levels=(7000, 7800))).pixels
+    assert np.array_equal(card["opened"](image, "a").convert("RGB"), shallow)
 
 
 @pytest.mark.slow

@@ -46,6 +46,8 @@ class Lesson:
     has_videos: bool = False
     levels: list[float] | None = None
     """The values that became black and white in its images of more than 8 bits."""
+    max_new_tokens: int = 0
+    """Enough for its longest answer, or 0 where that is not known."""
 
 
 @dataclass(frozen=True)

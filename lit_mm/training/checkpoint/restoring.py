@@ -16,7 +16,7 @@ from lit_mm.models.recipes import RECIPES, Recipe, fit_vocabulary, opened, proce
 from lit_mm.models.varlen import keep_attention_off_cudnn
 from lit_mm.models.weight_types import hold_weights
 from lit_mm.text.codecs import CODECS
-from lit_mm.training.checkpoint.bases import at_stored_base, naming_keys
+from lit_mm.training.checkpoint.bases import at_stored_base, base_dtype, naming_keys
 from lit_mm.training.checkpoint.record import Checkpoint, Lesson, check_named_class
 from lit_mm.training.checkpoint.stored_weights import load_weights
 
@@ -51,6 +51,17 @@ def restore(
         hold_weights(restored.model.requires_grad_(False), dtype or getattr(torch, checkpoint.model["dtype"]))
         load_weights(restored.model, checkpoint, merge=dtype is not None, fix=_KEEP_ALL)
     return restored
+
+
+def restore_faithfully(checkpoint: Checkpoint, trust: bool, base: Sequence[str]) -> Restored:
+    """With the adapters merged in: in the type of the base's files if that keeps what was learnt, else in float32."""
+    with located(checkpoint.path):
+        restored = untrained(checkpoint, trust, base)
+        hold_weights(restored.model.requires_grad_(False), base_dtype(checkpoint))
+        if not load_weights(restored.model, checkpoint, fix=None):
+            return restored
+    del restored  # Both models need not fit in memory.
+    return restore(checkpoint, trust, base, torch.float32)
 
 
 def restore_detector(checkpoint: Checkpoint, base: Sequence[str] = ()) -> tuple[Detector, Any]:

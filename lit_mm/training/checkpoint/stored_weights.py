@@ -123,14 +123,15 @@ class StoredWeights:
 
 
 def load_weights(
-    model: Any, checkpoint: Checkpoint, tokenizer: Any = None, *, merge: bool = True, fix: str = _IN_A_RUN
-) -> None:
+    model: Any, checkpoint: Checkpoint, tokenizer: Any = None, *, merge: bool = True, fix: str | None = _IN_A_RUN
+) -> bool:
     """Put the checkpoint's weights into a model of its base, in place and one at a time. Its adapters are merged in.
 
     The model may be sharded, or have adapters of its own. `model.new_weights` gains the names of what
     changed. With a `tokenizer`, the model may have other added tokens than the checkpoint, and a
     detector may have other classes.
-    Without `merge`, an adapter stays beside a layer of 16 bits. `fix` ends the warning of what rounding loses.
+    Without `merge`, an adapter stays beside a layer of 16 bits. It returns whether rounding has lost more than a
+    twentieth of what was learnt. `fix` ends the warning of that, and None leaves the warning out.
     """
     stored, changed, done, rounding = StoredWeights(checkpoint), set(), set(), _RoundingLoss()
     stored.check_fits(model)
@@ -162,7 +163,7 @@ def load_weights(
             _put(name, held, value)
             changed.add(name)
     model.new_weights = {*getattr(model, "new_weights", ()), *changed}
-    rounding.report(fix)
+    return rounding.report(fix)
 
 
 def _merged(
@@ -214,8 +215,9 @@ class _RoundingLoss:
         self._changes[kind] += (after - before).square().sum().item()
         self._dtype = str(dtype).removeprefix("torch.")
 
-    def report(self, fix: str) -> None:
+    def report(self, fix: str | None) -> bool:
         shares = {kind: (self._errors[kind] / change) ** 0.5 for kind, change in self._changes.items() if change}
         lost = [f"{share:.0%} of what its {kind} have learnt" for kind, share in shares.items() if share > _TOLERATED]
-        if lost:
+        if lost and fix:
             warn(f"in {self._dtype}, the checkpoint loses about {' and '.join(lost)} to rounding. {fix}")
+        return bool(lost)

@@ -1,22 +1,25 @@
 """A checkpoint as a folder that transformers or peft loads without lit_mm, with the inputs of training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import Template
 from PIL import Image
 from safetensors.torch import save_file
 from torch import Tensor
 
 from lit_mm.errors import ConfigError, located, warn
-from lit_mm.training.checkpoint.bases import base_dtype, naming_keys, with_absolute_names
-from lit_mm.training.checkpoint.record import Checkpoint
-from lit_mm.training.checkpoint.restoring import Restored, restore, restore_detector, untrained
+from lit_mm.training.checkpoint.bases import naming_keys, with_absolute_names
+from lit_mm.training.checkpoint.record import Checkpoint, Lesson
+from lit_mm.training.checkpoint.restoring import Restored, restore, restore_detector, restore_faithfully, untrained
 from lit_mm.training.checkpoint.stored_weights import StoredWeights, is_same, tensors_of, vocabulary_weights
+from lit_mm.training.export.folder import new_folder
 from lit_mm.training.export.processor import ServedInputs
 
+_TITLE = "# A model fine-tuned with lit_mm"
 _FIX = "Export the whole model, without --adapter."
 
 
@@ -32,6 +35,7 @@ class Adapter:
     """The number of tokens, where training made room for more than the base has."""
 
     def save(self, folder: Path) -> None:
+        self.config.target_modules = sorted(self.config.target_modules)  # peft would write its set in any order.
         self.config.save_pretrained(str(folder))
         # Copies, as safetensors refuses tied weights.
         named = {f"base_model.model.{name}": tensor.detach().clone() for name, tensor in self.tensors.items()}
@@ -40,11 +44,8 @@ class Adapter:
 
 def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None) -> None:
     """With an `adapter`, that is saved in place of the model."""
-    chat_format = restored.chat_format
-    inputs = ServedInputs(chat_format, restored.lessons, restored.data, restored.recipe)
-    templates = None, *(lesson.template for lesson in restored.lessons.values())
-    stops = dict.fromkeys(stop for template in templates for stop in chat_format.stop_ids(template))
-    restored.model.generation_config.update(eos_token_id=list(stops), pad_token_id=chat_format.pad_id)
+    inputs = ServedInputs(restored.chat_format, restored.lessons, restored.data, restored.recipe)
+    restored.model.generation_config = inputs.generation_config(restored.model)
     if adapter:
         adapter.save(folder)
         restored.model.generation_config.save_pretrained(folder)
@@ -54,13 +55,12 @@ def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None
             part.dtype = restored.model.dtype  # transformers records the type in the outer config only.
         restored.model.save_pretrained(folder)
     inputs.save_processor(folder)
-    inputs.save_card(folder, adapter)
-    if inputs.left_to_the_card:
-        warn(
-            f"the exported processor cannot express {inputs.left_to_the_card}. Use the lines in {folder / 'README.md'}."
-        )
-    for gap in inputs.gaps:
-        warn(f"the export differs from training on {gap} `ChatSession` and mode=predict use training's own code.")
+    has_box_tokens = bool(restored.chat_format.codec.tokens()) and any(
+        one.has_boxes for one in restored.lessons.values()
+    )
+    _save_card(
+        folder, "image-text-to-text", restored.lessons, inputs.gaps, adapter=adapter, has_box_tokens=has_box_tokens
+    )
 
 
 def save_detector(checkpoint: Checkpoint, folder: Path, base: Sequence[str], dtype: torch.dtype) -> None:
@@ -72,6 +72,24 @@ def save_detector(checkpoint: Checkpoint, folder: Path, base: Sequence[str], dty
     images.size, images.resample = type(images.size)(**sides), Image.Resampling.BICUBIC
     model.to(dtype).save_pretrained(folder)
     recipe.processor.save_pretrained(folder)
+    kind = "zero-shot-object-detection" if recipe.reads_names else "object-detection"
+    _save_card(folder, kind, checkpoint.lessons, (), classes=checkpoint.classes)
+
+
+def _save_card(folder: Path, kind: str, lessons: Mapping[str, Lesson], gaps: Sequence[str], **more: object) -> None:
+    """`kind` is the task of transformers' `pipeline`. It also warns of what differs from training."""
+    prompts = {
+        name: [f"{prompt}\n{lesson.instruction}" if lesson.instruction else prompt for prompt in lesson.prompts]
+        for name, lesson in lessons.items()
+    }
+    levels = {name: lesson.levels for name, lesson in lessons.items() if lesson.levels}
+    source = Path(__file__).with_name("model_card.md.jinja").read_text(encoding="utf-8")
+    values = {"title": _TITLE, "kind": kind, "prompts": prompts, "levels": levels, "gaps": gaps, "repr": repr, **more}
+    (folder / "README.md").write_text(Template(source, trim_blocks=True).render(values), encoding="utf-8")
+    if levels:
+        warn(f"no processor applies the levels of {', '.join(levels)}. The export's README.md has lines that do.")
+    for gap in gaps:
+        warn(f"the export differs from training on {gap} mode=predict uses training's own code.")
 
 
 def export(
@@ -83,25 +101,33 @@ def export(
     base: Sequence[str] = (),
     dtype: str | None = None,
 ) -> None:
-    """`dtype` is that of a whole model's weights. By default it is the type of the base's files."""
-    if folder.is_file() or any(folder.glob("*")):
-        raise ConfigError(f"{folder} is not empty. Give a new folder.")
+    """`dtype` is that of a whole model's weights. By default it is the base's, unless that loses what was learnt."""
     stored = Checkpoint.open(checkpoint)
+    with new_folder(folder, _is_export) as draft:
+        _save(stored, draft, trust, adapter, base, dtype)
+    if stored.loader_state.get("slices"):
+        warn("the run trained on windows, and the export shrinks a large image whole. mode=predict cuts and merges.")
+    if stored.model["quantize"]:
+        warn("the run trained on a 4-bit copy of its base. The export uses the base itself, so its answers may differ.")
+
+
+def _is_export(folder: Path) -> bool:
+    return (folder / "README.md").is_file() and _TITLE.encode() in (folder / "README.md").read_bytes()
+
+
+def _save(stored: Checkpoint, folder: Path, trust: bool, adapter: bool, base: Sequence[str], dtype: str | None) -> None:
     if adapter:
-        with located(str(checkpoint)):
+        with located(stored.path):
             _check_has_adapter(stored)
             restored = untrained(stored, trust, base)
             found = _adapter_of(stored, restored, base)
         save_export(restored, folder, found)
     elif stored.classes:
         save_detector(stored, folder, base, getattr(torch, dtype or "float32"))
+    elif dtype:
+        save_export(restore(stored, trust, base, getattr(torch, dtype)), folder)
     else:
-        restored = restore(stored, trust, base, getattr(torch, dtype) if dtype else base_dtype(stored))
-        save_export(restored, folder)
-    if stored.loader_state.get("slices"):
-        warn("the run trained on windows, and the export shrinks a large image whole. mode=predict cuts and merges.")
-    if stored.model["quantize"]:
-        warn("the run trained on a 4-bit copy of its base. The export uses the base itself, so its answers may differ.")
+        save_export(restore_faithfully(stored, trust, base), folder)
 
 
 def _check_has_adapter(checkpoint: Checkpoint) -> None:

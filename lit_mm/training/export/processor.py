@@ -1,31 +1,32 @@
-"""An export's processor and its README.md, which together give the model the inputs that training gave it."""
+"""An export's processor and decoding settings, with which plain transformers answers as the run did."""
 
 import copy
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import is_dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
-
-from jinja2 import Template
+from typing import Any, TypeVar
 
 from lit_mm.batches.budget import ImageBudget
 from lit_mm.errors import warn
 from lit_mm.families.chat_format import ChatFormat
-from lit_mm.families.family import Family
+from lit_mm.families.family import LARGE_IMAGES, Family
+from lit_mm.families.llava import square_images
 from lit_mm.families.spec import ModelSpec
+from lit_mm.models.generation import greedy_config
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
+from lit_mm.tasks import TASKS
 from lit_mm.tasks.detection import Detection
 from lit_mm.tasks.pretrain import Pretrain
+from lit_mm.tasks.traits import traits_of
 from lit_mm.text.masking import TextEncoder
-from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said, template_source
+from lit_mm.text.templates import ANSWER, QUESTION, Said, template_source
 from lit_mm.training.checkpoint.record import Lesson
 
 Value = TypeVar("Value")
-_ODD_SIZE = (4001, 2999)
-"""Of an image that has no model's own size."""
+_LEAST_NEW_TOKENS = 256
 
 # A processor hands its template lists of typed parts. This joins them as training did, for a template that takes text.
 _AS_TEXT = (
@@ -36,6 +37,11 @@ _AS_TEXT = (
     "{% set own.text = own.text + ('\n' if apart and own.text and not own.text.endswith('\n') else '') + piece %}"
     "{% endfor %}{% set all.turns = all.turns + [dict(m, content=own.text)] %}{% endfor %}"
     "{% set messages = all.turns %}"
+)
+# Follows a template whose text was captured, and ends its generation prompt in the words that training had there.
+_OPENED = (
+    "{% endset %}{{ whole[: whole | length - WRITTEN | length] + TRAINED"
+    " if add_generation_prompt and whole.endswith(WRITTEN) else whole }}"
 )
 
 
@@ -50,27 +56,25 @@ def lesson_of(entry: OpenEntry) -> Lesson:
     if isinstance(setup.task, Detection):  # Evaluation names all categories, so those questions come first.
         slot, names = "{categories}", setup.task.separator.join(setup.task.categories)
         prompts = [*(prompt.replace(slot, names) for prompt in prompts if slot in prompt), *prompts]
+    framing = setup.traits.framing if setup.framing.geometry else None
     return Lesson(
         task=setup.task_name,
         prompts=[prompts] if isinstance(prompts, str) else list(map(str, prompts)),
         instruction=str(getattr(setup.task, "instruction", "")),
         max_tiles=setup.max_tiles,
         template=setup.template and template_source(setup.template),
-        framing=setup.traits.framing if isinstance(setup.traits.framing, str | None) else "custom",
+        framing=framing if isinstance(framing, str | None) else "custom",
         has_boxes="objects" in setup.traits.needs,
         has_videos="videos" in setup.provides,
         levels=list(entry.dataset.index.levels or ()) or None,
+        max_new_tokens=entry.max_new_tokens if entry.producer.has_tokens else 0,
     )
 
 
 def _llava_processor(spec: ModelSpec) -> Any:
-    from transformers import LlavaImageProcessor, LlavaProcessor
+    from transformers import LlavaProcessor
 
-    square = {"height": spec.image_size, "width": spec.image_size}
-    size = {"shortest_edge": spec.image_size} if spec.fit == "crop" else square
-    images = LlavaImageProcessor(
-        size=size, crop_size=square, do_pad=spec.fit == "pad", image_mean=list(spec.mean), image_std=list(spec.std)
-    )
+    images = square_images(spec.tiling(LARGE_IMAGES[0], 1), spec.layout)
     tokens = spec.tokens_per_tile or 1
     patch = spec.image_size // math.isqrt(tokens)
     extra = tokens - (spec.image_size // patch) ** 2
@@ -79,10 +83,19 @@ def _llava_processor(spec: ModelSpec) -> Any:
     )
 
 
-def _source(template: ChatTemplate) -> str:
-    if template.typed:
-        return template.source
-    return _AS_TEXT.replace("MARKER", json.dumps(template.image_token)) + template.source
+def _source(encoder: TextEncoder) -> str:
+    """The template for a processor, which is to write what the encoder does."""
+    template = encoder.template
+    source = ("" if template.typed else _AS_TEXT.replace("MARKER", json.dumps(template.image_token))) + template.source
+    if (opening := _opening(encoder)) is None:
+        return source
+    written, trained = (json.dumps(text, ensure_ascii=False) for text in opening)
+    # Jinja drops a template's last newline, and under transformers also the first after a tag.
+    return (
+        "{% set whole %}\n"
+        + source.removesuffix("\n")
+        + _OPENED.replace("WRITTEN", written).replace("TRAINED", trained)
+    )
 
 
 def _opening(encoder: TextEncoder) -> tuple[str, str] | None:
@@ -107,28 +120,23 @@ def budget_of(family: Family, lessons: Iterable[Lesson], data: Mapping[str, Any]
     return ImageBudget.of(family, data["max_length"], data["image_tokens"], max_tiles)
 
 
-class Usage(TypedDict, total=False):
-    """How to ask the model what one train entry taught it: an item of the card's `TASKS`."""
+def template_of(lessons: Iterable[Lesson]) -> str | None:
+    """The template that these lessons share, or None for the run's."""
+    return _shared((lesson.template for lesson in lessons), None)
 
-    task: str
-    prompts: list[str]
-    instruction: str
-    levels: list[float]
-    """The values that become black and white in an image of more than 8 bits."""
-    options: dict[str, object]
-    """For the processor, with every image."""
-    max_tiles: int | None
-    """Present where the family's `plan` is called for each image."""
-    place: float
-    """Where the image is padded to its canvas: 0 puts it at the top left, 0.5 in the centre."""
-    template: str
-    """The file of the entry's own chat template."""
-    opening: tuple[str, str]
-    """How the template's generation prompt ends, and what training had there instead, where the two differ."""
+
+def new_tokens_of(lessons: Iterable[Lesson]) -> int:
+    """A limit that cuts none of their answers."""
+    return max([_LEAST_NEW_TOKENS, *(lesson.max_new_tokens for lesson in lessons)])
+
+
+def is_shown_whole(lesson: Lesson) -> bool:
+    """Whether its images were padded where the model's processor would crop them."""
+    return lesson.has_boxes or (lesson.task in TASKS and traits_of(TASKS[lesson.task]).reads_pages)
 
 
 class ServedInputs:
-    """Splits what training did to an input into the processor's settings, the card's lines, and gaps."""
+    """What training did to an input, as the settings of a processor, and in words where it has none."""
 
     def __init__(
         self, chat_format: ChatFormat, lessons: Mapping[str, Lesson], data: Mapping[str, Any], recipe: Any = None
@@ -136,123 +144,57 @@ class ServedInputs:
         """`data` holds the run's data options."""
         family = chat_format.family
         self._format, self._family, self._budget = chat_format, family, budget_of(family, lessons.values(), data)
-        lessons = {
-            name: replace(lesson, max_tiles=replace(self._budget, max_tiles=lesson.max_tiles).cap())
-            for name, lesson in lessons.items()
-        }
-        self.processor = _llava_processor(family) if isinstance(family, ModelSpec) else family.processor
-        self.processor = self.processor or recipe.processor
-        self.serving = family.serving(self._budget.cap())
-        self.template = self._template(_shared((one.template for one in lessons.values()), None))
-        self.template_files: dict[str, str] = {}
-        self._in_card: list[str] = []
-        self.gaps: list[str] = []
-        self.usages = {name: self._usage(name, lesson) for name, lesson in lessons.items()}
+        self._lessons, self._template = lessons, template_of(lessons.values())
+        self._processor = _llava_processor(family) if isinstance(family, ModelSpec) else family.processor
+        self._processor = self._processor or recipe.processor
+        self._settings = family.serving(self._budget.cap())
+        self._crops = family.tiling(LARGE_IMAGES[0], 1).fit == "crop"
+        self._pads = self._crops and bool(lessons) and all(map(is_shown_whole, lessons.values()))
+        self.gaps = [f"{name}: {gap}" for name, lesson in lessons.items() for gap in self._gaps(lesson)]
 
-    @property
-    def left_to_the_card(self) -> str:
-        """In words: what the processor cannot express, and the card's lines do."""
-        return ", ".join(dict.fromkeys(self._in_card))
-
-    def _template(self, template: str | None) -> ChatTemplate:
-        return self._format.encoder(template).template
-
-    def _usage(self, name: str, lesson: Lesson) -> Usage:
-        usage = Usage(prompts=list(lesson.prompts))
+    def _gaps(self, lesson: Lesson) -> Iterator[str]:
+        cap = replace(self._budget, max_tiles=lesson.max_tiles).cap()
         if lesson.task is None:
-            self.gaps.append(f"{name}: the checkpoint does not tell all of its prompts, padding and template.")
-        else:
-            usage["task"] = lesson.task
-        if lesson.instruction:
-            usage["instruction"] = lesson.instruction
-        if lesson.levels:
-            usage["levels"] = lesson.levels
-            self._in_card.append(f"the levels of {name}")
+            yield "the checkpoint does not tell all of its prompts, padding and template."
         if lesson.has_videos:
-            self.gaps.append(f"{name}: the processor may choose and size a video's frames in another way.")
-        self._tile(name, lesson, usage)
-        self._pad(name, lesson, usage)
-        template = self._template(lesson.template)
-        if template.source != self.template.source:
-            usage["template"] = f"templates/{len(self.template_files) + 1}.jinja"
-            self.template_files[usage["template"]] = _source(template)
-            self._in_card.append(f"the chat template of {name}")
-        if opening := _opening(self._format.encoder(lesson.template)):
-            usage["opening"] = opening
-            self._in_card.append("the words before an answer")
-        return usage
-
-    def _tile(self, name: str, lesson: Lesson, usage: Usage) -> None:
-        own, saved = self._family.serving(lesson.max_tiles), self.serving.settings or {}
-        if own.settings == saved:
-            return
-        if not own.in_a_call:
-            self.gaps.append(f"{name}: the processor has another entry's cap, not max_tiles={lesson.max_tiles}.")
-            return
-        # The entry's own settings take the place of those that are saved.
-        before = {key: getattr(self.processor.image_processor, key) for key in saved}
-        if options := {key: _plain(value) for key, value in before.items()} | dict(own.settings or {}):
-            usage["options"] = options
-        if own.settings is None and not own.plan:
-            self.gaps.append(f"{name}: the processor tiles as it does by itself, not by max_tiles={lesson.max_tiles}.")
-            return
-        if own.settings is None:
-            usage["max_tiles"] = lesson.max_tiles
-        self._in_card.append(f"max_tiles={lesson.max_tiles}")
-
-    def _pad(self, name: str, lesson: Lesson, usage: Usage) -> None:
-        tiling = self._family.tiling(_ODD_SIZE, lesson.max_tiles)
-        if not (lesson.framing or (tiling.fit == "crop" and lesson.has_boxes)):
-            return
-        if lesson.framing == "identity" and tiling.canvas == _ODD_SIZE:
-            return  # The family hands each image over as it is.
-        serving = self._family.serving(lesson.max_tiles)
-        if lesson.framing not in (None, "identity") or not serving.plan:
-            self.gaps.append(f"{name}: training fitted each page to the model's canvas before the processor saw it.")
-            return
-        usage["max_tiles"], usage["place"] = lesson.max_tiles, 0.0 if lesson.framing else 0.5
-        if serving.resizes_canvas:
-            usage.setdefault("options", {})["do_resize"] = False
-        self._in_card.append(f"the padding of {lesson.task}")
+            yield "the processor may choose and size a video's frames in another way."
+        if (own := self._family.serving(cap)) is None:
+            yield f"the processor tiles as it does by itself, not by max_tiles={cap}."
+        elif own != (self._settings or {}):
+            yield f"the processor has another entry's cap, not max_tiles={cap}."
+        if lesson.framing:
+            yield "training fitted each page to the model's canvas before the processor saw it."
+        elif self._crops and not self._pads and is_shown_whole(lesson):
+            yield "training padded its images, and the processor crops them as it does the other entries'."
+        if _source(self._format.encoder(lesson.template)) != _source(self._format.encoder(self._template)):
+            yield "the processor has the run's chat template, not this entry's own."
 
     def save_processor(self, folder: Path) -> None:
-        processor = copy.deepcopy(self.processor)  # The family goes on reading its own.
-        processor.chat_template = _source(self.template)
-        for key, value in (self.serving.settings or {}).items():
-            setattr(processor.image_processor, key, value)
-        if self._family.video:
-            vars(processor.video_processor).update(self._family.video.serving(self._budget.tokens))
+        processor, family = copy.deepcopy(self._processor), self._family  # The family goes on reading its own.
+        processor.chat_template = _source(self._format.encoder(self._template))
+        if self._pads:
+            processor.image_processor = square_images(
+                replace(family.tiling(LARGE_IMAGES[0], 1), fit="pad"), family.layout
+            )
+        vars(processor.image_processor).update(self._settings or {})
+        if family.video:
+            vars(processor.video_processor).update(family.video.serving(self._budget.tokens))
         processor.save_pretrained(folder)
 
-    def save_card(self, folder: Path, adapter: object = None) -> None:
-        """The card's code has only the steps that some entry needs."""
-        caps = [usage["max_tiles"] for usage in self.usages.values() if "max_tiles" in usage]
-        source = Path(__file__).with_name("model_card.md.jinja").read_text(encoding="utf-8")
-        card = Template(source, trim_blocks=True).render(
-            usages=self.usages,
-            needs={key for usage in self.usages.values() for key in usage},
-            plan=self._family.serving(caps[0]).plan if caps else "",
-            fill=tuple(int(255 * value) for value in self._family.layout.mean),
-            gaps=self.gaps,
-            adapter=adapter,
-            repr=repr,
-        )
-        for file, text in {**self.template_files, "README.md": card}.items():
-            (folder / file).parent.mkdir(exist_ok=True)
-            (folder / file).write_text(text, encoding="utf-8")
-
-
-def _plain(setting: Any) -> object:
-    """An image processor's sizes may be objects of transformers' own."""
-    return {key: value for key, value in vars(setting).items() if value} if is_dataclass(setting) else setting
+    def generation_config(self, model: Any) -> Any:
+        """Greedy, whatever the base asks for. It says so, as a caller fills what is left out with its own defaults."""
+        templates = None, *(lesson.template for lesson in self._lessons.values())
+        stops = dict.fromkeys(stop for template in templates for stop in self._format.stop_ids(template))
+        config = greedy_config(model.generation_config)
+        config.update(eos_token_id=list(stops), pad_token_id=self._format.pad_id)
+        config.update(do_sample=False, repetition_penalty=1.0, max_new_tokens=new_tokens_of(self._lessons.values()))
+        return config
 
 
 def save_processor(pipeline: Pipeline, folder: Path) -> None:
-    """An export's processor, without the README that makes up for what it cannot express."""
+    """The processor that an export of a model trained on this pipeline would have."""
     lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
     inputs = ServedInputs(pipeline.chat_format, lessons, vars(pipeline.options))
     inputs.save_processor(folder)
-    if missing := inputs.left_to_the_card:
-        warn(f"the saved processor cannot express {missing}. `PipelineTrainer.predict` uses training's own code.")
     for gap in inputs.gaps:
         warn(f"the saved processor differs from training on {gap} `PipelineTrainer.predict` uses training's own code.")

@@ -82,6 +82,10 @@ class Prediction:
     """From 0 to 1, for each of `objects`. Empty where the probabilities of the tokens are not known."""
     looped: bool = False
     """True when the answer ends in boxes that it gives over and over. Each is in `objects` once."""
+    confidence: float | None = None
+    """For a predict entry of a run: from 0 to 1, how sure the model is of the whole answer."""
+    extracted: tuple[tuple[str, str, float], ...] = ()
+    """Likewise, for `extract`: each field's name, such as `items.1.price`, its value as text, and its confidence."""
 
     def __str__(self) -> str:
         return self.text

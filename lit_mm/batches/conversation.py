@@ -98,7 +98,8 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         known = any(part.strip() if isinstance(part, str) else conversation.objects for part in answer.parts)
         answered = self.setup.stage != "predict" or known or bool(answer.calls)
         if not answered:
-            conversation = Conversation(*asked, assistant(_UNKNOWN_ANSWER), tools=conversation.tools)
+            unknown = assistant(_UNKNOWN_ANSWER)
+            conversation = Conversation(*asked, unknown, tools=conversation.tools, categories=conversation.categories)
         plan = self.encoder.plan(conversation, visit.seed)
         if self.training and not plan.tokens.supervised.any():
             raise NothingToLearn("it has no box to list, and is not known to show none, so nothing carries a loss.")

@@ -19,12 +19,13 @@ COMMANDS = {
     "verify": "check that a model is fed correctly, with or without its weights",
     "preview": "show the training batches as an HTML page",
     "review": "show a run's worst samples and likely wrong labels as an HTML page",
+    "predict": "write a model's answers for new images, as lines, a table or labels",
     "chat": "ask a checkpoint about an image",
     "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",
     "cache": "show what is in the cache, or prune it",
 }
-_TAKE_SETTINGS = ("train", "check", "verify", "preview")
+_TAKE_SETTINGS = ("train", "check", "verify", "preview", "predict")
 
 
 def take_option(*flags: str) -> str | None:

@@ -40,11 +40,16 @@ class Detector:
     def config(self) -> Any:
         return load("AutoConfig", self.name)
 
-    @cached_property
-    def processor(self) -> Any:
+    @property
+    def is_one(self) -> bool:
+        """Whether the model is a detector at all."""
         from transformers import MODEL_FOR_OBJECT_DETECTION_MAPPING
 
-        if not self.reads_names and type(self.config) not in MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        return self.reads_names or type(self.config) in MODEL_FOR_OBJECT_DETECTION_MAPPING
+
+    @cached_property
+    def processor(self) -> Any:
+        if not self.is_one:
             raise ConfigError(f"{self.name} is a {self.config.model_type} model, which model=detector cannot train.")
         return load("AutoProcessor" if self.reads_names else "AutoImageProcessor", self.name)
 

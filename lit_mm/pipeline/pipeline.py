@@ -310,12 +310,12 @@ class Pipeline:
     def _eval_loader(self, stage: str, name: str, process: Process) -> EvalLoader:
         options, entry, allowance = self.options, self.entries[stage][name], process.allowance
         asked = process.eval_batching(stage, name) if process.eval_batching else None
-        rows, row_bytes = asked or Batching(options.eval_rows)
+        rows, row_bytes, may_sort, done = asked or Batching(options.eval_rows, may_sort=False)
         workers = allowance.workers(options)
         if row_bytes:
             workers = workers.holding(allowance.batches_ahead(rows * row_bytes))
-        by_length = asked is not None and bool(options.group_by_length)
-        batches = EvaluationBatches(entry, Topology(rows, process.rank, process.ranks), by_length)
+        by_length = may_sort and bool(options.group_by_length)
+        batches = EvaluationBatches(entry, Topology(rows, process.rank, process.ranks), by_length, done)
         counts = self._counts[stage]
         check_budget = None if stage == "predict" else partial(counts.check_budget, name)
         return EvalLoader(batches, workers, partial(counts.add, folder=self._folder(process)), check_budget)

@@ -24,12 +24,14 @@ from lit_mm.runtime import components
 from lit_mm.stream.selection import Rows, grouped_by
 from lit_mm.tasks import TASKS
 from lit_mm.tasks.episodes import Episodes
+from lit_mm.tasks.extract import Extract
 from lit_mm.tasks.prompts import load_prompts
 from lit_mm.tasks.traits import Traits, traits_of, warn_of_near_misses
+from lit_mm.text.schemas import grammar_of
 from lit_mm.vision.augmentation import Augmentation
 from lit_mm.vision.steps import as_own_canvas
 
-_LEAST_NEW_TOKENS_IN_PREDICTION = 256
+LEAST_NEW_TOKENS_IN_PREDICTION = 256
 _LEAST_NEW_TOKENS_OF_A_PRETRAINED_MODEL = 128
 """It answers in sentences, however short the true answers are."""
 
@@ -63,8 +65,14 @@ class OpenEntry:
         if self.dataset.config.max_new_tokens:
             return self.dataset.config.max_new_tokens
         longest = self.producer.longest_answer(self.dataset.probes())
-        least = _LEAST_NEW_TOKENS_IN_PREDICTION if self.dataset.stage == "predict" else self.least_new_tokens
+        least = LEAST_NEW_TOKENS_IN_PREDICTION if self.dataset.stage == "predict" else self.least_new_tokens
         return max(least, longest + longest // 4 + 8)
+
+    @cached_property
+    def grammar(self) -> str | None:
+        """What its answers are held to."""
+        task = self.producer.setup.task
+        return grammar_of(task.schema) if isinstance(task, Extract) and task.schema else None
 
     @property
     def metrics(self) -> Sequence[components.Spec]:
@@ -137,7 +145,7 @@ def _build_task(
         offered["prompts"] = prompts[prompt_list]
     options = config.options_of_task
     if "categories" in options and (dataset.categories or factory in TASKS.values()):
-        _check_categories(options["categories"], dataset.categories)
+        _check_categories(options["categories"], () if dataset.stage == "predict" else dataset.categories)
     return components.construct(factory, options, f"{name} task", offered)
 
 
@@ -227,6 +235,7 @@ def _open_entry(
             dataset = replace(dataset, rows=producer.bundles.rows)
         entry = OpenEntry(dataset, producer, least_new_tokens)
         entry.producer.check(dataset.probes(first_too=True))
+        _ = entry.grammar
         if dataset.stage in ("val", "test"):
             entry.new_metrics()
     return entry

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from lit_mm.batches.producer import AnyBatch
@@ -224,6 +225,9 @@ class Batching(NamedTuple):
     rows: int
     row_bytes: int = 0
     """Of the pixels of a large sample, or 0 if unknown. It limits how many batches the workers make ahead."""
+    may_sort: bool = True
+    done: NDArray[np.bool_] | None = None
+    """Of each sample: whether to leave it out, as it is answered already. No other moves to another batch."""
 
 
 @dataclass(frozen=True)
@@ -234,15 +238,29 @@ class EvaluationBatches(Dataset[AnyBatch | LitMMError]):
     topology: Topology
     by_length: bool = False
     """Whether each window of a few batches is sorted, with its longest samples first."""
+    done: NDArray[np.bool_] | None = None
     _latest_window: dict[range, list[int]] = field(default_factory=dict)
 
+    @cached_property
+    def _turns(self) -> Sequence[int]:
+        """In a turn, each rank takes a batch. The last one is always taken, so that a trainer's loop runs."""
+        samples_per_turn = self.topology.batch_size * self.topology.ranks
+        turns = range(math.ceil(len(self.entry.visited) / samples_per_turn))
+        if (done := self.done) is None or not done.any():
+            return turns
+        window = self.topology.batch_size * (_BATCHES_PER_WINDOW if self.by_length else 1)
+        starts = np.unique(np.flatnonzero(~done) // window) * window
+        needed = (starts[:, None] + np.arange(0, window, self.topology.batch_size)) // samples_per_turn
+        return np.intersect1d([*needed.flat, turns[-1]], turns).tolist()
+
     def __len__(self) -> int:
-        return math.ceil(len(self.entry.visited) / (self.topology.batch_size * self.topology.ranks))
+        return len(self._turns)
 
     def __getitem__(self, number: int) -> AnyBatch | LitMMError:
         try:
-            numbers = self._samples_of(number * self.topology.ranks + self.topology.rank)
-            return evaluation_batch(self.entry, numbers, self.topology.ranks)
+            numbers = self._samples_of(self._turns[number] * self.topology.ranks + self.topology.rank)
+            to_do = numbers if self.done is None else [at for at in numbers if not self.done[at]]
+            return evaluation_batch(self.entry, to_do, self.topology.ranks)
         except LitMMError as error:
             return error
 

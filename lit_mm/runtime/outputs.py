@@ -16,6 +16,12 @@ from lit_mm.runtime.cache import is_writable, replacing
 _START_BYTES = 1 << 16
 
 
+def inert(text: str) -> str:
+    """For a CSV file: with a quote before what a spreadsheet would run as a formula. A plain number is none."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula and not re.fullmatch(r"-\d[\d.,]*", text) else text
+
+
 def starts_like(pattern: bytes) -> Callable[[Path], bool]:
     """Knows a command's files by a regular expression that their start matches. Its `.` matches a newline too."""
 

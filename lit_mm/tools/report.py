@@ -20,7 +20,7 @@ from scipy.special import stdtrit
 
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.runtime.console import show, show_table
-from lit_mm.runtime.outputs import Output, starts_like
+from lit_mm.runtime.outputs import Output, inert, starts_like
 
 K_SHOT = "data.fewshot.k_shot"
 _UNFINISHED = ".unfinished.json"
@@ -170,11 +170,6 @@ def summarise(jobs: Sequence[Job]) -> list[Summary]:
     return sorted(summaries, key=lambda s: (s.entry, s.metric, s.part, [(len(v), v) for v in s.settings.values()]))
 
 
-def _inert(text: str) -> str:
-    """Put a quote before text that starts like a formula, which a spreadsheet would run."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text
-
-
 def _names(summary: Summary) -> list[str]:
     return [*summary.settings.values(), summary.entry, summary.metric, summary.part]
 
@@ -182,8 +177,8 @@ def _names(summary: Summary) -> list[str]:
 def write_csv(table: Output, header: Sequence[str], summaries: Sequence[Summary]) -> None:
     with table.writing() as draft, open(draft, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow([*map(_inert, header), "seeds", "mean", "ci95"])
-        writer.writerows([*map(_inert, _names(item)), item.seeds, item.mean, item.margin] for item in summaries)
+        writer.writerow([*map(inert, header), "seeds", "mean", "ci95"])
+        writer.writerows([*map(inert, _names(item)), item.seeds, item.mean, item.margin] for item in summaries)
 
 
 def _shots(summary: Summary) -> int:

@@ -12,6 +12,7 @@ from lit_mm.errors import ConfigError, warn
 from lit_mm.models.detector import Detector, classes_of, numbers_in
 from lit_mm.models.detector_pass import DetectorPass, detections
 from lit_mm.models.fast_path import FastPath
+from lit_mm.pipeline.worker_batches import Batching
 from lit_mm.results import Prediction
 from lit_mm.training.evaluation.evaluator import Evaluation, Scored
 from lit_mm.training.module import VisionLanguageModule
@@ -64,8 +65,9 @@ class DetectorModule(VisionLanguageModule):
     def _freeze_idle_weights(self, device: torch.device) -> None:
         """`sample_losses` gives them a gradient."""
 
-    def eval_batching(self, stage: str, name: str) -> None:
+    def _batching(self, stage: str, name: str) -> Batching:
         """Images are scored one by one, so a larger batch gains nothing."""
+        return Batching(self.data.options.eval_rows, may_sort=False)
 
     def evaluation(self, stage: str) -> Evaluation:
         return DetectorEvaluation(self.data.pipeline, stage, recipe=self.recipe)

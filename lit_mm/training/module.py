@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +27,8 @@ from lit_mm.training.callbacks.predictions import KeepPredictions
 from lit_mm.training.callbacks.progress import logging_interval
 from lit_mm.training.evaluation.batch_size import halving, sized_to_the_device
 from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.journal import Journal, name_for
+from lit_mm.training.evaluation.outcomes import Outcome
 from lit_mm.training.losses.dpo import SCORES, PairLosses, dpo_losses, has_pairs, log_probs, pair_entries
 from lit_mm.training.losses.dpo_reference import Reference
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
@@ -65,9 +68,12 @@ class VisionLanguageModule(LightningModule):
         """Of the latest training batch, in the order of its keys: each sample's summed loss and its terms."""
         self.gradient_norm: Tensor | None = None
         """Of the latest optimizer step, before clipping."""
-        self.outcomes: dict[str, list[Outcome]] = {}
+        self.outcomes: dict[str, Iterable[Outcome]] = {}
         """Of the latest evaluation, over all ranks, by entry."""
         self._outcomes: defaultdict[str, list[Outcome]] = defaultdict(list)
+        self.scoring_settings: str | None = None
+        """With these, a test or a prediction keeps a journal, and goes on from one of the same settings and weights."""
+        self.journals: dict[tuple[str, str], Journal] = {}
         self._batchings: dict[tuple[str, str], Batching] = {}
         """By stage and entry, for one call of the trainer."""
 
@@ -222,15 +228,21 @@ class VisionLanguageModule(LightningModule):
         limit = getattr(self.trainer, f"limit_{stage}_batches")
         if not (isinstance(limit, float) and limit == 1):  # Other batches would score other samples.
             return None
-        if self._has_stored_reference(stage, name):
-            return None
         if (stage, name) not in self._batchings:
-            entry, generates = self.data.pipeline.entry(name, stage), self.evaluation(stage).generates(name)
-            training_bytes = self.memory.total if self.memory else 0
-            self._batchings[stage, name] = sized_to_the_device(
-                self.model, entry, generates, self.data.options, self.trainer, training_bytes
-            )
+            self._batchings[stage, name] = self._batching(stage, name)
+            if stage != "val" and self.scoring_settings:
+                dataset, folder = self.data.pipeline.entry(name, stage).dataset, Path(self.trainer.default_root_dir)
+                journal = Journal(folder, name_for(self.scoring_settings, dataset, self.model), dataset)
+                self.journals[stage, name] = journal
+                self._batchings[stage, name] = self._batchings[stage, name]._replace(done=journal.done)
         return self._batchings[stage, name]
+
+    def _batching(self, stage: str, name: str) -> Batching:
+        if self._has_stored_reference(stage, name):
+            return Batching(self.data.options.eval_rows, may_sort=False)
+        entry, generates = self.data.pipeline.entry(name, stage), self.evaluation(stage).generates(name)
+        training_bytes = self.memory.total if self.memory else 0
+        return sized_to_the_device(self.model, entry, generates, self.data.options, self.trainer, training_bytes)
 
     def _has_stored_reference(self, stage: str, name: str) -> bool:
         """Such pairs get the batches and the plain path that their reference had. Else rounding would decide ties."""
@@ -256,10 +268,12 @@ class VisionLanguageModule(LightningModule):
             with self.features.used_for(part, training=False), path():
                 return list(evaluation.outcomes(self.model, name, part, generate=evaluation.generates(name)))
 
-        # FSDP's ranks must stay in step, so none of them can halve a batch.
-        least_rows = math.inf if isinstance(self.model, FSDPModule) else self.data.options.eval_rows
-        entry = self.data.pipeline.entry(name, stage)
-        self._outcomes[name] += halving(outcomes_of, batch, entry, least_rows, self.device)
+        # FSDP's ranks must stay in step, so none of them can halve a batch or pass over a filler.
+        is_sharded = isinstance(self.model, FSDPModule)
+        if batch.numbers or is_sharded:
+            entry, least_rows = self.data.pipeline.entry(name, stage), self.data.options.eval_rows
+            found = halving(outcomes_of, batch, entry, math.inf if is_sharded else least_rows, self.device)
+            self.journals.get((stage, name), self._outcomes[name]).extend(found)
 
     def on_validation_epoch_end(self) -> None:
         self._finish("val")
@@ -273,11 +287,18 @@ class VisionLanguageModule(LightningModule):
     def _finish(self, stage: str) -> None:
         if isinstance(self.model, FSDPModule):
             self.model.reshard()
-        evaluation, names = self.evaluation(stage), self.data.names(stage)
-        self.outcomes = {name: evaluation.gathered(name, self._outcomes.pop(name, [])) for name in names}
-        scores = evaluation.scores(self.outcomes, stage, "/")
+        self.outcomes = {name: self._gathered(stage, name) for name in self.data.names(stage)}
+        scores = self.evaluation(stage).scores(self.outcomes, stage, "/")
         scores.pop("test/loss", None)  # The mean over entries is only for choosing the best checkpoint.
         if not self.trainer.sanity_checking:
             self.results |= scores
         for key, value in scores.items() if stage != "predict" else ():
             self.log(key, float(value), prog_bar=key == "val/loss")
+
+    def _gathered(self, stage: str, name: str) -> Iterable[Outcome]:
+        """A prediction's stay on the disk. Only the first rank is sure to get those of a journal."""
+        own = self._outcomes.pop(name, [])
+        if (journal := self.journals.get((stage, name))) is None:
+            return self.evaluation(stage).gathered(name, own)
+        journal.gather()
+        return list(journal) if stage == "test" and self.trainer.is_global_zero else journal

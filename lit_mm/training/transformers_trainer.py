@@ -24,7 +24,7 @@ from lit_mm.pipeline.options import Options
 from lit_mm.pipeline.pipeline import Pipeline, Process, State
 from lit_mm.pipeline.steps import loss_weights
 from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.outcomes import Outcome
 from lit_mm.training.export.processor import save_processor
 from lit_mm.training.losses.sample_losses import SampleLosses, trainable
 

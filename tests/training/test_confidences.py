@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -21,9 +23,9 @@ from lit_mm.results import Prediction, Target
 from lit_mm.samples import Answer, Object
 from lit_mm.text.codecs import CODECS, Codec, Group
 from lit_mm.text.masking import Text
-from lit_mm.training.evaluation.confidences import box_tokens, generated_with_log_probs
+from lit_mm.training.evaluation.confidences import box_tokens, extracted, generated_with_log_probs
 from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.outcomes import Outcome
 from tests.support import coco, jsonl, picture, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
@@ -307,3 +309,35 @@ def test_several_questions_about_an_image_give_files_that_give_our_map(tmp_path,
     truth = tmp_path / "predictions/e.coco_truth.json"
     assert by_pycocotools(truth, tmp_path / "predictions/e.coco.json") == ours
     assert [image["id"] for image in json.loads(truth.read_text())["images"]] == ids
+
+
+def leaves_of(value, path=()):
+    if not isinstance(value, dict | list):
+        return [(".".join(map(str, path)), value if isinstance(value, str) else json.dumps(value).replace("null", ""))]
+    pairs = value.items() if isinstance(value, dict) else enumerate(value, 1)
+    return [leaf for name, item in pairs for leaf in leaves_of(item, (*path, name))]
+
+
+NAMES = st.text('ab"{:,\\ é', min_size=1, max_size=3)
+VALUES = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9) | st.text('x"]},\\\n/€', max_size=5)
+NESTED = st.recursive(VALUES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.dictionaries(NAMES, NESTED, max_size=3), st.sampled_from([None, 2]), st.floats(0, 1))
+def test_extracted_fields_are_the_leaves_of_the_json_and_a_cut_leaves_only_whole_ones(document, indent, share):
+    text = f"Here: ```json\n{json.dumps(document, indent=indent, ensure_ascii=bool(indent))}\n``` [1]"
+
+    def fields(text):
+        ids = list(map(ord, text))
+        return [found[:2] for found in extracted(lambda ids: "".join(map(chr, ids)), ids, [0.0] * len(ids))]
+
+    assert fields(text) == leaves_of(document)
+    before_the_cut = fields(text[: int(share * len(text))])
+    assert before_the_cut == leaves_of(document)[: len(before_the_cut)]
+
+
+def test_a_field_is_as_sure_as_the_least_likely_of_its_own_tokens():
+    tokens = {'{"a":': 0.1, ' "1': 0.9, "2": 0.6, '",': 0.8, ' "b":': 0.2, " 7": 0.7, "}": 0.3}
+    found = extracted(lambda ids: "".join(list(tokens)[at] for at in ids), list(range(7)), np.log([*tokens.values()]))
+    assert list(found) == [("a", "12", pytest.approx(0.6)), ("b", "7", pytest.approx(0.7))]

@@ -9,7 +9,7 @@ from lit_mm.errors import ConfigError
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction
 from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.outcomes import Outcome
 from lit_mm.training.run.summary import show_summary
 from tests.support import coco, command, picture, write_json
 

@@ -18,7 +18,8 @@ from lit_mm.results import Prediction, Target
 from lit_mm.samples import ImageRef, Object, Sample
 from lit_mm.sources.headers import sized
 from lit_mm.training.callbacks.predictions import MARGIN, PREDICTED, SIDE, TRUE, picture_of, side_by_side
-from lit_mm.training.evaluation.prediction_files import Outcome, write_predictions
+from lit_mm.training.evaluation.outcomes import Outcome
+from lit_mm.training.evaluation.prediction_files import write_predictions
 from tests.support import captions, chat, jsonl, picture, train, write_json
 
 MARKUP = "# <b>猫</b>\n\n*x*"

@@ -75,7 +75,11 @@ def _is_export(file: str) -> bool:
     def has(keys: str) -> bool:
         return re.search(rf'"({keys})"\s*:', start) is not None
 
-    if has("data") and has("annotations|completions") and has("from_name|was_cancelled|completed_by"):
+    if (
+        has("data")
+        and has("annotations|completions|predictions")
+        and has("from_name|was_cancelled|completed_by|model_version")
+    ):
         return True
     if has("original_width") and has("original_height") and has("x|points|rle") and not has("annotations|from_name"):
         return start.lstrip().startswith("[") and has("annotation_id|rotation|\\w+labels")
@@ -104,6 +108,9 @@ def _changed_at(annotation: Record) -> str:
 
 def _from_task(source: Source, file: str, task: Record) -> Sample | None:
     finished = []
+    if "predictions" in task.values and not {"annotations", "completions"} & task.values.keys():  # A file to import.
+        source.notes["these labels are a model's predictions, which nobody has checked"] = 1
+        finished = list(map(Record, as_list(task.get("predictions"))))
     for annotation in map(Record, as_list(task.get("annotations", "completions"))):
         if any(as_flag(annotation.get(name), name) for name in ("was_cancelled", "skipped")):
             source.leave_out("cancelled annotations are left out")

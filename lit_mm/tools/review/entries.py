@@ -26,7 +26,7 @@ from lit_mm.tools.review.judges import Judge, Place, judge_for
 from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
 from lit_mm.training.detector_module import DetectorEvaluation
 from lit_mm.training.evaluation.evaluator import Evaluation
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.outcomes import Outcome
 
 T = TypeVar("T")
 _TOP = 100

@@ -4,7 +4,7 @@ Those are pictures, with the truth beside the prediction.
 """
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,8 @@ from lit_mm.pipeline.worker_batches import evaluation_batch
 from lit_mm.results import Prediction
 from lit_mm.runtime.ranks import from_each_rank
 from lit_mm.samples import ImageRef, Sample
-from lit_mm.training.evaluation.prediction_files import Outcome, only_warning
+from lit_mm.training.evaluation.outcomes import Outcome
+from lit_mm.training.evaluation.prediction_files import only_warning
 from lit_mm.vision.drawing import font_of, marked, upright, wrapped
 
 _ANSWERED = 8
@@ -62,7 +63,7 @@ class KeepPredictions(Callback):
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
         self._write("predict", trainer, pl_module, pl_module.outcomes)
 
-    def _write(self, stage: str, trainer: Trainer, pl_module: Any, outcomes: dict[str, list[Outcome]]) -> None:
+    def _write(self, stage: str, trainer: Trainer, pl_module: Any, outcomes: Mapping[str, Iterable[Outcome]]) -> None:
         if trainer.is_global_zero:
             pl_module.evaluation(stage).write(Path(trainer.default_root_dir), outcomes, self._step(trainer))
 

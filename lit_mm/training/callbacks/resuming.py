@@ -21,10 +21,19 @@ class SeededSteps(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         within = batch_idx % trainer.accumulate_grad_batches
-        seed = stable_hash(self.seed, trainer.global_step, within, trainer.global_rank)
-        torch.default_generator.manual_seed(seed)
-        if pl_module.device.type != "cpu":
-            torch.get_device_module(pl_module.device).manual_seed(seed)
+        _seed(pl_module.device, stable_hash(self.seed, trainer.global_step, within, trainer.global_rank))
+
+    def on_test_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any, **__: Any) -> None:
+        """Sampled answers then do not depend on where a test was stopped."""
+        _seed(pl_module.device, stable_hash(self.seed, *batch.numbers))
+
+    on_predict_batch_start = on_test_batch_start
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 class KeepRates(Callback):

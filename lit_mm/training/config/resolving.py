@@ -19,6 +19,7 @@ from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
 from lit_mm.training.config.data_defaults import with_data_defaults
 from lit_mm.training.config.inheritance import Inheritance
 from lit_mm.training.config.precision import with_types
+from lit_mm.training.config.predicting import as_taught
 from lit_mm.training.config.settings import STAGE_OF_MODE, Keywords, Request, Settings, leaves
 
 _SAMPLE_KEYS = (
@@ -38,6 +39,8 @@ def resolve(request: Request) -> Settings:
     data, origin, stage = settings.data, settings.origin, STAGE_OF_MODE[settings.mode]
     fewshot = data["fewshot"] or {}
     has_no_shots = fewshot.get("phase") == "novel" and fewshot.get("k_shot") == 0 and not fewshot.get("manifest")
+    if stage == "predict" and origin:
+        data = _for_predicting(data, request, origin)
     if not settings.trains:
         data = _only_what_is_read(data, stage, request, origin)
         _check_classes(data, request)
@@ -107,6 +110,16 @@ def _giving(data: Keywords, stage: str) -> dict[str, Keywords]:
         for name, entry in _entries(data, "train").items()
         if (stage == "val" and entry.get("holdout")) or (takes_splits and entry.get("split") is None)
     }
+
+
+def _for_predicting(data: Keywords, request: Request, origin: Checkpoint) -> Keywords:
+    """New images need the checkpoint's few-shot phase, and so its training data, only to show its references."""
+    _check_classes({"predict": data["predict"]}, request)  # Before the entries are opened.
+    entries = {name: as_taught(name, entry, origin) for name, entry in _entries(data, "predict").items()}
+    _check_classes({"predict": entries}, request)
+    shows = any(_shows_references(f"predict.{name}", entry) for name, entry in entries.items())
+    fewshot = data["fewshot"] if shows or request.is_typed("data", "fewshot") else None
+    return data | {"predict": entries or data["predict"], "fewshot": fewshot}
 
 
 def _only_what_is_read(data: Keywords, stage: str, request: Request, origin: Checkpoint | None) -> Keywords:

@@ -15,7 +15,7 @@ from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.pipeline.worker_batches import Batching, evaluation_batch
 from lit_mm.runtime.ranks import largest, world_size
 from lit_mm.runtime.transformers_private import attention_of
-from lit_mm.training.evaluation.prediction_files import Outcome
+from lit_mm.training.evaluation.outcomes import Outcome
 
 _MOST_ROWS = 256
 _MOST_ROWS_FOR_LOSSES = 32

@@ -1,5 +1,6 @@
-"""A confidence for each box of an answer, from the probabilities of its tokens."""
+"""A confidence for each box and each field of an answer, from the probabilities of its tokens."""
 
+import json
 import math
 import re
 from bisect import bisect_left
@@ -7,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,9 +15,15 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.models.generation import generated, generating_module
 from lit_mm.results import Target
 from lit_mm.samples import Object
-from lit_mm.text.loops import EndLoops
 
+Guard = Callable[[Tensor, Tensor], Tensor]
+"""A logits processor that rules some tokens out."""
 _PART_OF_A_NUMBER = re.compile(r"[\d.]{2,}")
+_JSON_TOKEN = re.compile(
+    r'(?P<text>"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}|(?P<stray>\\))*+")(?P<colon>\s*:)?'
+    r"|(?:-?\d[\d.eE+-]*|true|false|null)(?=\s*[,\]}])"
+    r'|[{}\[\],]|"[^"]*$'
+)
 
 
 def _first(holds: Callable[[int], bool], start: int, last: int) -> int:
@@ -58,6 +64,43 @@ def confidences(
 ) -> tuple[float, ...]:
     """For each box, the probability of its least likely token. benchmarks/confidences.py compares other rules."""
     return tuple(math.exp(min(log_probs[place])) for place in box_tokens(chat_format, ids, target))
+
+
+def extracted(
+    text_of: Callable[[Sequence[int]], str], ids: list[int], log_probs: Sequence[float]
+) -> Iterator[tuple[str, str, float]]:
+    """The name, value and confidence of each field. The confidence is the probability of its least likely token."""
+
+    def reaches(length: int, count: int) -> bool:
+        return len(text_of(ids[:count])) >= length
+
+    last = 0
+    for name, value, (start, end) in _values_in(text_of(ids)):
+        first = _first(partial(reaches, start + 1), last, len(ids))
+        last = _first(partial(reaches, end), first, len(ids))
+        yield name, value, math.exp(min(log_probs[first - 1 : last]))
+
+
+def _values_in(text: str) -> Iterator[tuple[str, str, tuple[int, int]]]:
+    """Each value of the answer's JSON, as it is written, with its name and its span. The JSON may break off."""
+    start = re.compile(r"(\[\s*)?\{").search(text, text.rfind("</think>") + 1)
+    path: list[str | int] = []
+    for found in _JSON_TOKEN.finditer(text, start.start() if start else len(text)):
+        token = found[0]
+        if found["text"]:
+            token = found["text"][1:-1] if found["stray"] else json.loads(found["text"], strict=False)
+        if found["colon"]:
+            path[-1] = token
+        elif found[0] in ("{", "["):
+            path.append("" if token == "{" else 1)
+        elif found[0] in ("}", "]"):
+            path.pop()
+            if not path:
+                return
+        elif found[0] == ",":
+            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else ""
+        elif path[-1] and (found["text"] or token[0] != '"'):  # Else it has no name, or was cut off.
+            yield ".".join(map(str, path)), "" if found[0] == "null" else token, found.span()
 
 
 class _Recorder:
@@ -103,15 +146,15 @@ class _Recorder:
         return torch.stack(found, dim=1)
 
 
-def generated_with_log_probs(model: Any, *, end_loops: bool = False, **arguments: Any) -> tuple[Tensor, Tensor | None]:
+def generated_with_log_probs(
+    model: Any, *, guards: Sequence[Guard] = (), **arguments: Any
+) -> tuple[Tensor, Tensor | None]:
     """The new tokens of `generated`, and the log-probability of each, before any penalty or temperature.
 
     Both are (samples, steps). From a row's end token on, the log-probabilities mean nothing. A model that hands
-    generation over to one of its parts shows no logits: it gives what `generated` does, and None. `end_loops` is for
-    answers that cannot rightly repeat themselves.
+    generation over to one of its parts shows no logits: it gives what `generated` does, and None.
     """
-    recorder, end_ids = _Recorder(arguments.get("num_beams", 1)), arguments.get("eos_token_id")
-    guards = [EndLoops(int(np.ravel(end_ids)[0]))] if end_loops and end_ids else []
+    recorder = _Recorder(arguments.get("num_beams", 1))
     with generating_module(model).register_forward_hook(recorder.after_forward):
         ids = generated(model, **arguments, logits_processor=[recorder, *guards])
     if not recorder.saw_logits:

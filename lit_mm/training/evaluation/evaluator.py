@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
 from lit_mm.metrics import scores_of_each, scoring_of
 from lit_mm.metrics.boxes import MeanAveragePrecision
-from lit_mm.metrics.slices import merged, whole_target
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
 from lit_mm.runtime.ranks import from_each_rank, own_rank
-from lit_mm.training.evaluation.confidences import confidences, generated_with_log_probs
-from lit_mm.training.evaluation.prediction_files import Outcome, write_coco_results, write_predictions
+from lit_mm.text.loops import EndLoops
+from lit_mm.text.schemas import HeldToSchema
+from lit_mm.training.evaluation.confidences import Guard, confidences, extracted, generated_with_log_probs
+from lit_mm.training.evaluation.outcomes import Outcome, by_image
+from lit_mm.training.evaluation.prediction_files import write_coco_results, write_predictions
 from lit_mm.training.losses.dpo import PairLosses, pair_entries
 from lit_mm.training.losses.sample_losses import SampleLosses
 
@@ -79,17 +82,33 @@ class Evaluation:
         inputs, options = batch.generation_inputs(model.dtype), self.pipeline.generation_options(name, self.stage)
         if most_tokens:
             options["max_new_tokens"] = min(options["max_new_tokens"], most_tokens)
-        end_loops = self.pipeline.entry(name, self.stage).producer.setup.traits.answers_with_boxes
-        ids, log_probs = generated_with_log_probs(model, end_loops=end_loops, **inputs, **options, synced_gpus=sharded)
+        guards = self._guards(name, options["eos_token_id"] or [])
+        ids, log_probs = generated_with_log_probs(model, guards=guards, **inputs, **options, synced_gpus=sharded)
         predictions = self.pipeline.decode(batch, ids)
         if log_probs is None:
             return predictions
         rows = zip(predictions, ids.tolist(), log_probs.tolist(), batch.targets, strict=False)
+        return [self._with_confidences(name, *row) for row in rows]
+
+    def _guards(self, name: str, end_ids: list[int]) -> list[Guard]:
+        setup = self.pipeline.entry(name, self.stage).producer.setup
+        if grammar := self.pipeline.entry(name, self.stage).grammar:
+            return [HeldToSchema(grammar, self.pipeline.tokenizer, tuple(end_ids))]
+        return [EndLoops(end_ids[0])] if end_ids and setup.traits.answers_with_boxes else []
+
+    def _with_confidences(
+        self, name: str, said: Prediction, ids: list[int], log_probs: list[float], target: Target
+    ) -> Prediction:
         chat_format = self.pipeline.chat_format
-        return [
-            replace(said, confidences=confidences(chat_format, tokens, own, target)) if said.objects else said
-            for said, tokens, own, target in rows
-        ]
+        if said.objects:
+            said = replace(said, confidences=confidences(chat_format, ids, log_probs, target))
+        if self.stage != "predict":
+            return said
+        stops = chat_format.stop_ids(target.template)
+        end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
+        if "document" in self.pipeline.entry(name, self.stage).producer.setup.traits.needs:
+            said = replace(said, extracted=tuple(extracted(chat_format.family.text_of, ids[:end], log_probs)))
+        return replace(said, confidence=math.exp(min(log_probs[: end + 1])) if said.finished else 0.0)
 
     def with_own_scores(self, name: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
         """Those with a prediction gain their own values of the entry's metrics. CIDEr weighs words over them all."""
@@ -104,16 +123,17 @@ class Evaluation:
             for item in outcomes
         ]
 
-    def write(self, run_folder: Path, outcomes: Mapping[str, Sequence[Outcome]], step: int | None = None) -> None:
+    def write(self, run_folder: Path, outcomes: Mapping[str, Iterable[Outcome]], step: int | None = None) -> None:
         """Each entry's predictions, by the weights of `step`. Outside val, COCO's files for those that `map` scores."""
         for name, found in outcomes.items():
-            write_predictions(run_folder, self.stage, name, self.with_own_scores(name, found), step)
+            scored = found if self.stage == "predict" else self.with_own_scores(name, list(found))
+            write_predictions(run_folder, self.stage, name, scored, step)
             entry = self.pipeline.entry(name, self.stage)
             has_map = any(isinstance(metric, MeanAveragePrecision) for metric in entry.new_metrics().values())
             if has_map and self.stage != "val":
-                write_coco_results(run_folder / "predictions", entry.dataset, found)
+                write_coco_results(run_folder / "predictions", entry.dataset, list(found))
 
-    def scores(self, outcomes: Mapping[str, Sequence[Outcome]], prefix: str, separator: str) -> dict[str, float]:
+    def scores(self, outcomes: Mapping[str, Iterable[Outcome]], prefix: str, separator: str) -> dict[str, float]:
         """Each entry's as `PREFIX/NAME/METRIC`, and the mean of their losses as `PREFIX/loss`.
 
         `outcomes` are those of all ranks. Every rank must call this, and gets what the first one computes.
@@ -122,7 +142,8 @@ class Evaluation:
         losses = []
         for name, found in outcomes.items() if own_rank() == 0 else ():
             fields = self.pipeline.entry(name, self.stage).dataset.config.reported_fields
-            own = _entry_scores(found, partial(self._metrics, name), fields)
+            only_counts = self.stage == "predict" and not fields
+            own = _counts(found) if only_counts else _entry_scores(list(found), partial(self._metrics, name), fields)
             scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}
             losses += [own["loss"]] if "loss" in own else []
         if losses:
@@ -136,19 +157,7 @@ class Evaluation:
     def gathered(self, name: str, own: list[Outcome]) -> list[Outcome]:
         """The outcomes of all ranks in the order of their entry, with one for all the windows of an image."""
         outcomes = sorted(chain(*from_each_rank(own, by_host=False)), key=lambda outcome: outcome.order)
-        if not (dataset := self.pipeline.entry(name, self.stage).dataset).config.slices:
-            return outcomes
-        images = groupby(outcomes, lambda outcome: int(dataset.rows[outcome.order]))
-        return [_of_image(f"{name}/{dataset.index.key(row)}", list(windows)) for row, windows in images]
-
-
-def _of_image(key: str, windows: Sequence[Outcome]) -> Outcome:
-    if errors := [item.error for item in windows if item.error is not None]:
-        return Outcome(windows[0].order, Target(key), error=errors[0])
-    answered = [(item.prediction, item.target) for item in windows if item.prediction]
-    loss, tokens = math.fsum(item.loss for item in windows), sum(item.tokens for item in windows)
-    said = merged(answered) if answered else None
-    return Outcome(windows[0].order, whole_target(windows[0].target), loss, tokens, said)
+        return list(by_image(self.pipeline.entry(name, self.stage).dataset, outcomes))
 
 
 def _entry_scores(
@@ -166,13 +175,23 @@ def _entry_scores(
         own = _scores([outcome for outcome in good if group in outcome.target.groups], new_metrics())
         label = f"{report_by[0]}={group}" if clashes else group
         scores |= {f"{name}/{label}": value for name, value in own.items() if "/" not in name}
-    scores |= {"bad_samples": len(outcomes) - len(good), "truncated": 0}  # metrics.json never loses a key.
-    if predictions := [outcome.prediction for outcome in good if outcome.prediction]:
-        scores["reached_max_new_tokens"] = sum(not item.finished for item in predictions) / len(predictions)
-        if any(outcome.target.objects for outcome in good):
-            scores["unparsed"] = sum(not item.parsed for item in predictions) / len(predictions)
-            scores["looped"] = sum(item.looped for item in predictions) / len(predictions)
-    return scores
+    return scores | _counts(outcomes)
+
+
+def _counts(outcomes: Iterable[Outcome]) -> dict[str, float]:
+    """The numbers of good and bad samples, and the shares of answers that had trouble. It keeps no outcome."""
+    seen = Counter[str]()
+    for outcome in outcomes:
+        seen["samples" if outcome.error is None else "bad_samples"] += 1
+        seen["objects"] += len(outcome.target.objects)
+        if said := outcome.prediction:
+            seen.update(
+                answers=1, reached_max_new_tokens=not said.finished, unparsed=not said.parsed, looped=said.looped
+            )
+    troubles = ["reached_max_new_tokens", *(["unparsed", "looped"] if seen["objects"] else [])]
+    shares = {name: seen[name] / seen["answers"] for name in troubles if seen["answers"]}
+    # metrics.json never loses a key, though evaluation truncates nothing.
+    return {"samples": seen["samples"], "bad_samples": seen["bad_samples"], "truncated": 0, **shares}
 
 
 def _scores(outcomes: Sequence[Outcome], metrics: MetricCollection) -> dict[str, float]:

@@ -5,9 +5,10 @@ import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,25 +24,8 @@ from lit_mm.sources.parsing.jsonfiles import read_document
 from lit_mm.sources.parsing.records import Record, as_id, as_list
 from lit_mm.sources.parsing.tables import plain_name
 from lit_mm.sources.textfiles import decoding_as
+from lit_mm.training.evaluation.outcomes import Outcome
 from lit_mm.vision.geometry import Matrix, transform
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one sample in an evaluation."""
-
-    order: int
-    """Its place in its entry."""
-    target: Target
-    loss: float = 0.0
-    """Summed over its supervised tokens."""
-    tokens: int = 0
-    prediction: Prediction | None = None
-    error: str | None = None
-    scores: Mapping[str, float] = field(default_factory=dict)
-    """Its own, such as a pair's margin. The entry's score of that name is their mean, unless a metric gives one."""
-    scoring: Mapping[str, object] = field(default_factory=dict)
-    """By metric, how it counts in the entry's score."""
 
 
 def _path(run_folder: Path, stage: str, name: str) -> Path:
@@ -49,11 +33,16 @@ def _path(run_folder: Path, stage: str, name: str) -> Path:
     return run_folder / "predictions" / ("val" if stage == "val" else "") / f"{name}.jsonl"
 
 
-def write_predictions(run_folder: Path, stage: str, name: str, outcomes: Sequence[Outcome], step: int | None) -> None:
+def write_predictions(run_folder: Path, stage: str, name: str, outcomes: Iterable[Outcome], step: int | None) -> None:
     of_weights = {} if step is None else {"step": step}
-    lines = (json.dumps(_line(outcome) | of_weights, ensure_ascii=False) + "\n" for outcome in outcomes)
+    with replacing(_path(run_folder, stage, name)) as draft:
+        write_lines(draft, (line_of(outcome) | of_weights for outcome in outcomes))
+
+
+def write_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> None:
     # A file name that is not UTF-8 holds lone surrogates. Their escapes are JSON's own.
-    write_text(_path(run_folder, stage, name), "".join(lines).encode("utf-8", "backslashreplace").decode())
+    with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
 
 
 def keep_as_best(run_folder: Path, names: Iterable[str]) -> None:
@@ -78,7 +67,7 @@ def plain_number(value: float) -> float | None:
     return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
-def _line(outcome: Outcome) -> dict[str, object]:
+def line_of(outcome: Outcome) -> dict[str, Any]:
     target, prediction = outcome.target, outcome.prediction
     if outcome.error is not None:
         return {"key": target.key, "prediction": None, "error": outcome.error}
@@ -90,6 +79,13 @@ def _line(outcome: Outcome) -> dict[str, object]:
     }
     if prediction:
         line |= _places(prediction)
+    if prediction and prediction.confidence is not None:
+        line["confidence"] = plain_number(prediction.confidence)
+    if prediction and prediction.extracted:
+        line["extracted"] = {
+            name: {"value": value, "confidence": plain_number(confidence)}
+            for name, value, confidence in prediction.extracted
+        }
     if target.answers:
         line["answers"] = [answer.text for answer in target.answers]
     if target.rejected:
@@ -174,12 +170,14 @@ def _ids(dataset: Dataset, what: str, names: Collection[str], own: Mapping[str, 
 
 
 def _category_names(dataset: Dataset, answered: Sequence[tuple[Prediction, Target]]) -> dict[str, str]:
-    """By folded name. The model's labels serve where nothing names any, and in a prediction that asks for none."""
-    named = {*dataset.categories}
-    for _, target in answered:
-        named |= {*target.categories, *(item.category for item in target.objects)}
-    if not any(named) or (dataset.stage == "predict" and not any(target.categories for _, target in answered)):
-        named |= {item.category for prediction, _ in answered for item in prediction.objects}
+    """By folded name. A prediction has those that it asks for. The model's labels serve where nothing names any."""
+    named = {name for _, target in answered for name in target.categories}
+    if dataset.stage != "predict":
+        named |= {*dataset.categories, *(item.category for _, target in answered for item in target.objects)}
+    elif not named:
+        named = {*dataset.categories, *(item.category for prediction, _ in answered for item in prediction.objects)}
+    if not any(named):
+        named = {item.category for prediction, _ in answered for item in prediction.objects}
     return {name.casefold(): name for name in sorted(named) if name}
 
 

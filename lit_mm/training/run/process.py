@@ -5,6 +5,8 @@ import logging
 import math
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -15,9 +17,10 @@ from lit_mm.datamodule import MultimodalDataModule
 from lit_mm.errors import ConfigError
 from lit_mm.runtime.cache import write_text
 from lit_mm.runtime.console import short_path, show
+from lit_mm.runtime.ranks import own_rank
 from lit_mm.stream.lanes import Topology
-from lit_mm.training.checkpoint.contents import RecordRun
-from lit_mm.training.config.settings import Settings
+from lit_mm.training.checkpoint.contents import RecordRun, stored_sections
+from lit_mm.training.config.settings import Settings, leaves, rule_of
 from lit_mm.training.module import VisionLanguageModule
 from lit_mm.training.run.out_of_memory import naming_the_fix
 from lit_mm.training.run.preparing import build_module, checked_model, prepared_data, watched_direction
@@ -77,12 +80,39 @@ def _run(settings: Settings) -> None:
     if settings.trains:
         _check_validation_interval(trainer, data, process_count(settings))
     module = build_module(settings, recipe, tuning, data)
-    with naming_the_fix(module, settings):
+    module.scoring_settings = _scoring_settings(settings)
+    with naming_the_fix(module, settings), _saying_what_is_kept(module, settings):
         weights = _fit_and_score(trainer, module, data, settings)
     if trainer.is_global_zero:
         _write_metrics(module.results, settings)
         best = getattr(trainer.checkpoint_callback, "best_model_score", None) if better else None
-        show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
+        if not _is_temporary(settings):
+            show_summary(module.results, data.pipeline, settings, weights, None if best is None else float(best))
+        for journal in module.journals.values():
+            journal.remove()
+
+
+def _is_temporary(settings: Settings) -> bool:
+    """As the run of `lit-mm predict` is, whose folder the user never sees."""
+    return settings.run_dir.endswith(".partial")
+
+
+def _scoring_settings(settings: Settings) -> str:
+    """Those that may change an answer, beside the weights."""
+    values = {**stored_sections(settings), "seed": settings.seed, "precision": settings.trainer["precision"]}
+    deciding = {key: value for key, value in leaves(values) if rule_of(key).decides_result or len(key) == 1}
+    return repr(sorted(item for item in deciding.items() if item[1] is not None and "eval_batch_size" not in item[0]))
+
+
+@contextmanager
+def _saying_what_is_kept(module: VisionLanguageModule, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except (SystemExit, KeyboardInterrupt):
+        if module.journals and own_rank() == 0:
+            folder = "" if _is_temporary(settings) else f", with run_dir={short_path(settings.run_dir)}"
+            show(f"The answers so far are kept. To go on, give the same command again{folder}.")
+        raise
 
 
 def _check_batch_kinds(data: MultimodalDataModule, is_detector: bool) -> None:

@@ -1,0 +1,1 @@
+"""What `lit-mm predict` writes: lines, tables and labels."""

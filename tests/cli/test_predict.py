@@ -1,0 +1,220 @@
+import csv
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import openpyxl
+import pytest
+import yaml
+from lightning import Callback
+from PIL import Image
+from pycocotools.coco import COCO
+
+from lit_mm.errors import LitMMWarning
+from tests.support import coco, command, dump, jsonl, picture, refusal, train, warm_python, write_json
+from tests.training.detectors import CLASSES, save_detector
+from tests.warm import warm_starts
+
+pytestmark = pytest.mark.slow
+
+QUIET = "trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "data.num_workers=0"
+BILL = {"total": "007", "key": "=1+1", "items": [{"n": 2.5}]}
+SCENES = {key: [("cat", [4 + key, 4, 30, 24]), ("red dog", [32, 10 + key, 60, 44])] for key in range(4)}
+FATE = f"+callbacks.fate._target_={__name__}.Fate"
+
+
+class Fate(Callback):
+    """Notes each sample that reaches the model, and sends the signal that the environment names."""
+
+    def on_predict_batch_start(self, trainer, module, batch, number, *_):
+        if os.environ.get("STOP_AT") == str(number):
+            signal.raise_signal(int(os.environ["STOP_BY"]))
+        with open(os.environ["SEEN"], "a") as file:
+            file.writelines(f"{target.key}\n" for target in batch.targets)
+
+    on_test_batch_start = on_predict_batch_start
+
+
+@pytest.fixture
+def seen(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SEEN", str(file := tmp_path_factory.mktemp("seen") / "keys"))
+    return lambda: file.read_text().split()
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("new") / "photos"
+    for number in range(11):
+        picture(folder / f"{number:02}.jpg", (64, 48 + number), seed=100 + number)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    """A run that has learnt one bill by heart."""
+    folder = tmp_path_factory.mktemp("reader")
+    for number in range(2):
+        picture(folder / f"bills/img/{number}.png", seed=number)
+        write_json(folder / f"bills/key/{number}.json", BILL)
+    steps = "trainer.max_steps=70", "data.steps_per_epoch=70", "data.batch_size=2", "model.lr=6e-3"
+    train(folder / "run", folder / "bills", "data.task=extract", "data.prompt=Fields?", "data.max_tiles=1", *steps)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detector")
+    model = "model=detector", f"model.name={save_detector('detr', folder / 'base')}", "threads=1"
+    train(folder / "run", coco(folder / "cells", SCENES)["path"], *model, "trainer.max_steps=1", "data.batch_size=2")
+    return folder
+
+
+def predict(model, path, out, *more):
+    return command("predict", model, path, "--out", out, *QUIET, *more)
+
+
+def test_an_extraction_model_fills_a_workbook_from_a_pdf_with_cells_of_text(reader, tmp_path):
+    Image.open(picture(tmp_path / "page.png")).save(tmp_path / "bill.pdf")
+    predict(reader, tmp_path / "bill.pdf", tmp_path / "bills.xlsx")
+    header, row = openpyxl.load_workbook(tmp_path / "bills.xlsx").active.rows
+    cells = {name.value: cell for name, cell in zip(header, row, strict=True)}
+    assert cells["prompt"].value == "Fields?" and json.loads(cells["prediction"].value) == BILL
+    for name, value in {"total": "007", "key (field)": "=1+1", "items.1.n": "2.5"}.items():
+        assert (cells[name].value, cells[name].data_type) == (value, "s")
+        assert cells["confidence"].value <= cells[f"{name} confidence"].value <= 1
+    assert sorted(os.listdir(tmp_path)) == ["bill.pdf", "bills.xlsx", "page.png"]
+
+
+def test_a_csv_file_holds_no_formula_and_names_a_bad_image(reader, tmp_path):
+    picture(tmp_path / "new/a.png")
+    (tmp_path / "new/b.png").write_text("no image")
+    with pytest.warns(LitMMWarning, match="1 more could not be read"):
+        predict(reader / "checkpoints/last.ckpt", tmp_path / "new", tmp_path / "bills.csv")
+    good, bad = csv.DictReader((tmp_path / "bills.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert (good["key"], good["total"], good["key (field)"], good["error"]) == ("new/a", "007", "'=1+1", "")
+    assert bad["key"] == "new/b" and "b.png" in bad["error"]
+
+
+@pytest.mark.parametrize("generation", ["{}", "{num_beams:2}"])
+def test_answers_are_held_to_a_schema_that_the_model_has_not_learnt(reader, photos, tmp_path, generation):
+    fields = {"paid": {"type": "boolean"}, "unit": {"enum": ["kg", "m"]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    flags = "--schema", write_json(tmp_path / "schema.json", schema), f"data.generation={generation}", "data.limit=2"
+    predict(reader, photos, tmp_path / "held.jsonl", *flags)
+    answers = [json.loads(line["prediction"]) for line in jsonl(tmp_path / "held.jsonl")]
+    assert len(answers) == 2
+    assert all(list(one) == ["paid", "unit"] and one["paid"] in (True, False) for one in answers)
+    assert {one["unit"] for one in answers} <= {"kg", "m"}
+
+
+def test_no_file_is_replaced_and_a_refusal_leaves_nothing(reader, photos, tmp_path, capsys):
+    (mine := tmp_path / "mine.csv").write_text("corrected by hand")
+    assert "never replaced" in refusal(capsys, "predict", reader, photos, "--out", mine)
+    labels = "--out", tmp_path / "labels.json"
+    assert "add --format" in refusal(capsys, "predict", reader, photos, *labels)
+    assert "the task extract gives none" in refusal(capsys, "predict", reader, photos, *labels, "--format=coco", *QUIET)
+    assert os.listdir(tmp_path) == ["mine.csv"] and mine.read_text() == "corrected by hand"
+
+
+def test_a_prediction_that_is_stopped_and_killed_ends_as_an_unbroken_one(reader, photos, tmp_path, seen):
+    words = FATE, "data.eval_batch_size=2", "data.max_new_tokens=6", "data.generation={do_sample:true,temperature:3}"
+    predict(reader, photos, tmp_path / "unbroken.jsonl", *words)
+    line = "-m", "lit_mm", "predict", reader, photos, "--out", tmp_path / "out.jsonl", *QUIET, *words
+    for stop_by, stop_at in ((signal.SIGTERM, 1), (signal.SIGKILL, 5)):  # The second start passes 1 batch of a window.
+        environment = os.environ | {"STOP_BY": str(int(stop_by)), "STOP_AT": str(stop_at)}
+        done = warm_python(*line, check=False, env=environment)
+        assert done.returncode and not (tmp_path / "out.jsonl").exists()
+        assert stop_by == signal.SIGKILL or "answers so far are kept" in done.stdout
+    with open(next(tmp_path.glob(".out*/predictions/.partial/*/*")), "a") as file:
+        file.write('1f 10 1 {"order": 10, "tar')
+    assert "going on after the 10 answers" in predict(reader, photos, tmp_path / "out.jsonl", *words)
+    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "unbroken.jsonl").read_text()
+    assert len({line["prediction"] for line in jsonl(tmp_path / "out.jsonl")}) > 5
+    assert sorted(seen()) == sorted(2 * [f"photos/{number:02}" for number in range(11)])
+    assert sorted(os.listdir(tmp_path)) == ["out.jsonl", "unbroken.jsonl"]
+
+
+@pytest.mark.parametrize("step", ["os.replace", "lit_mm.tools.predict.destination.Destination.clear_up"])
+def test_a_kill_while_the_file_is_handed_over_costs_no_answer(reader, photos, tmp_path, seen, monkeypatch, step):
+    out, replace = tmp_path / "out.jsonl", os.replace
+    words = reader, photos, out, FATE, "data.limit=2", "data.max_new_tokens=2"
+
+    def dying(*paths):
+        if paths[1:] not in ((), (out,)):
+            return replace(*paths)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(step, dying)
+        predict(*words)
+    predict(*words)
+    assert len(jsonl(out)) == len(seen()) == 2 and os.listdir(tmp_path) == ["out.jsonl"]
+
+
+def test_a_test_goes_on_with_more_ranks_but_not_with_other_weights(reader, tmp_path, seen, monkeypatch):
+    bills = shutil.copytree(reader.parent / "bills", tmp_path / "bills")
+    for number in range(2, 9):
+        picture(bills / f"img/{number}.png", seed=number)
+        write_json(bills / f"key/{number}.json", {"total": str(number)})
+    words = bills, "mode=test", "data.task=extract", "data.max_new_tokens=8", "data.eval_batch_size=1", FATE
+    trained = f"ckpt={reader}/checkpoints/last.ckpt"
+    unbroken = train(tmp_path / "unbroken", *words, trained)
+    for name, weights in (("run", trained), ("other", "seed=1")):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setenv("STOP_AT", "5")
+            patch.setenv("STOP_BY", str(int(signal.SIGINT)))
+            train(tmp_path / name, *words, weights)
+    shutil.copytree(tmp_path / "other/predictions", tmp_path / "run/predictions", dirs_exist_ok=True)
+    before = len(seen())
+    with warm_starts():
+        assert train(tmp_path / "run", *words, trained, "trainer=ddp", "trainer.devices=2") == pytest.approx(unbroken)
+    assert len(seen()) - before == 4
+    assert jsonl(tmp_path / "run/predictions/bills.jsonl") == jsonl(tmp_path / "unbroken/predictions/bills.jsonl")
+
+
+def test_labels_read_back_as_the_same_boxes_with_the_least_sure_image_first(detector, photos, tmp_path):
+    new = shutil.copytree(photos, tmp_path / "new", ignore=shutil.ignore_patterns("0[3-9]*"))
+    (new / "sub dir").mkdir()
+    (exif := Image.Exif())[274] = 6
+    Image.open(new / "00.jpg").save(new / "sub dir/turned.jpg", exif=exif)
+    outs = {"jsonl": "boxes.jsonl", "coco": "coco.json", "yolo": "yolo", "label_studio": "tasks.json"}
+    for format, name in outs.items():
+        predict(detector / "run", new, tmp_path / name, "--format", format, "--min-confidence=0.2")
+    lines = sorted(jsonl(tmp_path / "boxes.jsonl"), key=lambda line: line["confidence"])
+    assert len(lines) == 5 and all(line["boxes"] for line in lines)
+    names = [[box["category"] for box in line["boxes"]] for line in lines]
+    corners = [value for line in lines for box in line["boxes"] for value in box["box"]]
+    for name in ("coco.json", "yolo", "tasks.json"):
+        samples = dump(tmp_path / name)
+        assert [[item["category"] for item in sample["objects"]] for sample in samples] == names
+        read = [value for sample in samples for item in sample["objects"] for value in item["box"]]
+        assert read == pytest.approx(corners, abs=1e-3)
+    theirs = COCO(tmp_path / "coco.json")
+    assert [str(tmp_path / image["file_name"]) for image in theirs.imgs.values()] == [line["image"] for line in lines]
+    boxes = [item["bbox"] for item in theirs.anns.values()]
+    assert [value for x, y, w, h in boxes for value in (x, y, x + w, y + h)] == pytest.approx(corners)
+    assert {number: one["name"] for number, one in theirs.cats.items()} == {1: "cat", 2: "red dog"}
+    assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == {0: "cat", 1: "red dog"}
+
+
+def test_a_published_detector_is_known_by_its_name_and_keeps_its_numbers(detector, photos, tmp_path):
+    words = "--format=coco", "--min-confidence=0", "data.categories=[dog]", "data.limit=1"
+    predict(detector / "base", photos, tmp_path / "dogs.json", *words)
+    assert {item["category_id"] for item in COCO(tmp_path / "dogs.json").anns.values()} == {CLASSES.index("dog") + 1}
+
+
+def test_mode_predict_asks_for_the_checkpoints_categories_in_any_folder(photos, tmp_path, capsys):
+    cells = coco(tmp_path / "cells", SCENES)["path"]
+    ocr = f"+data.train.text.path={picture(tmp_path / 'text/a.png').parent}", "+data.train.text.task=ocr"
+    (tmp_path / "text/a.txt").write_text("hello")
+    train(tmp_path / "run", cells, *ocr, "data.train.instances.max_tiles=1", "trainer.max_steps=1", "data.batch_size=2")
+    words = f"ckpt={tmp_path}/run/checkpoints/last.ckpt", "mode=predict", "data.max_new_tokens=2", "data.limit=1"
+    assert "data.task=detection or ocr" in refusal(capsys, "train", photos, *words, f"run_dir={tmp_path}/unsaid")
+    for folder in (photos, Path(coco(tmp_path / "others", {1: [("bird", [0, 0, 9, 9])]})["path"])):
+        train(run := tmp_path / f"on_{folder.stem}", folder, *words, "data.task=detection")
+        assert "cat, red dog" in jsonl(run / f"predictions/{folder.stem}.jsonl")[0]["prompt"]
+        assert yaml.safe_load((run / "config.yaml").read_text())["data"]["predict"][folder.stem]["max_tiles"] == 1
+        truth = json.loads((run / f"predictions/{folder.stem}.coco_truth.json").read_text())
+        assert [(one["id"], one["name"]) for one in truth["categories"]] == [(1, "cat"), (2, "red dog")]

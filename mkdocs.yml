@@ -34,6 +34,7 @@ nav:
   - How-to:
       - Data:
           - how-to/detection.md
+          - how-to/labelling.md
           - how-to/documents.md
           - how-to/chats.md
           - how-to/video.md
@@ -71,6 +72,7 @@ nav:
           - verify.md
       - Training:
           - runs.md
+          - predict.md
           - review.md
           - dpo.md
           - memory.md

@@ -37,6 +37,7 @@ NAMES = (
     "review_page",
     "step_log",
     "preferences",
+    "predicting",
     "training",
 )
 DEFAULT_NAMES = tuple(name for name in NAMES if name != "training")

@@ -25,6 +25,10 @@ def write_home(folder, demo):
     _write_shapes(data, demo)
     shutil.copytree(demo / "signs/val", data / "sroie")
     _write_bccd(data / "bccd")
+    for part in ("Annotations", "JPEGImages"):
+        shutil.copytree(data / "bccd" / part, data / "labelled" / part, ignore=shutil.ignore_patterns("*_000[1-9]?.*"))
+    (data / "invoices").mkdir()
+    Image.open(next((data / "sroie/img").iterdir())).save(data / "invoices/first.pdf")
     _write_clips(data)
     write_json(data / "tools.json", [_chat_with_a_tool(number) for number in range(8)])
     pairs = [

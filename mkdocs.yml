@@ -45,6 +45,7 @@ nav:
           - how-to/two-stage.md
           - how-to/big-model.md
           - how-to/slurm.md
+      - how-to/serve.md
       - Your own code:
           - how-to/own-trainer.md
           - how-to/extend.md

@@ -29,6 +29,7 @@ NAMES = (
     "layout",
     "planning",
     "fidelity",
+    "exact_pixels",
     "family_speed",
     "memory",
     "loss_memory",

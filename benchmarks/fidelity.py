@@ -20,7 +20,13 @@ def paired_inputs(data: Path, processor: Any) -> Iterator[tuple[Inputs, Inputs]]
     """The model's inputs for each caption: with our pixels, and with the processor's in their place."""
     entry = {"path": data / "coco/annotations/captions_val2017.json"}
     captions = MultimodalDataModule(
-        test={"coco": entry}, processor=processor, max_tiles=1, batch_size=1, pad_to=1, num_workers=0
+        test={"coco": entry},
+        processor=processor,
+        max_tiles=1,
+        batch_size=1,
+        pad_to=1,
+        num_workers=0,
+        exact_pixels=False,
     )
     captions.setup("test")
     for batch in captions.test_dataloader()[0]:

@@ -77,7 +77,7 @@ def test_exact_pixels_are_the_processors(tmp_path, smol_processor, cap, options)
 
 
 def test_fast_pixels_are_near_the_processors_tile_by_tile(tmp_path, smol_processor):
-    batch, theirs, _ = ours_and_theirs(tmp_path, smol_processor, CHATS["single turn"], (2600, 1900))
+    batch, theirs, _ = ours_and_theirs(tmp_path, smol_processor, CHATS["single turn"], (2600, 1900), exact_pixels=False)
     assert (batch.model_inputs()["pixel_values"] - theirs["pixel_values"]).abs().mean(dim=(2, 3, 4)).max() < 0.01
 
 

@@ -26,6 +26,7 @@ SHORT = [
     "data.num_workers=0",
 ]
 FILE_COMMANDS = {"cat", "cp", "echo", "grep", "head", "ls", "mkdir", "mv", "rm", "tail", "wc"}
+SERVERS = {"transformers", "llama-server", "vllm"}
 CLUSTER_COMMANDS = {"sbatch", "scancel", "scontrol", "squeue", "kill", "tensorboard"}
 
 
@@ -128,7 +129,7 @@ def is_checked_set_up(line):
     if words[0] == "make":
         assert re.search(rf"^{words[1]}:", (ROOT / "Makefile").read_text(), re.MULTILINE), "no such target"
     elif words[:2] == ["pip", "install"]:
-        extras = [name for listed in re.findall(r"\[(.*?)\]", line) for name in listed.split(",")]
+        extras = [name for listed in re.findall(r"(?<!transformers)\[(.*?)\]", line) for name in listed.split(",")]
         assert all(f"\n{name} = [" in (ROOT / "pyproject.toml").read_text() for name in extras), "no such extra"
     elif words[:3] == ["python", "-m", "benchmarks"]:
         from benchmarks.__main__ import NAMES
@@ -151,9 +152,11 @@ def check(line):
     elif words[:1] == ["lit-mm"]:
         _check_flags(words[1:])
     elif words[:1] == ["python"]:
-        assert Path(words[1]).is_file(), "no such script"
+        assert Path(words[1]).is_file() or words[1].startswith("llama.cpp/"), "no such script"
     else:
-        assert not words or words[0] in CLUSTER_COMMANDS | FILE_COMMANDS, "the test does not know this command"
+        assert not words or words[0] in CLUSTER_COMMANDS | SERVERS | FILE_COMMANDS, (
+            "the test does not know this command"
+        )
 
 
 def _check_training(arguments):

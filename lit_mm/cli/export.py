@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from lit_mm.cli.help import add_loading_flags, parser_for
-from lit_mm.errors import LitMMError, LitMMWarning, some_of, warn
+from lit_mm.errors import LitMMError, LitMMWarning, brief, some_of, warn
 from lit_mm.runtime.console import show
 from lit_mm.runtime.signals import Stopped, stopping_on_signals
 
@@ -42,7 +42,7 @@ def main() -> None:
         try:
             export(arguments.checkpoint, arguments.folder, arguments.trust, **options)
         except Stopped:
-            show(f"Stopped before {arguments.folder} was written. Nothing is left of it.")
+            show("Stopped. No unfinished files are left.")
             raise
     library = "peft" if arguments.adapter else "plain transformers"
     show(f"Wrote {arguments.folder}. Its README.md shows how to load it and ask it in {library}.")
@@ -58,8 +58,8 @@ def _replay(arguments: argparse.Namespace) -> None:
     try:
         with warnings.catch_warnings(action="ignore", category=LitMMWarning):  # The run gave those of its data.
             agreed = replay(checkpoint, arguments.folder, arguments.replay, arguments.trust, arguments.base)
-    except LitMMError as error:
-        show(f"It was not compared with the run: {error}")
+    except (LitMMError, OSError, RuntimeError, ValueError) as error:  # Such as too little memory. The export stands.
+        show(f"It was not compared with the run: {error if isinstance(error, LitMMError) else brief(error)}")
         return
     what = "images have the run's boxes" if checkpoint.classes else "answers equal the run's"
     show(f"Through transformers' pipeline, {sum(agreed.values())} of {len(agreed)} {what}.")

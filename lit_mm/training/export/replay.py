@@ -44,7 +44,7 @@ class _Question:
 
 def replay(checkpoint: Checkpoint, folder: Path, count: int, trust: bool, base: Sequence[str]) -> dict[str, bool]:
     """By key, whether the export in `folder` agrees with the checkpoint on each of up to `count` samples."""
-    data = {**checkpoint.data, "predict": {}, "run_dir": None}
+    data: dict[str, Any] = {**checkpoint.data, "predict": {}, "run_dir": None}
     for name in (name for key, value in data.items() for name in foreign_classes(key, value) if not trust):
         raise ConfigError(f"its data settings name the class {name!r}. If you trust it, pass --trust.")
     compare = _same_boxes if checkpoint.classes else _same_answers
@@ -144,7 +144,8 @@ def _questions_of(entry: OpenEntry) -> Iterator[_Question]:
             given = _chat(planned) if entry.producer.has_tokens else _whole_image(planned)
         except BadSample:
             continue
-        if given is not None and (batch := evaluation_batch(entry, [number], 1)).targets:
+        batch: Any = None if given is None else evaluation_batch(entry, [number], 1)
+        if batch is not None and batch.targets:
             yield _Question(entry, getattr(batch, "chosen", batch).to(_device()), given)
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import hydra
-from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -48,17 +48,25 @@ class _Line:
     """The flags that say where the config files are."""
     for_hydra: list[str]
     """All of it, with the short forms written out and the overrides in the unbroken row that Hydra needs."""
+    swept: list[str]
+    """The keys that have several values."""
 
 
-def _folder(config: DictConfig, state: HydraConf, words: Sequence[str]) -> Path:
-    """A resume goes on in its run's own folder, where the best checkpoint so far is, unless it is given another."""
-    folder, last = Path(as_written(state.runtime)["output_dir"]).absolute(), Path(config.ckpt or "").absolute()
-    chosen = state.mode == RunMode.MULTIRUN or any("run_dir=" in word or "hydra.run.dir=" in word for word in words)
-    if chosen or config.mode != "fit" or last.name != "last.ckpt" or not (last.parent.parent / "config.yaml").is_file():
-        return folder
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-    return last.parent.parent
+def _folder(made: Path, given: Settings, config: DictConfig, line: _Line) -> Path:
+    """The run's folder: the one that Hydra has `made`, unless the run has another already."""
+    from lit_mm.training.run import jobs
+
+    state, run_dir = HydraConfig.get(), str(as_written(config).get("run_dir"))
+    if state.mode == RunMode.MULTIRUN:
+        sweep = Path(str(made).removesuffix(str(state.sweep.subdir)))
+        folder = jobs.folder_of_first_start(sweep, run_dir, line.for_hydra) / made.relative_to(sweep)
+        is_numbered = as_written(state.sweep)["subdir"] == "${hydra.job.num}"
+        return jobs.folder_in_sweep(folder, given, line.swept) if is_numbered else folder
+    last = Path(given.ckpt or "").absolute()
+    chosen = any("run_dir=" in word or "hydra.run.dir=" in word for word in line.words)
+    if given.trains and not chosen and last.name == "last.ckpt" and (last.parent.parent / "config.yaml").is_file():
+        return last.parent.parent  # The best checkpoint so far is there.
+    return jobs.folder_of_first_start(made, run_dir, line.for_hydra)
 
 
 def _is_first_process() -> bool:
@@ -92,25 +100,38 @@ def _note_the_default_model(request: Request) -> None:
 
 def _run_job(config: DictConfig, line: _Line) -> None:
     state = HydraConfig.get()
-    folder, is_sweep = _folder(config, state, line.words), state.mode == RunMode.MULTIRUN
+    made = folder = Path(as_written(state.runtime)["output_dir"]).absolute()
+    is_sweep, is_placed, is_done = state.mode == RunMode.MULTIRUN, False, False
     failure: Exception | None = None
     with plain_messages():
         with heavy_imports():
+            from lit_mm.training.run import jobs
+            from lit_mm.training.run.folder import holds_a_run
             from lit_mm.training.run.launch import launch
 
         try:
-            request = request_of(config, state).changed(run_dir=str(folder))
+            request = request_of(config, state).changed(run_dir=str(made))
+            if _is_first_process():  # It tells the others.
+                folder, is_placed = _folder(made, request.settings, config, line), True
+                request = request.changed(run_dir=str(folder))
+                is_done = (is_sweep or jobs.was_requeued()) and jobs.is_done(request.settings, line.swept)
+            if folder != made:
+                with contextlib.suppress(OSError):
+                    made.rmdir()
+            if is_done:
+                show(f"{short_path(folder)} has finished with these settings. To run it again, remove that folder.")
             _note_the_default_model(request)
             words = as_written(state.overrides.task) if is_sweep else line.words
             with _saying_how_to_resume(request.settings, [*line.config_flags, *words]):
-                launch(request, rank_module="lit_mm.cli.rank")
+                launch(request, rank_module="lit_mm.cli.rank", is_done=is_done)
             if is_sweep and _is_first_process():
-                sweep = short_path(str(folder).removesuffix(str(state.sweep.subdir)))
+                sweep = short_path(folder.parents[len(Path(str(state.sweep.subdir)).parts) - 1])
                 show(f"  # Compare the sweep's runs, once all have ended\n  {command_line('report', sweep)}")
         except Exception as error:
             if not is_sweep:
                 raise
-            write_text(folder / "error.txt", f"{error}\n")
+            if is_placed or (_is_first_process() and not holds_a_run(folder)):  # Else it may be another job's.
+                write_text(folder / "error.txt", f"{error}\n")
             print(f"error: {error}", file=sys.stderr)
             failure = error
     if failure:
@@ -134,6 +155,13 @@ def _flag_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _swept(overrides: list[str]) -> list[str]:
+    with as_config_errors():
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    keys = [item.key_or_group for item in parsed if item.is_sweep_override()]
+    return [*keys, *(f"choices.{key}" for key in keys)]
+
+
 def _read_line() -> _Line:
     parsed, other_flags = _flag_parser().parse_known_intermixed_args()
     flags = vars(parsed)
@@ -149,7 +177,7 @@ def _read_line() -> _Line:
     given = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value}
     written = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
     config_flags = [flag for flag in written if flag.startswith("--config-") and names_files]
-    return _Line(words, config_flags, [*overrides, *written, *other_flags])
+    return _Line(words, config_flags, [*overrides, *written, *other_flags], _swept(overrides))
 
 
 def main() -> None:

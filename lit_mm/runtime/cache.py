@@ -111,9 +111,9 @@ def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
 
 def remove_drafts(*targets: Path) -> None:
     """Delete what killed writers of these files of one folder left. A writer that still lives would then fail."""
-    folder, starts = targets[0].parent, tuple(f".{target.name}." for target in targets)
+    folder, names = targets[0].parent, {target.name for target in targets}
     for name in os.listdir(folder) if folder.is_dir() else ():
-        if name.startswith(starts) and name.endswith(".partial"):
+        if (draft := re.fullmatch(r"\.(.+)\.\d+\.partial", name)) and draft[1] in names:
             (folder / name).unlink(missing_ok=True)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lit_mm.errors import ConfigError
-from lit_mm.runtime.cache import is_writable, replacing
+from lit_mm.runtime.cache import is_writable, remove_drafts, replacing
 
 _START_BYTES = 1 << 16
 
@@ -55,7 +55,9 @@ class Output:
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield a draft, which takes the file's place if the block ends well. Of a link, its target is written."""
-        with replacing(Path(os.path.realpath(self.path))) as draft:
+        target = Path(os.path.realpath(self.path))
+        with replacing(target) as draft:
+            remove_drafts(target)
             yield draft
             self._check()  # Another file may have come while the command worked.
 

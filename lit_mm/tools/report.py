@@ -10,7 +10,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,10 +21,12 @@ from scipy.special import stdtrit
 from lit_mm.errors import ConfigError, DataError
 from lit_mm.runtime.console import show, show_table
 from lit_mm.runtime.outputs import Output, inert, starts_like
+from lit_mm.training.config.settings import CONFIG_KEYS, rule_of
 
 K_SHOT = "data.fewshot.k_shot"
 _UNFINISHED = ".unfinished.json"
-_NO_SETTING = re.compile(r"(^|\.)seed$|^run_dir$|^mode$|^data\.(train|val|test|predict)(\.|$)")
+_NO_SETTING = re.compile(r"(^|\.)seed$|^init_from$|^mode$|^data\.(train|val|test|predict)(\.|$)")
+"""These are no columns. The seeds of a few-shot sweep may each start from their own base run."""
 _ENTRY = re.compile(r"data\.(train|val|test)\.")
 _NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
 _MAIN_PARTS = ("all", "base", "novel")
@@ -81,15 +83,13 @@ def _job(folder: Path) -> Job:
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{folder}: its config.yaml or metrics.json is damaged: {error}") from None
     choices = (config.pop("choices", None) if isinstance(config, dict) else None) or {}
-    settings = dict(_flat(config))
-    # The seeds of a few-shot sweep may each start from their own base run.
-    settings.pop("init_from", None)
+    settings = {key: value for key, value in _flat(config) if key != "run_dir"}
     ended = not any((folder / name).exists() for name in ("error.txt", _UNFINISHED))
     return Job(folder, settings, scores if ended else None, choices)
 
 
 def read_jobs(sweep: Path) -> list[Job]:
-    folders = {file.parent for name in ("config.yaml", "error.txt") for file in sweep.rglob(name)}
+    folders = {file.parent for name in ("config.yaml", "error.txt", _UNFINISHED) for file in sweep.rglob(name)}
     folders = {folder for folder in folders if "earlier_runs" not in folder.relative_to(sweep).parts}
     if not folders:
         raise ConfigError(f"{sweep} holds no runs. Give the run_dir of a sweep.")
@@ -150,8 +150,26 @@ def _labels(jobs: Sequence[Job]) -> list[dict[str, str]]:
     return labels
 
 
+def _decides_result(key: str) -> bool:
+    """A key of the user's own may, through what refers to it."""
+    path = tuple(key.split("."))
+    return path[0] not in CONFIG_KEYS or rule_of(path).decides_result
+
+
+def _each_once(jobs: Sequence[Job]) -> list[Job]:
+    """Of jobs with the same settings, the last.
+
+    Settings that decide no result, such as `data.num_workers`, are left out unless they alone tell two jobs apart.
+    """
+    distinct = list({frozenset(job.settings.items()): job for job in jobs}.values())
+    deciding = [{key: value for key, value in job.settings.items() if _decides_result(key)} for job in distinct]
+    if len({frozenset(settings.items()) for settings in deciding}) < len(distinct):
+        return distinct
+    return [replace(job, settings=settings) for job, settings in zip(distinct, deciding, strict=True)]
+
+
 def summarise(jobs: Sequence[Job]) -> list[Summary]:
-    done = [job for job in jobs if job.scores is not None]
+    done = _each_once([job for job in jobs if job.scores is not None])
     values = defaultdict(list)
     for job, settings in zip(done, _labels(done), strict=True):
         scores = {name: value for name, value in (job.scores or {}).items() if value is not None}

@@ -287,7 +287,7 @@ def test_a_folder_in_which_a_run_is_alive_is_refused(ten, whole, tmp_path, capsy
     line = [sys.executable, "-c", f"import fcntl, sys; {lock}; print(flush=True); input()", folder / ".lock"]
     with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as alive:
         alive.stdout.readline()
-        assert "another run is training in" in refusal(capsys, "train", f"run_dir={folder}", *ten, *CPU)
+        assert "another run is at work in" in refusal(capsys, "train", f"run_dir={folder}", *ten, *CPU)
     assert files(folder) == files(whole)
     tries = []
     PLAN["train", 0] = lambda _: tries.append(subprocess.run(line, input=b"\n", capture_output=True).stderr)

@@ -24,7 +24,7 @@ EARLIER = "earlier_runs"
 _LAST = "checkpoints/last.ckpt"
 _DESCRIPTIONS = ("config.yaml", unfinished.FILE)
 """A start writes these before it has anything to keep."""
-_RECORDS = (*_DESCRIPTIONS, "metrics.json", "checkpoints/*.ckpt*")
+_RECORDS = (*_DESCRIPTIONS, unfinished.FINISHED, "metrics.json", "checkpoints/*.ckpt*")
 """A folder with one of these holds a run."""
 _OUTPUTS = (
     *("config.test.yaml", "config.predict.yaml", "config.validate.yaml", "error.txt", "skipped.jsonl"),
@@ -32,13 +32,17 @@ _OUTPUTS = (
     *("predictions/val", "predictions/val_best", "steps.jsonl", "review.html", "review.*.html"),
     *("logs/version_*", "tensorboard/version_*", "wandb"),
 )
+_REPLACED = ("metrics.json", "steps.jsonl", "predictions/*.json*")
+"""A run would replace these, and writes them only after its config.yaml."""
+_DRAFTS = (".*.json*.*.partial", ".config*.yaml.*.partial", "predictions/.*.*.partial", "predictions/val*/.*.partial")
+"""What a kill leaves of a run's files."""
 _LOCK_SECONDS = 10.0
 """A requeued job may start while its earlier self is still ending."""
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The sole right to train in `folder`. The system takes it back when its holder dies."""
+    """The sole right to run in `folder`. The system takes it back when its holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = open(folder / ".lock", "a")  # noqa: SIM115
@@ -62,18 +66,21 @@ def _lock(descriptor: int, folder: Path) -> None:
             return fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             if time.monotonic() > deadline:
-                raise ConfigError(f"another run is training in {folder}. End it, or give another run_dir.") from None
+                raise ConfigError(f"another run is at work in {folder}. End it, or give another run_dir.") from None
             time.sleep(0.1)
 
 
 def begin(request: Request) -> tuple[Settings, bool]:
-    """Make the folder ready for training. A kill at any moment leaves a state that the next call takes up.
+    """Make the folder ready for a run. A kill at any moment leaves a state that the next call takes up.
 
     Returns the resolved settings, and whether they resume an unfinished run of the same command.
     """
     given, folder = request.settings, Path(request.settings.run_dir)
     _finish_interrupted_moves(folder)
-    check_files_are_a_runs(folder)
+    _check_files_are_a_runs(folder)
+    for draft in _present(folder, _DRAFTS):
+        with suppress(OSError):
+            (folder / draft).unlink()
     record = Unfinished.read(folder)
     if goes_on_in_place(given):
         settings = resolve(request)
@@ -86,11 +93,9 @@ def begin(request: Request) -> tuple[Settings, bool]:
     may_take_over = is_same_command or (record is not None and _is_bare(folder))  # That start left nothing to keep.
     earlier = record.earlier if record and may_take_over else None
     settings = resolve(_relocated(request, folder, earlier))
-    if not settings.trains:
-        return settings, False
     if _can_go_on(folder, given, settings):
         return _resumed(request, folder), True
-    if not may_take_over and _present(folder, _RECORDS):
+    if not may_take_over and holds_a_run(folder):
         check(settings)  # So that most mistyped commands move nothing.
         earlier = _move_aside(folder, given, settings)
         settings = resolve(_relocated(request, folder, earlier))
@@ -103,13 +108,18 @@ def begin(request: Request) -> tuple[Settings, bool]:
 
 def finish(folder: Path) -> None:
     (folder / "error.txt").unlink(missing_ok=True)  # Of a sweep's job that found this run alive.
-    (folder / unfinished.FILE).unlink(missing_ok=True)
+    with suppress(FileNotFoundError):
+        (folder / unfinished.FILE).replace(folder / unfinished.FINISHED).touch()
+
+
+def holds_a_run(folder: Path) -> bool:
+    return bool(_present(folder, _RECORDS))
 
 
 def goes_on_in_place(given: Settings) -> bool:
     """From any other checkpoint of the folder, training would overwrite a last.ckpt that has come further."""
     last = Path(given.run_dir) / _LAST
-    return last.exists() and _real(given.ckpt or "") == _real(last)
+    return given.trains and last.exists() and _real(given.ckpt or "") == _real(last)
 
 
 @contextmanager
@@ -129,13 +139,13 @@ def restored_unless_saved(folder: Path) -> Iterator[None]:
         raise
 
 
-def check_files_are_a_runs(folder: Path) -> None:
+def _check_files_are_a_runs(folder: Path) -> None:
     """The user's own file may be neither moved nor overwritten, so it cannot have the name of one of a run's."""
     records = _present(folder, _RECORDS)
     if "config.yaml" in records and not _is_a_runs_config(folder / "config.yaml"):
         name = "config.yaml"
-    elif records == {"metrics.json"}:
-        name = "metrics.json"
+    elif records <= {"metrics.json"} and (theirs := _present(folder, _REPLACED)):
+        name = min(theirs)
     else:
         return
     raise ConfigError(
@@ -197,10 +207,14 @@ def _earlier_numbers(folder: Path) -> list[int]:
     return [int(path.name) for path in (folder / EARLIER).glob("*") if path.name.isdecimal()]
 
 
+def next_earlier(folder: Path) -> Path:
+    return folder / EARLIER / str(1 + max(_earlier_numbers(folder), default=0))
+
+
 def _move_aside(folder: Path, given: Settings, settings: Settings) -> int:
     """`N.moving` gets its name `N` only once the new run's record says that it is there."""
-    number, reason = 1 + max(_earlier_numbers(folder), default=0), _reason(Unfinished.read(folder), settings)
-    moving = folder / EARLIER / f"{number}.moving"
+    moving, reason = next_earlier(folder).with_suffix(".moving"), _reason(Unfinished.read(folder), settings)
+    number = int(moving.stem)
     moving.mkdir(parents=True)
     _move_files(folder, moving)
     Unfinished.of(given, settings, number).write(folder)

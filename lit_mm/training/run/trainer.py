@@ -72,6 +72,11 @@ def check_options(settings: Settings) -> None:
     for key in settings.trainer:
         if key not in known:
             raise unknown("trainer option", key, known)
+    if not settings.trainer.get("enable_checkpointing", True):
+        raise ConfigError(
+            "trainer.enable_checkpointing=false: a run needs its checkpoints, to resume and to test its best weights. "
+            "Remove this setting. With checkpoint.every_n_steps=null, last.ckpt is saved only after each epoch."
+        )
 
 
 def build_trainer(settings: Settings, better: Direction | None, record: Callback) -> Trainer:

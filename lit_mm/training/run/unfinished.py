@@ -1,18 +1,20 @@
-"""The record of a run that has not ended, by which a later command is known to mean the same run."""
+"""The record by which a later command is known to mean the same run. It gets another name when the run ends."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lit_mm import migrations
 from lit_mm.runtime.cache import write_text
 from lit_mm.training.checkpoint.contents import stored_sections
-from lit_mm.training.config.settings import Key, Settings, leaves, rule_of
+from lit_mm.training.config.settings import Key, Settings, leaves, overlap, rule_of
 
 VERSION = 2
-FILE = ".unfinished.json"
+FILE, FINISHED = ".unfinished.json", ".finished.json"
 _ORIGIN = ("ckpt", "init_from")
 
 Flat = dict[str, str]
@@ -34,14 +36,14 @@ class Unfinished:
     version: int = VERSION
 
     @staticmethod
-    def of(given: Settings, completed: Settings, earlier: int | None) -> "Unfinished":
-        return Unfinished(_flat(given.values()), earlier, _in_one_spelling(completed))
+    def of(given: Settings, completed: Settings | None = None, earlier: int | None = None) -> "Unfinished":
+        return Unfinished(_flat(given.values()), earlier, _in_one_spelling(completed) if completed else {})
 
     @staticmethod
-    def read(folder: Path) -> "Unfinished | None":
+    def read(folder: Path, name: str = FILE) -> "Unfinished | None":
         """A run whose record cannot be read is not resumed, but moved aside."""
         try:
-            record = Unfinished(**migrations.unfinished(json.loads((folder / FILE).read_text(encoding="utf-8"))))
+            record = Unfinished(**migrations.unfinished(json.loads((folder / name).read_text(encoding="utf-8"))))
         except (FileNotFoundError, KeyError, ValueError, TypeError):
             return None
         return record if record.version == VERSION else None
@@ -49,8 +51,9 @@ class Unfinished:
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, json.dumps(asdict(self), indent=1) + "\n")
 
-    def was_started_by(self, given: Settings) -> bool:
-        return set(_differences(self.settings, _flat(given.values()))) <= set(self.not_compared)
+    def was_started_by(self, given: Settings, swept: Collection[str] = ()) -> bool:
+        """A key that is `swept` tells a sweep's jobs apart, also if it decides no result."""
+        return set(_differences(self.settings, _flat(given.values()), swept)) <= set(self.not_compared)
 
     def is_meant_by(self, given: Settings, completed: Settings) -> bool:
         return self.was_started_by(given) or not self.changes(completed)
@@ -71,6 +74,14 @@ def after_resume(record: Unfinished | None, given: Settings, completed: Settings
     return replace(new, completed=new.completed | origin)
 
 
+def is_config_of(file: Path, settings: Settings) -> bool:
+    """Whether a run with these resolved settings wrote the file."""
+    if not file.is_file():
+        return False
+    earlier, now = (_flat(yaml.safe_load(text)) for text in (file.read_text(encoding="utf-8"), settings.as_yaml()))
+    return not _differences(earlier, now)
+
+
 def _flat(settings: Mapping[str, Any]) -> Flat:
     return {".".join(key): json.dumps(value, default=str) for key, value in leaves(settings) if value != {}}
 
@@ -81,10 +92,14 @@ def _in_one_spelling(completed: Settings) -> Flat:
     return {key: value for key, value in flat.items() if value != "null"}
 
 
-def _differences(earlier: Flat, now: Flat) -> list[str]:
+def _differences(earlier: Flat, now: Flat, swept: Collection[str] = ()) -> list[str]:
     """The keys whose values differ and make it another run. A key that one side lacks counts as null there."""
     differing = (key for key in earlier | now if earlier.get(key, "null") != now.get(key, "null"))
-    return [key for key in differing if rule_of(_key(key)).decides_result]
+    return [
+        key
+        for key in differing
+        if rule_of(_key(key)).decides_result or any(overlap(_key(key), _key(other)) for other in swept)
+    ]
 
 
 def _key(dotted: str) -> Key:

@@ -125,6 +125,14 @@ def command(*arguments):
     return out.buffer.getvalue().decode()
 
 
+@contextlib.contextmanager
+def terminal():
+    """Yields what is written to standard error, which meanwhile passes for a terminal."""
+    with contextlib.redirect_stderr(screen := io.StringIO()), mock.patch.dict(os.environ, TERM="xterm"):
+        screen.isatty = lambda: True
+        yield screen
+
+
 def dump(path, *options):
     return [json.loads(line) for line in command("dump", path, *options).splitlines()]
 

@@ -36,6 +36,8 @@ USED = {
         "torch._dynamo.config": list(torch_private.COMPILER_SETTINGS),
         "torch._dynamo.exc": ["TorchDynamoException", "FailOnRecompileLimitHit"],
         "torch.utils.data.dataloader": ["_workers", "_worker_result_queue"],
+        "torch.distributed.distributed_c10d": ["_world"],
+        "torch.distributed:ProcessGroup": ["_get_sequence_number_for_group"],
         "multiprocessing.queues": ["_reader"],
         "multiprocessing.connection:Connection": ["_recv"],
     },
@@ -47,7 +49,7 @@ OF_OTHERS = {
     "fsspec:AbstractFileSystem": ["_strip_protocol"],
 }
 """Libraries of which we use a single name. It needs no file of its own."""
-PUBLIC = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe", "_convert_"}
+PUBLIC = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe", "_current_frames", "_convert_"}
 """Documented in spite of their underscore: of named tuples, of `os` and `sys`, and of Hydra's `instantiate`."""
 TREES = {
     path.relative_to(ROOT / "lit_mm").as_posix(): ast.parse(path.read_text(encoding="utf-8"))

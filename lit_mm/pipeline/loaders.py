@@ -24,7 +24,7 @@ from lit_mm.pipeline.worker_batches import (
     TrainingStream,
 )
 from lit_mm.pipeline.workers import Workers
-from lit_mm.runtime.console import show
+from lit_mm.runtime.console import show, with_progress
 from lit_mm.runtime.ranks import started, world_size
 from lit_mm.stream.lanes import Cursor, Topology
 
@@ -99,7 +99,8 @@ class TrainLoader:
     def skip(self, batches: int) -> None:
         """Move on without reading a pixel. Packed rows have to be planned on the way; others are a jump."""
         if self._options.packing:
-            for planned in islice(self.batches_from_here().rows(self._stream.plan), batches):
+            passed = islice(self.batches_from_here().rows(self._stream.plan), batches)
+            for planned in with_progress(passed, "Packing the earlier steps", batches, self.topology.rank == 0):
                 self.progress.cursors |= planned.cursors
         self.progress.batches += batches
         self.close()

@@ -8,13 +8,17 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
 from rich.table import Table
+
+T = TypeVar("T")
 
 _WITHOUT_A_TERMINAL = os.terminal_size((100, 24))
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -54,6 +58,12 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object
     show(f"\n{title}")
     _print(table)
     show("")
+
+
+def with_progress(items: Iterable[T], what: str, total: int | None = None, shown: bool = True) -> Iterable[T]:
+    """The items, with a bar while they are taken. It is drawn on a terminal only."""
+    hidden = not (shown and sys.stderr.isatty())
+    return track(items, escape(_harmless(what)), total, console=Console(stderr=True), transient=True, disable=hidden)
 
 
 def short_path(path: str | Path) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any, NoReturn
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 
@@ -29,6 +30,9 @@ class _Requests:
     """Until it has been given."""
     giving_notice: threading.Lock = field(default_factory=threading.Lock)
     watched: bool = False
+    arrived: int = 0
+    earlier: dict[int, Any] = field(default_factory=dict)
+    """The handlers that were there before."""
 
 
 _requests = _Requests()
@@ -37,6 +41,24 @@ _requests = _Requests()
 def received() -> list[int]:
     """The stop signals so far, each once, in the order of their arrival."""
     return list(_requests.received)
+
+
+def arrived() -> int:
+    """The first stop signal, or 0. Unlike `received`, it is known also while the main thread hangs in a library."""
+    return _requests.arrived
+
+
+def end_at_once(number: int) -> NoReturn:
+    """For another thread, when the main one cannot stop. The handler that was there before still runs."""
+    try:
+        _call_earlier_handler(number)
+    finally:
+        os._exit(128 + number)
+
+
+def _call_earlier_handler(number: int) -> None:
+    if callable(handler := _requests.earlier.get(number)) and handler is not signal.default_int_handler:
+        handler(number, None)
 
 
 def defer(notice: Callable[[int], None] | None = None) -> None:
@@ -69,6 +91,7 @@ def _watching() -> Iterator[None]:
     def watch() -> None:
         while number := reader.recv(1)[0]:
             if number in STOP_SIGNALS:
+                _requests.arrived = _requests.arrived or number
                 give_notice(number)
 
     with reader, writer:
@@ -109,20 +132,19 @@ def stopping_on_signals(second_interrupt_kills: bool = True) -> Iterator[None]:
             raise Stopped(number)
 
     handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
-    earlier = {number: signal.signal(number, note) for number in handled}
+    earlier = _requests.earlier = {number: signal.signal(number, note) for number in handled}
     try:
         with _watching() if handled else nullcontext():
             yield
     except Stopped as stop:
         for number in dict.fromkeys([stop.number, *_requests.received]):
-            if callable(handler := earlier.get(number)) and handler is not signal.default_int_handler:
-                handler(number, None)
+            _call_earlier_handler(number)
         raise
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _requests.received.clear()
-        _requests.deferred, _requests.notice = False, None
+        _requests.deferred, _requests.notice, _requests.arrived = False, None, 0
 
 
 def end_with(parent: int) -> None:

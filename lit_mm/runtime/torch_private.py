@@ -84,3 +84,9 @@ def compile_failures() -> tuple[type[Exception], ...]:
     from torch._dynamo import exc
 
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def collectives_entered() -> int:
+    """How many exchanges with other ranks this process has begun, in all of its process groups."""
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)

@@ -15,6 +15,7 @@ from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import ConfigError
 from lit_mm.pipeline.loaders import EvalLoader, TrainLoader
 from lit_mm.pipeline.worker_batches import EvaluationBatches
+from lit_mm.runtime.console import with_progress
 from lit_mm.stream.lanes import Cost, Topology
 from lit_mm.training.losses.dpo import pair_entries
 
@@ -72,7 +73,8 @@ class ComingPairs:
     def training_batches(self, steps: int) -> Iterator[PairBatch]:
         loader = TrainLoader(self.pipeline.stream, self._topology, _uncounted, False, self._allowance)
         try:
-            for _ in range(steps * self._topology.accumulation):
+            batches = range(steps * self._topology.accumulation)
+            for _ in with_progress(batches, "DPO's reference: train", shown=self._trainer.is_global_zero):
                 yield cast(PairBatch, loader.next_batch())
         finally:
             loader.close()
@@ -82,7 +84,8 @@ class ComingPairs:
         topology = Topology(options.eval_rows, trainer.global_rank, trainer.world_size)
         for entry in pair_entries(self.pipeline, stage).values():
             loader = EvalLoader(EvaluationBatches(entry, topology), self._allowance.workers(options), _uncounted)
-            yield from cast(Iterator[PairBatch], iter(loader))
+            batches = with_progress(loader, f"DPO's reference: {entry.dataset.label}", shown=trainer.is_global_zero)
+            yield from cast(Iterator[PairBatch], batches)
 
 
 def _uncounted(batch: AnyBatch) -> None:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -182,6 +183,44 @@ def test_a_killed_worker_or_rank_ends_the_run_with_a_message(entries, tmp_path, 
     run = started(tmp_path, *entries[:-2], *extra, "trainer.max_steps=100000")
     max(descendants(run.pid), key=lambda process: process.create_time()).kill()
     assert ("killed by signal" if victim == "worker" else "ended with exit code") in finished(run) and run.returncode
+
+
+class Stall(Callback):
+    """The second rank hangs or is frozen. Or the first writes a checkpoint slowly, during which a signal comes."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2 and trainer.global_rank == 1 and self.kind != "saves":
+            time.sleep(600) if self.kind == "hangs" else os.kill(os.getpid(), signal.SIGSTOP)
+
+    def on_save_checkpoint(self, trainer, *_):
+        if trainer.global_step == 2 and trainer.is_global_zero and self.kind == "saves":
+            signal.raise_signal(signal.SIGTERM)
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(3)
+
+
+@pytest.mark.parametrize(("kind", "named"), [("hangs", "test_distributed.py:"), ("frozen", "rank 1 (")])
+def test_a_rank_that_stalls_is_named_and_a_signal_then_ends_the_job(entries, tmp_path, kind, named):
+    ddp = "trainer=ddp", "trainer.devices=2", "trainer.max_steps=9", "checkpoint.every_n_steps=2"
+    stall = f"+callbacks.stall._target_={__name__}.Stall", f"+callbacks.stall.kind={kind}"
+    run = started(tmp_path, *entries[:-2], *ddp, *stall, LIT_MM_STALL_SECONDS=1)
+    warning = next(line for line in run.stdout if "have waited" in line and named in line)
+    family = descendants(run.pid)
+    run.terminate()
+    said = finished(run)
+    assert "for rank 1 (" in warning and "SIGTERM ends the run without saving" in said and run.returncode == 143, said
+    wait_for(lambda: have_ended(family))
+    assert torch.load(tmp_path / "checkpoints/last.ckpt")["global_step"] == 2
+
+
+def test_a_rank_that_saves_slowly_is_left_to_finish(entries, tmp_path):
+    ddp = "trainer=ddp", "trainer.devices=2", "trainer.max_steps=9", "checkpoint.every_n_steps=2"
+    stall = f"+callbacks.stall._target_={__name__}.Stall", "+callbacks.stall.kind=saves"
+    said = finished(spawned(tmp_path, *entries[:-2], *ddp, *stall, LIT_MM_STALL_SECONDS=2))
+    assert "Stopped by SIGTERM after step 3" in said, said
 
 
 def have_ended(processes):

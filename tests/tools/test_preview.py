@@ -7,7 +7,7 @@ import pytest
 from lightning import Callback
 from PIL import Image
 
-from tests.support import captions, command, jsonl, keys_of, picture, train, write_json
+from tests.support import captions, command, jsonl, keys_of, picture, terminal, train, write_json
 
 ATTACK = "<script>document.title='run'</script><img src=x onerror=\"document.title='run'\">"
 
@@ -94,6 +94,8 @@ def test_step_n_shows_the_keys_that_training_used(tmp_path, packing):
         "trainer.max_steps=9",
         f"+trainer.callbacks=[{{_target_:{__name__}.Recorder,path:{tmp_path / 'seen.jsonl'}}}]",
     )
-    command("preview", *run, "step=7", f"out={tmp_path / 'p.html'}")
+    with terminal() as screen:
+        command("preview", *run, "step=7", f"out={tmp_path / 'p.html'}")
+    assert bool(re.search("Packing the earlier steps.*100%", screen.getvalue())) == (packing == "true")
     used = [key for step, keys in jsonl(tmp_path / "seen.jsonl") if step == 7 for key in keys]
     assert re.findall(r"<h3>(.*)</h3>", (tmp_path / "p.html").read_text()) == used and len(used) >= 4

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForImageTextToText
 from lit_mm import Pipeline, PipelineTrainer
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.training.losses.dpo import SCORES
-from tests.support import command, jsonl, train, write_json
+from tests.support import command, jsonl, terminal, train, write_json
 from tests.training.pairs import pair_file, pair_records
 from tests.training.pretrained import LORA, assert_same_training, on, saved_base
 from tests.training.test_sharded_strategy import on_two_ranks
@@ -127,7 +128,9 @@ def test_two_ranks_that_accumulate_equal_one(on_two, strategy, kind):
 
 
 def test_a_resume_is_exact_also_beyond_the_steps_that_were_stored(alone, common, tmp_path):
-    train(tmp_path / "first", *common, *KINDS["stored"], "trainer.max_steps=1")
+    with terminal() as screen:
+        train(tmp_path / "first", *common, *KINDS["stored"], "trainer.max_steps=1")
+    assert all(re.search(f"DPO's reference: {stage}.*100%", screen.getvalue()) for stage in ("train", "test"))
     train(tmp_path / "rest", f"ckpt={last(tmp_path / 'first')}", "trainer.max_steps=3")
     assert_same_run(tmp_path / "rest", alone / "stored")
 

@@ -4,12 +4,14 @@ import time
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 
 from lit_mm.batches.batch import Batch
 from lit_mm.batches.pairs.batch import PairBatch
-from lit_mm.runtime.ranks import from_each_rank
+from lit_mm.runtime import stalls
+from lit_mm.runtime.ranks import from_each_rank, world_size
 
 
 class PlainProgressBar(RichProgressBar):
@@ -45,6 +47,12 @@ class PlainProgressBar(RichProgressBar):
         title = title.ljust(len(self.validation_description))
         self.progress.update(self.train_progress_bar_id, description=title, total=total)
         self.refresh()
+
+
+class NameStalledRanks(Callback):
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if world_size() > 1:
+            stalls.watch(dist.group.WORLD)
 
 
 def logging_interval(trainer: Any) -> int:

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_mm.errors import ConfigError, located, unknown
 from lit_mm.training.callbacks.divergence import StopOnDivergence
-from lit_mm.training.callbacks.progress import PlainProgressBar, Throughput
+from lit_mm.training.callbacks.progress import NameStalledRanks, PlainProgressBar, Throughput
 from lit_mm.training.callbacks.resuming import KeepRates, SeededSteps, WholeRunResults
 from lit_mm.training.callbacks.step_logging import LogSteps
 from lit_mm.training.checkpoint.saving import (
@@ -96,6 +96,7 @@ def build_trainer(settings: Settings, better: Direction | None, record: Callback
         options["max_epochs"] = settings.default_epochs
     callbacks: list[Callback] = [
         SeededSteps(settings.seed),
+        NameStalledRanks(),
         Throughput(),
         record,
         *map(_instantiated, options.pop("callbacks", None) or ()),

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from lit_mm.errors import some_of, warn
 from lit_mm.runtime import signals
 from lit_mm.runtime.torch_private import collectives_entered
+from lit_mm.runtime.validation import environment_number
 
 _TICKS = 12
 """The looks that a rank takes within the limit."""
@@ -41,7 +42,7 @@ class _Standstill:
 @cache
 def watch(world: dist.ProcessGroup) -> None:
     """Watch this rank for as long as the group lasts. Every rank must call this."""
-    ending, limit = threading.Event(), float(os.environ.get("LIT_MM_STALL_SECONDS", 60))
+    ending, limit = threading.Event(), max(1, environment_number("LIT_MM_STALL_SECONDS", 60))
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60))
     own_keys = dist.PrefixStore(f"lit_mm/stalls/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     thread = threading.Thread(target=_watch, args=(world, own_keys, limit, ending), name="stalls", daemon=True)

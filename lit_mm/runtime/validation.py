@@ -145,3 +145,10 @@ def _in_words(member: Any) -> str:
         case (Gt(gt=bound),):
             return f"{noun} above {bound}"
     return noun
+
+
+def environment_number(name: str, default: float) -> float:
+    try:
+        return float(os.environ.get(name) or default)
+    except ValueError:
+        raise ConfigError(f"{name} must be a number, not {os.environ[name]!r}.") from None

@@ -390,3 +390,12 @@ def test_two_nodes_in_network_namespaces_train_together_under_torchrun(entries, 
     assert results["train/c/samples"] == 80 and results["test/prime/loss"] == pytest.approx(
         alone[1]["test/prime/loss"], rel=1e-3
     )
+
+
+def test_the_tasks_of_srun_agree_to_skip_a_sweeps_finished_job(entries, tmp_path):
+    options = "-m", *entries[:-1], "trainer=ddp", "trainer.devices=2", "mode=test", "+data.test.prime.metrics=[]"
+    port = free_port()
+    tasks = [spawned(tmp_path, *options, "seed=0,0", MASTER_PORT=port, **slurm_task(number, of=2)) for number in (0, 1)]
+    said = [finished(task) for task in tasks]
+    assert [task.returncode for task in tasks] == [0, 0] and "has finished with these settings" in said[0], said
+    assert [file.parent.name for file in tmp_path.rglob("metrics.json")] == ["0"]

@@ -13,6 +13,7 @@ import tenacity
 import lit_mm.sources.storage.reach as reach
 from lit_mm.errors import BadFile, ConfigError, StorageError, warn
 from lit_mm.runtime.cache import Store, cache_key
+from lit_mm.runtime.validation import environment_number
 from lit_mm.sources.storage.local import record_remote_request
 from lit_mm.sources.storage.ranges import Span, open_ranges
 from lit_mm.sources.storage.reach import HTTP, redact
@@ -36,13 +37,6 @@ class _Refused(StorageError):
     """The server wants other credentials."""
 
 
-def _setting(name: str, default: float) -> float:
-    try:
-        return float(os.environ.get(name) or default)
-    except ValueError:
-        raise ConfigError(f"{name} must be a number, not {os.environ[name]!r}.") from None
-
-
 def refuse_passwords(text: str) -> None:
     if redact(text) != text:
         raise ConfigError("a URL holds a password, which would reach logs and checkpoints. Pass it in the environment.")
@@ -56,7 +50,7 @@ def _client(origin: str, pid: int) -> Any:
     if HTTP.match(origin):
         from lit_mm.sources.storage.web import session  # aiohttp is slow to import.
 
-        silent_seconds = max(_LEAST_SILENCE, min(30, _setting("LIT_MM_RETRY_SECONDS", 120) / 4))
+        silent_seconds = max(_LEAST_SILENCE, min(30, environment_number("LIT_MM_RETRY_SECONDS", 120) / 4))
         return fsspec.filesystem("http", get_client=partial(session, silent_seconds))
     options: dict[str, Any] = {}
     if origin.startswith(("s3://", "s3a://")):
@@ -85,7 +79,7 @@ def _call(url: str, action: Callable[[Any, str], T]) -> T:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(_ServerFault),
         wait=tenacity.wait_exponential(multiplier=0.25, max=4),
-        stop=tenacity.stop_before_delay(_setting("LIT_MM_RETRY_SECONDS", 120)),
+        stop=tenacity.stop_before_delay(environment_number("LIT_MM_RETRY_SECONDS", 120)),
         reraise=True,
     )
     return retrying(_call_once, url, partial(action, client, path))
@@ -201,7 +195,7 @@ def read_bytes(
 
     A caller that knows the stamp passes it as `version`, with a `check` that raises if the file no longer has it.
     """
-    store = Store("remote", int(_setting("LIT_MM_REMOTE_CACHE_GB", 10) * 2**30))
+    store = Store("remote", int(environment_number("LIT_MM_REMOTE_CACHE_GB", 10) * 2**30))
     info = {} if version else _info(url)
     key = cache_key(_CACHE_VERSION, url, span, version or _stamp_of(info)) if store.limit > 0 else None
     stored = store.read(key) if key else None

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.chromium import chromium
 from lit_mm.samples import ImageRef
-from lit_mm.tools.review.page import write_page
+from lit_mm.tools.review.page import review_page
 from lit_mm.tools.review.records import Curve, Review, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox, Token
 
 SAMPLES, STEPS, ROUNDS = 20_000, 20_000, 5
@@ -108,7 +108,7 @@ def main(data: Path, scratch: Path) -> None:
     for name, read in readers.items():
         review, page = review_of(name, read(data), scratch / name), scratch / f"{name}.html"
         start = time.perf_counter()
-        write_page(review, page)
+        page.write_text(review_page(review), encoding="utf-8")
         writing = time.perf_counter() - start
         first, again, summaries = zip(
             *(opened(page, scratch / f"{name}-{turn}") for turn in range(ROUNDS)), strict=True

@@ -20,6 +20,7 @@ COMMANDS = {
     "preview": "show the training batches as an HTML page",
     "review": "show a run's worst samples and likely wrong labels as an HTML page",
     "predict": "write a model's answers for new images, as lines, a table or labels",
+    "compare": "compare two runs: scores with 95% intervals, and a page of what changed",
     "chat": "ask a checkpoint about an image",
     "export": "write a checkpoint as a folder that transformers loads",
     "report": "summarise a sweep: means and intervals over seeds, a CSV and a plot",

@@ -4,10 +4,12 @@ import argparse
 from pathlib import Path
 
 from lit_mm.cli.help import add_loading_flags, parser_for
-from lit_mm.errors import ConfigError
-from lit_mm.runtime.cache import is_writable
 from lit_mm.runtime.console import short_path, show
+from lit_mm.runtime.outputs import Output, starts_like
 from lit_mm.runtime.validation import Whole, check
+
+_IS_PAGE = starts_like(rb"<!doctype html>.{0,10000}lit_mm review</title>")
+_IS_JSON = starts_like(rb'\{"version": \d+, "run": .{0,10000}, "checkpoint": ')
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,43 +35,40 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COUNT",
         help="how many of an entry's worst samples get a prediction; default: %(default)s",
     )
+    parser.add_argument(
+        "--step",
+        type=int,
+        action="append",
+        default=[],
+        metavar="STEP",
+        help="also show this training step's samples with their pictures, as the highest spikes are shown",
+    )
     add_loading_flags(parser)
     return parser
-
-
-def _check_writable(path: Path, flag: str, start: bytes) -> None:
-    """Before the work, which may take an hour. A file that has another `start` is no earlier review, and is kept."""
-    folder = next(parent for parent in (*path.absolute().parents, path.absolute()) if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not is_writable(folder):
-        raise ConfigError(f"cannot write the file {path}. Give another with {flag}.")
-    if path.is_file():
-        with open(path, "rb") as file:
-            if file.read(len(start)) not in (start, b""):
-                raise ConfigError(f"{flag} would overwrite {path}, which is no review. Give another file.")
 
 
 def main() -> None:
     arguments = _parser().parse_intermixed_args()
     check("--generate", arguments.generate, Whole)
-    from lit_mm.tools.review.json_file import write_json
-    from lit_mm.tools.review.page import write_page
+    from lit_mm.tools.review.json_file import review_json
+    from lit_mm.tools.review.page import review_page
     from lit_mm.tools.review.runs import open_run, review_run
 
     run = open_run(arguments.run, arguments.overrides, arguments.trust, arguments.base)
-    page = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))
-    _check_writable(page, "--out", b"<!doctype html>")
-    if arguments.json:
-        _check_writable(arguments.json, "--json", b'{"version": 1, "run": ')
+    path = arguments.out or run.folder / ".".join(filter(None, ("review", arguments.entry, "html")))
+    page = Output(path, "lit-mm review", _IS_PAGE, "Give another with --out.")
+    json_file = arguments.json and Output(arguments.json, "lit-mm review", _IS_JSON, "Give another with --json.")
     show(f"Reviewing {short_path(run.checkpoint)}, of step {run.step:,}")
-    review = review_run(run, arguments.entry, arguments.generate)
-    if arguments.json:
-        write_json(review, arguments.json)
-    write_page(review, page)
+    review = review_run(run, arguments.entry, arguments.generate, arguments.step)
+    if json_file:
+        json_file.write_text(review_json(review))
+    page.write_text(review_page(review))
     for entry in review.entries:
         worst = ", ".join(sample.key for sample in entry.samples[:3]) or "none"
-        show(f"{entry.label}: {len(entry.samples):,} samples. The worst by {entry.ranked_by}: {worst}")
-    if review.spikes:
-        show(f"The loss has spikes at the steps {', '.join(str(spike.step) for spike in review.spikes)}.")
+        ranking = f" The worst by {entry.ranked_by}: {worst}" if entry.can_judge else ""
+        show(f"{entry.label}: {len(entry.samples):,} samples.{ranking}")
+    if steps := [str(spike.step) for spike in review.spikes if spike.usual is not None]:
+        show(f"The loss has spikes at the steps {', '.join(steps)}.")
     for note in review.notes:
         show(note)
-    show(f"Wrote {short_path(page)}" + (f" and {arguments.json}" if arguments.json else ""))
+    show(f"Wrote {short_path(path)}" + (f" and {arguments.json}" if arguments.json else ""))

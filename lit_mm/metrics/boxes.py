@@ -4,7 +4,7 @@ import contextlib
 import io
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -127,17 +127,29 @@ class MeanAveragePrecision(Collected):
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         counted = self._counted(_by_category(records))
-        spelt = {name.casefold(): name for _, truth in records for name, _, crowd, _ in truth if not crowd}
-        parts = {"": list(counted.values()), **{f"/{spelt[name]}": [values] for name, values in counted.items()}}
-        if self.novel:
-            parts["/base"] = [values for name, values in counted.items() if name not in self.novel]
-            parts["/novel"] = [values for name, values in counted.items() if name in self.novel]
         scores = {"map": 0.0, "map_50": 0.0}
-        for suffix, chosen in parts.items():
-            if chosen:
-                by_threshold = np.mean(chosen, axis=0)
-                scores |= {f"map{suffix}": by_threshold.mean(), f"map_50{suffix}": by_threshold[0]}
+        for suffix, names in self.parts(counted).items():
+            by_threshold = np.mean([counted[name] for name in names], axis=0)
+            scores |= {f"map{suffix}": by_threshold.mean(), f"map_50{suffix}": by_threshold[0]}
         return scores
+
+    def parts(self, categories: Collection[str]) -> dict[str, list[str]]:
+        """By the end of a score's name, the categories that it is the mean of."""
+        parts = {"": list(categories), **{f"/{name}": [name] for name in categories}}
+        if self.novel:
+            parts["/base"] = [name for name in categories if name.casefold() not in self.novel]
+            parts["/novel"] = [name for name in categories if name.casefold() in self.novel]
+        return {suffix: names for suffix, names in parts.items() if names}
+
+    def matches(self, records: list[Any]) -> Iterator[tuple[str, "Matches"]]:
+        """For each category that has a true box which counts."""
+        for name, images in _by_category(records).items():
+            found = _matched(images, self.max_boxes).evalImgs
+            if true := [own["image_id"] for own in found for ignored in own["gtIgnore"] if not ignored]:
+                order = np.argsort([-score for own in found for score in own["dtScores"]], kind="stable")
+                said = np.array([own["image_id"] for own in found for _ in own["dtScores"]], int)
+                matched, ignored = (np.hstack([own[key] for own in found]) > 0 for key in ("dtMatches", "dtIgnore"))
+                yield name, Matches(true, said[order], (matched & ~ignored)[:, order], ignored[:, order])
 
     def of_each(self, records: list[Any]) -> list[dict[str, float]]:
         """As if each sample were the whole entry. One without a true box that counts has no score."""
@@ -147,8 +159,21 @@ class MeanAveragePrecision(Collected):
         ]
 
     def _counted(self, categories: Mapping[str, Mapping[int, "_Boxes"]]) -> dict[str, NDArray[np.float64]]:
-        found = {name: _precisions(images, self.max_boxes) for name, images in sorted(categories.items())}
+        found = {name: _precisions(images, self.max_boxes) for name, images in categories.items()}
         return {name: values for name, values in found.items() if values[0] >= 0}
+
+
+class Matches(NamedTuple):
+    """Which boxes of one category are right. The predicted ones are in the order of their confidences."""
+
+    true_images: list[int]
+    """For each true box that counts, the number of its record."""
+    images: NDArray[np.int64]
+    """The same for each predicted box."""
+    hits: NDArray[np.bool_]
+    """(IoU thresholds, predicted boxes)."""
+    ignored: NDArray[np.bool_]
+    """Likewise, those that lie on a crowd or a difficult object."""
 
 
 class _Box(NamedTuple):
@@ -174,8 +199,8 @@ class _Boxes:
 
 def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
     """For each category of a true box, only the images that hold a box of it. pycocotools would visit every pair."""
-    names = {name.casefold() for _, truth in records for name, _, crowd, _ in truth if not crowd} - {""}
-    categories: dict[str, dict[int, _Boxes]] = {name: {} for name in names}
+    spelt = {name.casefold(): name for _, truth in records for name, _, crowd, _ in truth if name and not crowd}
+    categories: dict[str, dict[int, _Boxes]] = {spelt[name]: {} for name in sorted(spelt)}
     for image, (said, truth) in enumerate(records):
         own: defaultdict[str, _Boxes] = defaultdict(_Boxes)
         for name, box, score in said:
@@ -184,13 +209,20 @@ def _by_category(records: list[Any]) -> dict[str, dict[int, _Boxes]]:
             # A crowd without a category is a region that nobody annotated: no box in it counts, whatever its category.
             for category in list(own) if crowd and not name else [name.casefold()]:
                 own[category].true.append(_Box(box, crowd, difficult))
-        for name in names & own.keys():
-            categories[name][image] = own[name]
+        for name in own.keys() & spelt.keys():
+            categories[spelt[name]][image] = own[name]
     return categories
 
 
 def _precisions(images: Mapping[int, _Boxes], max_boxes: int | None) -> NDArray[np.float64]:
     """One category's average precision at each IoU threshold from 0.5 up, or -1 if none of its true boxes counts."""
+    evaluation = _matched(images, max_boxes)
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluation.accumulate()
+    return np.asarray(evaluation.eval["precision"][:, :, 0, 0, 0].mean(axis=1))
+
+
+def _matched(images: Mapping[int, _Boxes], max_boxes: int | None) -> Any:
     from pycocotools.cocoeval import COCOeval
 
     with contextlib.redirect_stdout(io.StringIO()):
@@ -199,8 +231,7 @@ def _precisions(images: Mapping[int, _Boxes], max_boxes: int | None) -> NDArray[
         evaluation.params.areaRng, evaluation.params.maxDets = [[0, 1e10]], [max_boxes or sys.maxsize]
         evaluation.computeIoU = lambda image, _: images[image].ious(max_boxes)
         evaluation.evaluate()
-        evaluation.accumulate()
-    return np.asarray(evaluation.eval["precision"][:, :, 0, 0, 0].mean(axis=1))
+    return evaluation
 
 
 def _as_coco(images: Mapping[int, list[_Box]]) -> Any:

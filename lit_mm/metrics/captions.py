@@ -4,10 +4,13 @@ import math
 import re
 import statistics
 from collections import Counter
+from functools import reduce
+from operator import or_
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from rapidfuzz.distance import LCSseq
-from torchmetrics.functional.text import bleu_score
 
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
@@ -36,9 +39,27 @@ class Bleu4(_OfCaptions):
     """BLEU over runs of up to four words, for the whole entry."""
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
-        # Of two references equally near in length, COCO's code takes the shorter and torchmetrics the first.
-        references = [[" ".join(words) for words in sorted(truths, key=len)] for _, truths in records]
-        return {"bleu4": float(bleu_score([" ".join(said) for said, _ in records], references))}
+        return {"bleu4": float(self.of_counts(np.sum(list(map(self.counts, records)), axis=0))) if records else 0.0}
+
+    def counts(self, record: Any) -> list[int]:
+        """For runs of 1 to 4 words, those that a reference has; then all that were said; then the true length.
+
+        That is the length of the nearest reference. Of two equally near, COCO's code takes the shorter.
+        """
+        said, truths = record
+        grams = [_grams(said, n) for n in range(1, 5)]
+        true = (reduce(or_, (_grams(words, n) for words in truths), Counter[Any]()) for n in range(1, 5))
+        length = min(map(len, truths), key=lambda own: (abs(own - len(said)), own), default=0)
+        return [
+            *((own & most).total() for own, most in zip(grams, true, strict=True)),
+            *map(Counter.total, grams),
+            length,
+        ]
+
+    def of_counts(self, sums: NDArray[Any]) -> NDArray[np.float64]:
+        """From the sums of `counts`, along the first axis."""
+        right, said, length = sums[:4], np.maximum(sums[4:8], 1), sums[8]
+        return np.asarray(np.prod(right / said, axis=0) ** 0.25 * np.exp(np.minimum(1 - length / said[0], 0)))
 
     def of_each(self, records: list[Any]) -> list[dict[str, float]]:
         return [self.summarise([record]) for record in records]

@@ -11,7 +11,7 @@ from lit_mm.errors import ConfigError, DataError, located, warn
 from lit_mm.fewshot.kinship import groups_of
 from lit_mm.pipeline.datasets import Dataset, Datasets, NoLabels, open_dataset
 from lit_mm.pipeline.entry import STAGES, Entry
-from lit_mm.pipeline.exclusions import excluded_rows
+from lit_mm.pipeline.exclusions import dataset_name, excluded_rows
 from lit_mm.pipeline.overlap import without_overlap
 from lit_mm.sources.splits import ALL, SeveralSplits, by_stage, split_name
 from lit_mm.stream.selection import field_hashes, hold_out, limited
@@ -34,7 +34,8 @@ def open_datasets(
         for name, config in entries.items():
             with located(f"{stage}.{name}"):
                 splits = _open_splits(name, stage, config, open_stages, strict)
-                excluded = excluded_rows(config.exclude, name, [dataset.earlier_keys for dataset in splits])
+                keys = {dataset.stage: dataset.earlier_keys for dataset in splits}
+                excluded = excluded_rows(config.exclude, name, keys, dataset_name(config.path))
             for dataset, rows in zip(splits, excluded, strict=True):
                 opened[dataset.stage][name] = replace(dataset, excluded=rows)
     holding = [dataset for dataset in opened["train"].values() if dataset.config.holdout]

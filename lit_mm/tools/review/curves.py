@@ -4,32 +4,30 @@ import math
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-
 from lit_mm import migrations
 from lit_mm.tools.review.records import Curve
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedScores, LoggedStep
 
 TRAIN_LOSS = "train/loss"
-_MOST_POINTS = 2000
+_MOST_STRETCHES = 2000
 _COUNTS = ("samples", "bad_samples", "truncated")
 
-Points = dict[int, tuple[float, float]]
-"""By step: a value, and its weight in a mean over steps."""
+Points = dict[int, float]
+"""By step."""
 
 
-def _step_losses(step: LoggedStep) -> dict[str, tuple[float, int]]:
-    """The mean loss per term and the terms: of the whole step as `train/loss`, and of each of its entries."""
+def step_losses(step: LoggedStep) -> dict[str, float]:
+    """The mean loss per term: of the whole step as `train/loss`, and of each of its entries."""
     sums: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, int] = defaultdict(int)
     for key, loss, terms in zip(step.keys, step.losses, step.terms, strict=True):
         entry = key.partition("/")[0]
         sums[entry] += loss * terms
         counts[entry] += terms
-    of_entries = {f"train/{entry}/loss": (sums[entry] / count, count) for entry, count in counts.items() if count}
+    of_entries = {f"train/{entry}/loss": sums[entry] / count for entry, count in counts.items() if count}
     total = sum(counts.values())
-    return {TRAIN_LOSS: (sum(sums.values()) / total, total), **of_entries} if total else {}
+    return {TRAIN_LOSS: sum(sums.values()) / total, **of_entries} if total else {}
 
 
 def logged_points(run_folder: Path) -> defaultdict[str, Points]:
@@ -37,23 +35,23 @@ def logged_points(run_folder: Path) -> defaultdict[str, Points]:
     points: defaultdict[str, Points] = defaultdict(dict)
     for record in step_log.read(run_folder):
         if isinstance(record, LoggedStep):
-            for name, point in _step_losses(record).items():
+            for name, point in step_losses(record).items():
                 points[name][record.step] = point
         elif isinstance(record, LoggedScores):
             for name, value in record.scores.items():
-                points[name][record.step] = value, 1
+                points[name][record.step] = value
     return points
 
 
 def curves(run_folder: Path) -> tuple[Curve, ...]:
     """The curves to draw. Steps count from 1, and scores from before training are at 0.
 
-    Values that are not finite are left out. A curve of very many steps has the means of equal stretches, each at the
-    last step of its stretch.
+    Values that are not finite are left out. A curve of very many steps keeps the lowest and the highest step of each
+    stretch, so that every point is one step's own value.
     """
     points = logged_points(run_folder)
     for step, name, value in migrations.values_before_step_log(run_folder, min(points[TRAIN_LOSS], default=math.inf)):
-        points[name].setdefault(step, (value, 1))
+        points[name].setdefault(step, value)
     of_entries = [name for name in points if name.startswith("train/") and name != TRAIN_LOSS]
     repeated = of_entries if len(of_entries) == 1 else []
     names = sorted(points, key=lambda name: (name.startswith("val/"), name.count("/"), name))
@@ -66,10 +64,9 @@ def _is_a_count(name: str) -> bool:
 
 
 def _curve(name: str, points: Points) -> Curve:
-    steps = np.array(sorted(step for step, (value, _) in points.items() if math.isfinite(value)), int)
-    if not len(steps):
-        return Curve(name, (), ())
-    values, weights = np.array([points[step] for step in steps.tolist()]).T
-    starts = np.arange(0, len(steps), math.ceil(len(steps) / _MOST_POINTS))
-    means = np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
-    return Curve(name, tuple(np.maximum.reduceat(steps, starts).tolist()), tuple(means.tolist()))
+    steps = sorted(step for step, value in points.items() if math.isfinite(value))
+    length = math.ceil(len(steps) / _MOST_STRETCHES) or 1
+    stretches = (steps[start : start + length] for start in range(0, len(steps), length))
+    extremes = {choose(stretch, key=points.__getitem__) for stretch in stretches for choose in (min, max)}
+    kept = sorted(extremes.union(steps[:1], steps[-1:]))
+    return Curve(name, tuple(kept), tuple(points[step] for step in kept))

@@ -1,5 +1,6 @@
 """Review one entry: score every sample, rank them, generate answers for the worst, and say what to beware of."""
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,18 +13,18 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from lit_mm.batches.boxes import SURE
 from lit_mm.errors import BadSample
 from lit_mm.models.detector import Detector
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Skipped
 from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.ocr import Reading
 from lit_mm.tasks.referring import Reg
 from lit_mm.tools.review.detections import Detections
 from lit_mm.tools.review.judges import Judge, Place, judge_for
-from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample, ShownBox
+from lit_mm.tools.review.records import ReviewedEntry, ReviewedSample
 from lit_mm.training.detector_module import DetectorEvaluation
 from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.outcomes import Outcome
@@ -31,6 +32,14 @@ from lit_mm.training.evaluation.outcomes import Outcome
 T = TypeVar("T")
 _TOP = 100
 _TIMES_ITS_SHARE = 3
+_PROBES = 48
+_SKILLS, _LEAST_SKILL = ("map_50", "iou_accuracy", "accuracy", "exact_match"), 0.1
+"""A model can judge boxes once the first of these scores that the entry has reaches that value."""
+_PERFECT = {
+    **dict.fromkeys(("accuracy", "exact_match", "vqa_accuracy", "anls", "iou_accuracy", "map_50", "field_f1"), 1.0),
+    **dict.fromkeys(("cer", "wer"), 0.0),
+}
+"""The scores that tell a right answer from a wrong one, each with its value for a right one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +75,36 @@ def review_entry(
         excluded=excluded_keys(dataset),
         exclude_setting=exclude_setting(dataset),
         skipped=tuple(skipped),
+        key_prefix=_key_prefix(dataset),
     )
-    notes = _notes(reviewed, len(samples))
+    notes = list(_notes(reviewed, len(samples)))
+    if len(worst) == len(ranked):
+        reviewed = replace(reviewed, scores=_scores(entry, outcomes))
+    if any(box.suspicion is not None for sample in reviewed.samples for box in sample.true_boxes):
+        probes = ranked[:: math.ceil(len(ranked) / _PROBES)]  # The worst alone would say that no model has learnt.
+        scores = reviewed.scores or _scores(entry, list(_generated(judge, model, evaluation, dataset, probes, size)))
+        if (skill := next((name for name in _SKILLS if name in scores), None)) and scores[skill] < _LEAST_SKILL:
+            cause = f"its {skill} on these samples is only {scores[skill]:.2f}, so it doubts right labels too"
+            note = f"{reviewed.label}: the model cannot judge the labels: {cause}. No box is marked. Train it further."
+            return replace(reviewed, can_judge=False), [note, *notes]
     return reviewed, [*caveats(reviewed, entry.producer.setup.task), *notes]
 
 
+def _scores(entry: OpenEntry, outcomes: Sequence[Outcome]) -> dict[str, float]:
+    """The entry's metrics over these outcomes, without those of single categories and fields."""
+    if not outcomes or not len(metrics := entry.new_metrics()):
+        return {}
+    metrics.update([outcome.prediction for outcome in outcomes], [outcome.target for outcome in outcomes])
+    return {name: float(value) for name, value in metrics.compute().items() if "/" not in name}
+
+
 def excluded_keys(dataset: Dataset) -> tuple[str, ...]:
-    return tuple(map(dataset.index.key, dataset.excluded.tolist()))
+    return tuple(_key_prefix(dataset) + dataset.index.key(row) for row in dataset.excluded.tolist())
+
+
+def _key_prefix(dataset: Dataset) -> str:
+    """A dataset's val and test splits share the list of its train entry, and often count their ids anew."""
+    return f"{dataset.label}/" if dataset.from_train_entry and not dataset.config.holdout else ""
 
 
 def exclude_setting(dataset: Dataset) -> str:
@@ -111,19 +143,19 @@ def _generated(
 
 
 def _with_outcome(sample: ReviewedSample, outcome: Outcome, only_sure: bool) -> ReviewedSample:
-    """`only_sure` is for a detector, most of whose boxes are faint guesses."""
-    if (said := outcome.prediction) is None:
+    if outcome.prediction is None:
         return sample
-    sample = replace(sample, prediction=said.text, scores={**sample.scores, **outcome.scores})
-    if len(sample.images) != 1:  # The coordinates are those of the last image, and the review draws on the first.
-        return sample
-    confidences = said.confidences or [None] * len(said.objects)
-    boxes = (
-        ShownBox(item.category, item.box, item.quad, confidence=confidence)
-        for item, confidence in zip(said.objects, confidences, strict=True)
-        if item.box and not (only_sure and (confidence or 0) < SURE)
-    )
-    return replace(sample, predicted_boxes=tuple(boxes), predicted_points=said.points)
+    scores = {**sample.scores, **outcome.scores}
+    return replace(sample.answered(outcome.prediction, only_sure), scores=scores, verdict=_verdict(sample, outcome))
+
+
+def _verdict(sample: ReviewedSample, outcome: Outcome) -> str:
+    """An answer that is partly right counts as wrong. A caption or a free answer is neither."""
+    if sample.rejected is not None:
+        return "right" if sample.badness < 0 else "wrong"
+    if name := next((name for name in _PERFECT if name in outcome.scores), None):
+        return "right" if math.isclose(outcome.scores[name], _PERFECT[name]) else "wrong"
+    return ""
 
 
 def _notes(entry: ReviewedEntry, generated: int) -> Iterator[str]:

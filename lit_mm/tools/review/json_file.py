@@ -1,19 +1,17 @@
-"""A review as JSON, for programs."""
+"""A review or a comparison as JSON, for programs."""
 
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
-from lit_mm.runtime.cache import write_text
-from lit_mm.tools.review.records import Review, ReviewedEntry, ReviewedSample, ShownBox, Spike
+from lit_mm.tools.review.records import Comparison, Review, ReviewedEntry, ReviewedSample, ShownBox, Spike
 
 VERSION = 1
 Json = dict[str, object]
 
 
-def write_json(review: Review, path: Path) -> None:
+def review_json(review: Review) -> str:
     """Several entries are in one order. They are all val or test entries then, whose badness is a loss."""
     samples = sorted(
         ((entry, sample) for entry in review.entries for sample in entry.samples), key=lambda pair: -pair[1].badness
@@ -29,7 +27,29 @@ def write_json(review: Review, path: Path) -> None:
         "boxes": list(_suspect_boxes(review)),
         "spikes": list(map(_spike, review.spikes)),
     }
-    write_text(path, json.dumps(content, allow_nan=False) + "\n")
+    return json.dumps(content, allow_nan=False) + "\n"
+
+
+def comparison_json(comparison: Comparison) -> str:
+    scores = [
+        {
+            "entry": one.entry,
+            "score": one.score,
+            "a": _number(one.first),
+            "b": _number(one.second),
+            "difference": _number(one.second - one.first),
+            "interval": one.interval and list(map(_number, one.interval)),
+            "verdict": one.verdict,
+        }
+        for one in comparison.differences
+    ]
+    samples = [
+        {"key": sample.key, "entry": entry.label, "by": entry.ranked_by, "verdict": sample.verdict}
+        for entry in comparison.entries
+        for sample in entry.samples
+    ]
+    content = {"version": VERSION, "runs": comparison.runs, "notes": comparison.notes}
+    return json.dumps(content | {"scores": scores, "samples": samples}, allow_nan=False) + "\n"
 
 
 def _number(value: float | None) -> float | None:
@@ -42,6 +62,8 @@ def _entry(entry: ReviewedEntry) -> Json:
         "entry": entry.label,
         "task": entry.task,
         "ranked_by": entry.ranked_by,
+        "scores": {name: _number(value) for name, value in entry.scores.items()},
+        "can_judge": entry.can_judge,
         "excluded": entry.excluded,
         "skipped": list(map(asdict, entry.skipped)),
     }
@@ -58,6 +80,7 @@ def _sample(entry: ReviewedEntry, sample: ReviewedSample) -> Json:
         "truths": sample.truths,
         "rejected": sample.rejected,
         "prediction": sample.prediction,
+        "verdict": sample.verdict,
         "categories": sample.categories,
         "group": sample.group,
         "images": list(map(str, sample.images)),

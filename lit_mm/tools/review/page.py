@@ -1,4 +1,4 @@
-"""A review as one HTML page that needs no other file and stays under 20 MB.
+"""A review or a comparison as one HTML page that needs no other file and stays under 20 MB.
 
 Each part has a limit, and is filled from the worst sample down: rows (key, loss and scores), then details (texts,
 tokens and boxes), then pictures, which get all that the others leave.
@@ -10,20 +10,19 @@ import io
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
 from lit_mm.batches.cards import LONGEST_SIDE, Figure
 from lit_mm.errors import LitMMError
-from lit_mm.runtime.cache import write_text
 from lit_mm.samples import ImageRef, Size
 from lit_mm.sources.headers import sized
 from lit_mm.tools.review import page_data
-from lit_mm.tools.review.page_data import BoxRanks, Json, a_few, as_json, number
-from lit_mm.tools.review.records import Review, ReviewedEntry, ReviewedSample, Spike
+from lit_mm.tools.review.page_data import Json, a_few, as_json, number
+from lit_mm.tools.review.records import Comparison, Review, ReviewedEntry, ReviewedSample, Spike
 from lit_mm.tools.templates import fill
 from lit_mm.vision.decoding import decode
 from lit_mm.vision.drawing import upright
@@ -32,7 +31,9 @@ _PAGE_BYTES = 19_500_000
 """Leaves room for the scripts, and for the lists that say which sample has which picture."""
 _ROW_BYTES = 5_000_000
 _DETAIL_BYTES = 3_000_000
-_UNPACKED_DETAIL_BYTES = 30_000_000
+_STEP_BYTES = 3_000_000
+_UNPACKED_BYTES = 30_000_000
+_TABLE_BYTES = 1_000_000
 _SPIKE_TEXT_BYTES = 500_000
 _SPIKE_PICTURE_BYTES = 2_000_000
 _SPIKE_PICTURE_SHARE = 20_000
@@ -78,28 +79,42 @@ class Pictures:
         return numbers
 
 
-def write_page(review: Review, path: Path) -> None:
+def review_page(review: Review) -> str:
+    return fill("review/review.html", review=review, **_parts(review, _PAGE_BYTES))
+
+
+def comparison_page(comparison: Comparison) -> str:
+    main = [one for one in comparison.differences if one.is_main]
+    parts = [one for one in comparison.differences if not one.is_main]
+    shown = len(list(_within(_TABLE_BYTES // 4, (one.cells() for one in parts))))  # Its tags take the rest.
+    review = Review("", "", 0, comparison.entries, notes=comparison.notes)
+    tables = {"main": main, "parts": parts[:shown], "part_count": len(parts), "runs": comparison.runs}
+    return fill("review/compare.html", review=review, **tables, **_parts(review, _PAGE_BYTES - _TABLE_BYTES))
+
+
+def _parts(review: Review, room: int) -> dict[str, str]:
+    """What the page's scripts read, in about `room` bytes."""
     box_ranks = [page_data.ranked_boxes(entry) for entry in review.entries]
     names = [page_data.score_names(entry) for entry in review.entries]
     places = _worst_first(review.entries)
     all_rows = (page_data.sample_row(place.entry, place.sample, names[place.entry]) for place in places)
     rows = list(_within(_ROW_BYTES, all_rows))
-    details, detailed = _packed_details(review.entries, places[: len(rows)], box_ranks)
+    all_details = (page_data.sample_details(review.entries[at], rank, box_ranks[at]) for rank, at, _ in places)
+    details, detailed = _packed(islice(all_details, len(rows)), _DETAIL_BYTES)
+    steps, _ = _packed(map(page_data.step_row, review.steps), _STEP_BYTES)
     pictures = Pictures(_SPIKE_PICTURE_BYTES)
-    excluded = {entry.exclude_setting: entry.excluded for entry in review.entries if entry.exclude_setting}
     data: Json = {
         "entries": list(map(page_data.entry_data, review.entries, box_ranks)),
-        "excluded": {**excluded, **review.exclusions},
+        "excluded": {setting: asdict(own) for setting, own in review.exclusions.items()},
         "curves": [page_data.curve_data(curve) for curve in review.curves],
         "spikes": _spikes(review.spikes, pictures),
         "rows": rows,
     }
     text = as_json(data).encode()
-    pictures.room = _PAGE_BYTES - len(text) - len(details) - (_SPIKE_PICTURE_BYTES - pictures.room)
+    pictures.room = room - len(text) - len(details) - len(steps) - (_SPIKE_PICTURE_BYTES - pictures.room)
     data["picturesOfRows"] = _add_pictures(places[:detailed], pictures)
     data["identity"] = hashlib.sha256(text).hexdigest()[:16]
-    parts = {"data": as_json(data), "details": details, "pictures": as_json(pictures.held)}
-    write_text(path, fill("review/page.html", review=review, **parts))
+    return {"data": as_json(data), "details": details, "steps": steps, "pictures": as_json(pictures.held)}
 
 
 def _worst_first(entries: Sequence[ReviewedEntry]) -> list[_Place]:
@@ -119,15 +134,13 @@ def _within(room: int, values: Iterable[object]) -> Iterator[object]:
         yield value
 
 
-def _packed_details(
-    entries: Sequence[ReviewedEntry], places: Sequence[_Place], box_ranks: Sequence[BoxRanks]
-) -> tuple[str, int]:
-    """A line of JSON for each of the first samples, compressed and in base64; and the number of lines."""
+def _packed(values: Iterable[object], room: int) -> tuple[str, int]:
+    """A line of JSON for each of the first values, compressed and in base64; and the number of lines."""
     packer, packed, unpacked, count = zlib.compressobj(), bytearray(), 0, 0
-    for rank, entry, _ in places:
-        if len(packed) * 4 / 3 > _DETAIL_BYTES or unpacked > _UNPACKED_DETAIL_BYTES:
+    for value in values:
+        if len(packed) * 4 / 3 > room or unpacked > _UNPACKED_BYTES:
             break
-        line = as_json(page_data.sample_details(entries[entry], rank, box_ranks[entry])).encode() + b"\n"
+        line = as_json(value).encode() + b"\n"
         packed += packer.compress(line)
         unpacked += len(line)
         count += 1

@@ -10,7 +10,15 @@ from rapidfuzz.distance import Levenshtein
 
 from lit_mm.batches.cards import Card
 from lit_mm.samples import Polygon, corners
-from lit_mm.tools.review.records import Curve, ReviewedEntry, ReviewedSample, ScoredAnswer, ShownBox, worst_if_nan
+from lit_mm.tools.review.records import (
+    Curve,
+    ReviewedEntry,
+    ReviewedSample,
+    ScoredAnswer,
+    ShownBox,
+    Spike,
+    worst_if_nan,
+)
 from lit_mm.tools.templates import encodable
 
 Json = dict[str, object]
@@ -65,6 +73,9 @@ def entry_data(entry: ReviewedEntry, box_ranks: BoxRanks) -> Json:
         "count": len(entry.samples),
         "rankedBy": entry.ranked_by,
         "meanLoss": _mean([sample.loss for sample in entry.samples]),
+        "scores": [[name, number(value)] for name, value in entry.scores.items()],
+        "canJudge": entry.can_judge,
+        "keyPrefix": entry.key_prefix,
         "scoreNames": score_names(entry),
         "rankedBoxes": len(box_ranks),
         "setting": entry.exclude_setting,
@@ -77,7 +88,7 @@ def sample_row(entry_number: int, sample: ReviewedSample, names: Sequence[str]) 
     """What ranking and filters need. It is a list, as the names of the fields would double its size."""
     scores = [number(sample.scores.get(name)) for name in names]
     numbers = [number(sample.badness), number(sample.loss), scores]
-    return [entry_number, sample.key, *numbers, sample.categories, sample.group, len(sample.images)]
+    return [entry_number, sample.key, *numbers, sample.categories, sample.group, len(sample.images), sample.verdict]
 
 
 def ranked_boxes(entry: ReviewedEntry) -> BoxRanks:
@@ -85,7 +96,7 @@ def ranked_boxes(entry: ReviewedEntry) -> BoxRanks:
         (rank, place): worst_if_nan(box.suspicion)
         for rank, sample in enumerate(entry.samples)
         for place, box in enumerate(sample.true_boxes)
-        if box.suspicion is not None
+        if box.suspicion is not None and entry.can_judge
     }
     return {box: rank for rank, box in enumerate(sorted(suspicions, key=lambda box: -suspicions[box]))}
 
@@ -94,21 +105,31 @@ def sample_details(entry: ReviewedEntry, rank: int, box_ranks: BoxRanks) -> Json
     """Fields without a value are left out."""
     sample = entry.samples[rank]
     truths = [_shortened(truth) for truth in sample.truths]
-    prediction = None if sample.prediction is None else _shortened(sample.prediction)
     details: Json = {
         "prompt": _shortened(sample.prompt),
         "truths": truths,
         "rejected": None if sample.rejected is None else _shortened(sample.rejected),
-        "prediction": prediction,
         "trueBoxes": [_box(box, box_ranks.get((rank, place))) for place, box in enumerate(sample.true_boxes)],
+        "answers": [_answer(answer, _MOST_TOKENS // len(sample.answers)) for answer in sample.answers],
+        **_prediction(sample, truths if entry.compares_characters else []),
+    }
+    if earlier := sample.earlier:
+        scores = {name: number(value) for name, value in {"loss": earlier.loss, **earlier.scores}.items()}
+        details["earlier"] = {"scores": scores, **_prediction(earlier, truths if entry.compares_characters else [])}
+    return {name: value for name, value in details.items() if value not in (None, [])}
+
+
+def _prediction(sample: ReviewedSample, truths: Sequence[str]) -> Json:
+    """With its difference from the nearest of the `truths`, if there are any."""
+    text = None if sample.prediction is None else _shortened(sample.prediction)
+    details: Json = {
+        "prediction": text,
         "predictedBoxes": [_box(box, None) for box in sample.predicted_boxes],
         "points": [_coordinates(point) for point in sample.predicted_points],
-        "answers": [_answer(answer, _MOST_TOKENS // len(sample.answers)) for answer in sample.answers],
     }
-    if entry.compares_characters and truths and prediction is not None:
-        closest = min(truths, key=lambda truth: Levenshtein.distance(truth, prediction))
-        details["diff"] = list(character_diff(closest, prediction))
-    return {name: value for name, value in details.items() if value not in (None, [])}
+    if truths and text is not None:
+        details["diff"] = list(character_diff(min(truths, key=lambda truth: Levenshtein.distance(truth, text)), text))
+    return details
 
 
 def character_diff(truth: str, prediction: str) -> Iterator[list[str]]:
@@ -153,6 +174,11 @@ def card_data(card: Card) -> Json:
         "spans": [[_shortened(text), carries_loss] for text, carries_loss in card.spans],
         "shapes": [[[label, _coordinates(shape)] for label, shape in figure.shapes] for figure in figures],
     }
+
+
+def step_row(step: Spike) -> list[object]:
+    samples = [[sample.key, number(sample.loss, 3), sample.tokens] for sample in step.samples]
+    return [step.step, number(step.loss), step.more, samples]
 
 
 def curve_data(curve: Curve) -> Json:

@@ -1,11 +1,12 @@
-"""All that the review of a run shows. Coordinates are pixels of a sample's first image, upright."""
+"""All that a review or a comparison shows. Coordinates are pixels of a sample's first image, upright."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from lit_mm.batches.boxes import SURE
 from lit_mm.batches.cards import Card
-from lit_mm.results import Skipped
+from lit_mm.results import Prediction, Skipped
 from lit_mm.samples import Box, ImageRef, Polygon
 
 
@@ -80,6 +81,22 @@ class ReviewedSample:
     predicted_points: tuple[tuple[float, float], ...] = ()
     answers: tuple[ScoredAnswer, ...] = ()
     """In the sample's own order. `prompt` belongs to the worst."""
+    verdict: str = ""
+    """`right` or `wrong` where its scores tell, and in a comparison `better` or `worse`."""
+    earlier: "ReviewedSample | None" = None
+    """In a comparison, the sample in the first run."""
+
+    def answered(self, said: Prediction, only_sure: bool) -> "ReviewedSample":
+        """With this prediction. `only_sure` is for a detector, most of whose boxes are faint guesses."""
+        if len(self.images) != 1:  # The coordinates are those of the last image, and the page draws on the first.
+            return replace(self, prediction=said.text)
+        confidences = said.confidences or [None] * len(said.objects)
+        boxes = (
+            ShownBox(item.category, item.box, item.quad, confidence=confidence)
+            for item, confidence in zip(said.objects, confidences, strict=True)
+            if item.box and not (only_sure and (confidence or 0) < SURE)
+        )
+        return replace(self, prediction=said.text, predicted_boxes=tuple(boxes), predicted_points=said.points)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +116,12 @@ class ReviewedEntry:
     """Such as `data.train.cells.exclude`. A val entry that `holdout` made has that of its train entry."""
     skipped: tuple[Skipped, ...] = ()
     """The samples that could not be used."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """Of the whole entry, where they are known."""
+    can_judge: bool = True
+    """False for a train entry whose boxes the model has not learnt, so that their suspicions mean nothing."""
+    key_prefix: str = ""
+    """What its keys have in front in a list to exclude."""
 
     @property
     def label(self) -> str:
@@ -118,13 +141,26 @@ class SpikeSample:
 
 @dataclass(frozen=True, slots=True)
 class Spike:
+    """A training step and its samples."""
+
     step: int
     """On the axis of the curves."""
     loss: float
-    usual: float
-    """The loss of the steps around it."""
+    usual: float | None
+    """The loss of the steps before it. None for a step that is no spike."""
     samples: tuple[SpikeSample, ...]
     """Worst first."""
+    more: int = 0
+    """How many other samples the step had."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exclusions:
+    """What a list of samples to exclude starts from."""
+
+    dataset: str = ""
+    """The end of its dataset's path."""
+    already: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,5 +176,40 @@ class Review:
     spikes: tuple[Spike, ...] = ()
     notes: tuple[str, ...] = ()
     """What the reader should know, a sentence each, such as that the run is still under way."""
-    exclusions: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each train entry, reviewed or not, by its `exclude_setting`: the keys that it excludes already."""
+    exclusions: Mapping[str, Exclusions] = field(default_factory=dict)
+    """For each entry, reviewed or not, by its `exclude_setting`."""
+    steps: tuple[Spike, ...] = ()
+    """Every logged step with its worst samples, so that any can be opened. Those of a long run have few."""
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    """One score of two runs, on the samples that they share."""
+
+    entry: str
+    score: str
+    first: float
+    second: float
+    interval: tuple[float, float] | None
+    """The 95% interval of `second - first`."""
+    verdict: str
+    """Of the second run, such as `better`. Empty where the interval holds 0."""
+
+    @property
+    def is_main(self) -> bool:
+        """Whether it is of more than one category, field or group."""
+        return self.score.partition("/")[2] in ("", "base", "novel")
+
+    def cells(self) -> list[str]:
+        ends = "{:+.3f} to {:+.3f}".format(*self.interval) if self.interval else "none"
+        numbers = f"{self.first:.3f}", f"{self.second:.3f}", f"{self.second - self.first:+.3f}"
+        return [self.entry, self.score, *numbers, ends, self.verdict or "unclear"]
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    runs: tuple[str, str]
+    entries: tuple[ReviewedEntry, ...]
+    """Each with the samples that changed."""
+    differences: tuple[Difference, ...]
+    notes: tuple[str, ...] = ()

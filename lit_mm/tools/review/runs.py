@@ -3,8 +3,9 @@
 Only the checkpoint is needed, so the run's folder may have moved.
 """
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,15 +18,18 @@ from lit_mm.errors import ConfigError, LitMMError, unknown
 from lit_mm.models.detector import Detector
 from lit_mm.models.recipes import processor_of
 from lit_mm.pipeline.arguments import Arguments
+from lit_mm.pipeline.exclusions import dataset_name
 from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.tools.review.curves import curves
 from lit_mm.tools.review.entries import exclude_setting, excluded_keys, review_entry
-from lit_mm.tools.review.records import Review
-from lit_mm.tools.review.spikes import spikes
+from lit_mm.tools.review.records import Exclusions, Review
+from lit_mm.tools.review.spikes import every_step, spikes
 from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
 from lit_mm.training.checkpoint.restoring import restore, restore_detector
 from lit_mm.training.run import unfinished
+
+_NO_SCORES = ("loss", "samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
 
 
 @dataclass(frozen=True)
@@ -99,25 +103,47 @@ def _merged(stored: Any, given: Any) -> Any:
     return stored | {key: _merged(stored.get(key), value) for key, value in given.items()}
 
 
-def review_run(run: OpenRun, label: str | None, most_generated: int) -> Review:
-    """Of the entry `STAGE.NAME`, or without a `label` of all val and test entries."""
-    entries, notes = [], []
-    for stage, name in _chosen(run, label):
+def review_run(run: OpenRun, label: str | None, most_generated: int, steps: Sequence[int] = ()) -> Review:
+    """Of the entry `STAGE.NAME`, or without a `label` of all val and test entries. The `steps` get their pictures."""
+    entries, notes, chosen = [], list[str](), _chosen(run, label)
+    found_spikes, found_curves = spikes(run.folder, run.pipeline, notes.append, steps), curves(run.folder)
+    for stage, name in chosen:
         entry, own_notes = review_entry(run.model, run.pipeline, stage, name, most_generated, run.detector)
+        if stage == "test" and not entry.scores and (tested := _tested_scores(run.folder, name)):
+            entry = replace(entry, scores=tested)
+            own_notes.append(f"{entry.label}: its scores are those of the run's own test, from metrics.json.")
         entries.append(entry)
         notes += own_notes
-    found_spikes = spikes(run.folder, run.pipeline, note=notes.append)
-    trained_on = run.pipeline.datasets["train"].values()
     return Review(
         run=run.folder.name,
         checkpoint=run.checkpoint.relative_to(run.folder).as_posix(),
         step=run.step,
         entries=tuple(entries),
-        curves=curves(run.folder),
+        curves=found_curves,
         spikes=found_spikes,
         notes=(*_notes(run, label), *notes),
-        exclusions={exclude_setting(dataset): excluded_keys(dataset) for dataset in trained_on},
+        exclusions=_exclusions(run.pipeline),
+        steps=every_step(run.folder, max((curve.steps[-1] for curve in found_curves), default=0)),
     )
+
+
+def _exclusions(pipeline: Pipeline) -> dict[str, Exclusions]:
+    found: dict[str, Exclusions] = {}
+    for dataset in (dataset for named in pipeline.datasets.values() for dataset in named.values()):
+        setting = exclude_setting(dataset)
+        keys = dict.fromkeys([*found.get(setting, Exclusions()).already, *excluded_keys(dataset)])
+        found[setting] = Exclusions(dataset_name(dataset.config.path), tuple(keys))
+    return found
+
+
+def _tested_scores(folder: Path, name: str) -> dict[str, float]:
+    """Those of the whole entry. Empty where the run has none that can be read."""
+    try:
+        stored = json.loads((folder / "metrics.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    own = {key.removeprefix(f"test/{name}/"): value for key, value in stored.items() if key.startswith(f"test/{name}/")}
+    return {score: value for score, value in own.items() if "/" not in score and score not in _NO_SCORES}
 
 
 def _chosen(run: OpenRun, label: str | None) -> list[tuple[str, str]]:

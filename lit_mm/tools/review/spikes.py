@@ -13,12 +13,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lit_mm.batches.cards import Card
-from lit_mm.errors import DataError, warn
+from lit_mm.errors import ConfigError, DataError, warn
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.progress import Progress, identity_of
 from lit_mm.pipeline.worker_batches import TrainingBatches, TrainingStream
 from lit_mm.stream.lanes import Topology
-from lit_mm.tools.review.curves import TRAIN_LOSS, logged_points
+from lit_mm.tools.review.curves import TRAIN_LOSS, logged_points, step_losses
 from lit_mm.tools.review.records import Spike, SpikeSample, worst_if_nan
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedPlace, LoggedStep
@@ -32,6 +32,8 @@ _NOISE_STEPS, _NOISE_QUANTILE = 50, 0.9
 _TIMES_THE_NOISE, _LEAST_SHARE, _LEAST_RISE = 4.0, 0.2, 0.1
 """A spike rises above the usual loss by all three: a multiple of the noise, a share of that loss, and an amount."""
 _MOST_SPIKES, _REPLAYED_SPIKES, _REPLAYED_SAMPLES = 50, 10, 8
+_NAMED_SAMPLES = 100_000
+"""All steps together name about so many samples."""
 _REMEMBERED_PLANS_PER_ROW = 64
 
 
@@ -88,33 +90,35 @@ def spiking_steps(series: Mapping[str, Mapping[int, float]]) -> dict[int, Rise]:
     return {step: rise for step, rise in rises(series.get(TRAIN_LOSS, {})).items() if step in backed}
 
 
-def spikes(run_folder: Path, pipeline: Pipeline, note: Callable[[str], None] = warn) -> tuple[Spike, ...]:
-    """The highest spikes, in the order of their steps. The worst samples of the very highest have their cards.
+def spikes(
+    run_folder: Path, pipeline: Pipeline, note: Callable[[str], None] = warn, wanted: Collection[int] = ()
+) -> tuple[Spike, ...]:
+    """The highest spikes and the `wanted` steps, in order. The latter and the very highest have their cards.
 
     `pipeline` has the run's train entries and options. It is left where it is in its stream. `note` gets a sentence
     for what cannot be shown.
     """
-    series = {
-        name: {step: loss for step, (loss, _) in points.items()}
-        for name, points in logged_points(run_folder).items()
-        if name.startswith("train/")
-    }
+    series = {name: points for name, points in logged_points(run_folder).items() if name.startswith("train/")}
+    logged = series.get(TRAIN_LOSS, {})
+    if lacking := [step for step in wanted if step not in logged]:
+        known = f"Give one from {min(logged)} to {max(logged)}." if logged else "Remove --step."
+        raise ConfigError(f"the run's step log has no step {lacking[0]}. {known}")
     rising = spiking_steps(series)
     highest = sorted(rising, key=lambda step: -rising[step].height)[:_MOST_SPIKES]
     if len(rising) > len(highest):
         note(f"The loss has {len(rising)} spikes, of which the highest {len(highest)} are shown.")
     found, place = [], None
-    for record in step_log.read(run_folder) if highest else ():
+    for record in step_log.read(run_folder) if highest or wanted else ():
         if isinstance(record, LoggedPlace):
             place = record
-        elif isinstance(record, LoggedStep) and record.step in highest:
+        elif isinstance(record, LoggedStep) and record.step in (*highest, *wanted):
             cards = {}
             try:
-                if place and record.step in highest[:_REPLAYED_SPIKES]:
+                if place and record.step in (*highest[:_REPLAYED_SPIKES], *wanted):
                     cards = _cards(pipeline, place, record)
             except DataError as error:
                 note(f"The samples of step {record.step} are named but not shown, as {error}")
-            found.append(_spike(record, rising[record.step], cards))
+            found.append(_spike(record, rising.get(record.step), cards))
     if not series:
         note("The run has no step log, so spikes of its loss cannot be found.")
     return tuple(found)
@@ -133,10 +137,17 @@ def _cards(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep) -> dict[int
     return {at: replace(cards[row][seat], step=step.step) for at, (row, seat) in wanted.items()}
 
 
-def _spike(step: LoggedStep, rise: Rise, cards: Mapping[int, Card]) -> Spike:
-    keys = step.keys
-    samples = (SpikeSample(keys[at], step.losses[at], step.terms[at], cards.get(at)) for at in _worst_first(step))
-    return Spike(step.step, rise.loss, rise.usual, tuple(samples))
+def _spike(step: LoggedStep, rise: Rise | None, cards: Mapping[int, Card], most: int | None = None) -> Spike:
+    keys, named = step.keys, _worst_first(step)[:most]
+    samples = tuple(SpikeSample(keys[at], step.losses[at], step.terms[at], cards.get(at)) for at in named)
+    loss = step_losses(step).get(TRAIN_LOSS, math.nan)
+    return Spike(step.step, loss, rise.usual if rise else None, samples, len(keys) - len(named))
+
+
+def every_step(run_folder: Path, count: int) -> tuple[Spike, ...]:
+    """Each of about `count` logged steps with its worst samples, without cards."""
+    steps = (record for record in step_log.read(run_folder) if isinstance(record, LoggedStep))
+    return tuple(_spike(step, None, {}, most=max(1, _NAMED_SAMPLES // max(1, count))) for step in steps)
 
 
 def replay(pipeline: Pipeline, place: LoggedPlace, step: LoggedStep, rows: Collection[int]) -> dict[int, list[Card]]:

@@ -29,7 +29,7 @@ _RECORDS = (*_DESCRIPTIONS, unfinished.FINISHED, "metrics.json", "checkpoints/*.
 _OUTPUTS = (
     *("config.test.yaml", "config.predict.yaml", "config.validate.yaml", "error.txt", "skipped.jsonl"),
     *("novel_sample_dict.json", "novel_sample_dict.details.json", "predictions/*.json*", "hpc_ckpt_*.ckpt"),
-    *("predictions/val", "predictions/val_best", "steps.jsonl", "review.html", "review.*.html"),
+    *("predictions/val", "predictions/val_best", "steps.jsonl", "review.html", "review.*.html", "compare.*.html"),
     *("logs/version_*", "tensorboard/version_*", "wandb"),
 )
 _REPLACED = ("metrics.json", "steps.jsonl", "predictions/*.json*")

@@ -1,8 +1,9 @@
-// The curves, the spikes on the training loss, and the samples behind the spike that is open.
+// The scores, the curves, the spikes on the training loss, and the samples of the step that is open.
 
 const COLOURS = ["#3b74dd", "#e8890c", "#17a05d", "#a45bd6", "#14a3b8", "#d6538f", "#8a7a2e", "#7a8594"];
 const TRAIN_LOSS = "train/loss", FIRST_CHARTS = 3, MOST_DOTS = 30;
 const MARGIN = { left: 40, right: 12, top: 10, bottom: 18 };
+const isSpike = ({ usual }) => usual != null;
 
 // `val/vqa/loss` and `val/ocr/loss` are the lines `vqa` and `ocr` of the chart `val loss`.
 function chartsOf(curves) {
@@ -11,7 +12,7 @@ function chartsOf(curves) {
     const parts = name.split("/"), line = parts.slice(1, -1).join("/");
     const title = parts.length > 1 ? `${parts[0]} ${parts.at(-1)}${line && parts[0] === "train" ? " by entry" : ""}` : name;
     if (!colours.has(line)) colours.set(line, COLOURS[colours.size % COLOURS.length]);
-    if (!charts.has(title)) charts.set(title, { title, lines: [], spikes: name === TRAIN_LOSS ? spikes : [], main: name === TRAIN_LOSS });
+    if (!charts.has(title)) charts.set(title, { title, lines: [], spikes: name === TRAIN_LOSS ? spikes.filter(isSpike) : [], main: name === TRAIN_LOSS });
     const points = steps.map((step, place) => [step, Number(values[place])]);
     charts.get(title).lines.push({ name: line, colour: colours.get(line), points });
   }
@@ -57,14 +58,19 @@ function drawChart(picture, chart) {
     ]),
     roundTicks(steps, Math.max(2, width / 80), 1).map((step) => svg("text", { x: x(step), y: height - 3, "text-anchor": "middle" }, whole(step))),
     chart.lines.map(lineElements),
-    chart.spikes.map((spike) => svg("circle", { class: "spike", cx: x(spike.step), cy: y(Number(spike.loss)), r: 6, onclick: () => toggleSpike(spike) },
+    chart.spikes.map((spike) => svg("circle", { class: "spike", cx: x(spike.step), cy: y(Number(spike.loss)), r: 6 },
       svg("title", {}, `Spike at step ${whole(spike.step)}. Click to see its samples.`))),
   ));
-  picture.onpointermove = ({ offsetX, offsetY }) => {
-    const distance = ([step, value]) => Math.hypot(4 * (x(step) - offsetX), y(value) - offsetY);
-    const [step, value] = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+  const nearest = ({ clientX, clientY }) => {
+    const { left, top } = picture.getBoundingClientRect();
+    const distance = ([step, value]) => Math.hypot(left + x(step) - clientX, top + y(value) - clientY);
+    return points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
+  };
+  picture.onpointermove = picture.onpointerdown = (event) => {
+    const [step, value] = nearest(event);
     picture.parentNode.querySelector("small").textContent = `${figures(value)} at step ${whole(step)}`;
   };
+  if (chart.title.startsWith("train ")) picture.onclick = (event) => showStep(nearest(event)[0]);
 }
 
 function chartElement(chart, place) {
@@ -78,18 +84,41 @@ function chartElement(chart, place) {
   );
 }
 
-let openSpike = null;
+let openStep = null, stepLines;
 
-function toggleSpike(spike) {
-  openSpike = spike === openSpike ? null : spike;
-  byId("spike").hidden = !openSpike;
-  byId("spikes").querySelectorAll("[data-step]").forEach((button, place) => button.setAttribute("aria-pressed", spikes[place] === openSpike));
-  const { step, loss, usual, count, samples } = spike;
-  byId("spike").replaceChildren(
-    html("h2", {}, `Step ${whole(step)} had a loss of ${figures(loss)}, where ${figures(usual)} was usual. Its samples, worst first:`),
-    ...samples.map(spikeCard),
-    ...(count > samples.length ? [absent(`The other ${whole(count - samples.length)} did not fit into this page.`)] : []),
-  );
+// Spikes come with their pictures. Any other step is looked up in the step log, which is unpacked when first needed.
+async function loggedStep(wanted) {
+  const spike = spikes.find(({ step }) => step === wanted);
+  if (spike) return spike;
+  const line = (await (stepLines ??= unpackedLines("steps"))).find((line) => line.startsWith(`[${wanted},`));
+  if (!line) return null;
+  const [, loss, more, named] = JSON.parse(line);
+  return { loss, count: named.length + more, samples: named.map(([key, loss, tokens]) => ({ key, loss, tokens })) };
+}
+
+// Null closes the open step.
+async function showStep(step) {
+  const found = await loggedStep(step), { loss, usual, count = 0, samples = [] } = found ?? {};
+  byId("spike").hidden = (openStep = step) == null;
+  for (const button of byId("spikes").querySelectorAll("[data-step]")) button.setAttribute("aria-pressed", Number(button.dataset.step) === step);
+  if (byId("step")) byId("step").value = step ?? "";
+  if (step == null) return;
+  const heading = found
+    ? `Step ${whole(step)} had a loss of ${figures(loss)}${usual == null ? "" : `, where ${figures(usual)} was usual`}. Its samples, worst first:`
+    : `This page does not have the samples of step ${whole(step)}.`;
+  byId("spike").replaceChildren();
+  filled(byId("spike"), {}, [
+    html("header", {}, html("h2", {}, heading), html("button", { onclick: () => showStep(null) }, "Close")),
+    samples.map(spikeCard),
+    count > samples.length && absent(`The other ${whole(count - samples.length)} did not fit into this page.`),
+    !samples.some((sample) => sample.card) && html("p", { class: "absent" }, "To see its pictures and texts, review the run with ", html("code", {}, `--step ${step}`), "."),
+  ]);
+}
+
+function showScores() {
+  const scored = entries.filter((entry) => entry.scores.length);
+  const line = ({ label, scores }) => html("p", { class: "facts" }, html("h2", {}, isolated(label)), scores.map(([name, value]) => fact(name, value)));
+  filled(byId("scores"), {}, scored.map(line)).hidden = !scored.length;
 }
 
 function showCurves() {
@@ -99,13 +128,17 @@ function showCurves() {
     target.textContent = charts.at(-1).hidden ? `All ${charts.length} charts` : "Fewer charts";
   };
   const spikeButton = (spike) =>
-    html("button", { "data-step": spike.step, "aria-pressed": "false", onclick: () => toggleSpike(spike) }, `step ${whole(spike.step)} · loss ${figures(spike.loss)}`);
+    html("button", { "data-step": spike.step, "aria-pressed": "false", onclick: () => showStep(spike.step === openStep ? null : spike.step) }, `step ${whole(spike.step)} · loss ${figures(spike.loss)}`);
+  const stepInput = { id: "step", type: "number", min: 1, onchange: ({ target }) => showStep(target.value ? Number(target.value) : null) };
   filled(byId("curves"), {}, charts);
   filled(byId("spikes"), {}, [
-    spikes.length > 0 && html("b", {}, `${counted(spikes.length, "loss spike")}:`),
-    spikes.map(spikeButton),
+    curves.some(({ name }) => name === TRAIN_LOSS) && html("label", {}, "Open step ", html("input", stepInput)),
+    spikes.filter((spike) => !isSpike(spike)).map(spikeButton),
+    spikes.some(isSpike) && html("b", {}, `${counted(spikes.filter(isSpike).length, "loss spike")}:`),
+    spikes.filter(isSpike).map(spikeButton),
     charts.length > FIRST_CHARTS && html("button", { id: "all-curves", onclick: toggleCharts }, `All ${charts.length} charts`),
   ]);
 }
 
+showScores();
 showCurves();

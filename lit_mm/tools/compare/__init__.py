@@ -1,0 +1,1 @@
+"""`lit-mm compare`: two runs on the samples that they share."""

@@ -34,7 +34,7 @@ def _second_run_needed(run: Path) -> ConfigError:
     settings = "--config-path", short_path(run), "--config-name", "config", f"mode={mode}", "ckpt=null"
     return ConfigError(
         "give two runs. To compare this one with the model that it started from:\n"
-        f"  {command_line('train', *settings, 'run_dir=' + repr(untrained))}\n"
+        f"  {command_line('train', *settings, 'run_dir=' + untrained)}\n"
         f"  {command_line('compare', untrained, short_path(run))}"
     )
 

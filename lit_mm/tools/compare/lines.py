@@ -59,15 +59,12 @@ def read_lines(path: Path) -> dict[str, Line]:
                 try:
                     fields = json.loads(text)
                     key = fields["key"].partition("/")[2]
-                    if "loss" in fields and "scoring" not in fields:
-                        raise DataError(
-                            f"{path} is from an earlier release, and lacks what a comparison needs. Score its "
-                            "checkpoint again: lit-mm train ckpt=CKPT mode=test run_dir=NEW, or mode=validate."
-                        )
-                    if "loss" in fields:
-                        lines[key] = _line(fields)
+                    lines |= {key: _line(fields)} if "loss" in fields else {}
                 except (ValueError, KeyError, TypeError, AttributeError):
-                    raise DataError(f"{path}, line {number}: it is no prediction. Score the run again.") from None
+                    raise DataError(
+                        f"{path}, line {number}: it is damaged, or of an earlier release, which wrote too little for a "
+                        "comparison. Score the run again: lit-mm train ckpt=CKPT mode=test run_dir=NEW"
+                    ) from None
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     return lines

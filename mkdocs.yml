@@ -75,6 +75,7 @@ nav:
           - runs.md
           - predict.md
           - review.md
+          - compare.md
           - dpo.md
           - memory.md
           - feature-cache.md

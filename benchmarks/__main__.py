@@ -36,6 +36,7 @@ NAMES = (
     "map_memory",
     "feature_cache",
     "review_page",
+    "compare",
     "step_log",
     "preferences",
     "predicting",

@@ -75,6 +75,20 @@ def test_by_default_val_and_test_entries_are_ranked_and_train_entries_are_pointe
     losses = [sample["loss"] for sample in found["samples"]]
     assert len(losses) == 1 + 7 + 2 and losses == sorted(losses, reverse=True)
     assert "--entry train.boxes" in found["printed"]
+    tested = json.loads((run / "metrics.json").read_text())
+    expected = pytest.approx({name: tested[f"test/scored/{name}"] for name in ("cider", "bleu4", "rouge_l")}, abs=1e-4)
+    assert found["entries"][1]["scores"] == expected
+    assert review(run, "--entry", "test.scored", "--generate", 1)["entries"][0]["scores"] == expected
+    boxes = [sample for sample in found["samples"] if sample["entry"] == "test.boxes"]
+    assert [one["verdict"] for one in boxes] == ["right" if one["scores"]["map_50"] == 1 else "wrong" for one in boxes]
+
+
+def test_any_step_is_shown_with_its_samples_on_request(run, capsys):
+    logged = next(line for line in jsonl(run / "steps.jsonl")[1:] if line["step"] == 7 and "keys" in line)
+    found = review(run, "--entry", "val.chats", "--generate", 0, "--step", 7)
+    [step] = [step for step in found["spikes"] if step["step"] == 7]
+    assert sorted(one["key"] for one in step["samples"]) == sorted(key for row in logged["keys"] for key in row)
+    assert "has no step 9999. Give one from 1 to" in refusal(capsys, "review", run, "--step", 9999)
 
 
 def test_losses_are_those_of_the_models_own_logits_and_predictions_those_of_the_run(run):
@@ -110,7 +124,7 @@ def test_a_wrong_earlier_round_is_the_one_that_is_shown_and_predicted(run):
 def test_a_moved_box_is_the_most_suspect_and_keeps_the_datasets_number_and_pixels(run, name):
     found = review(run, "--entry", f"train.{name}")
     first, worst = found["boxes"][0], found["samples"][0]
-    assert len(found["boxes"]) == 24
+    assert len(found["boxes"]) == 24 and found["entries"][0]["can_judge"]
     assert (first["key"], first["number"], first["category"], first["box"]) == (f"{name}/{MOVED}", 1, "cat", ODD)
     assert worst["key"] == first["key"] and worst["badness"] == first["suspicion"]
     assert worst["predicted_boxes"][0]["box"] == pytest.approx(CAT[1], abs=4.01)  # Half of a bin.
@@ -123,6 +137,7 @@ def test_pairs_are_ranked_by_how_much_the_model_prefers_the_rejected_answer(run)
     first, *others = review(run, f"data.val.pairs={entry}", "--entry", "val.pairs")["samples"]
     assert (first["key"], first["truths"], first["rejected"]) == ("pairs/1", ["zzz qqq"], "a red box")
     assert texts(first) == list(sides[1]) and [answer["role"] for answer in first["answers"]] == ["chosen", "rejected"]
+    assert [one["verdict"] for one in (first, *others)] == ["wrong", "right", "right"]
     assert first["badness"] > 0 > others[0]["badness"] and first["prediction"].endswith("box")
 
 
@@ -170,7 +185,9 @@ def test_runs_of_the_first_release_are_reviewed(case, entry, tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["--json", "--out"])
-def test_a_dataset_is_not_overwritten_by_a_review(run, flag, capsys):
-    before = (dataset := run.parent / "data/chats.json").read_bytes()
-    assert "which is no review" in refusal(capsys, "review", run, flag, dataset)
-    assert dataset.read_bytes() == before
+def test_a_dataset_or_a_page_of_the_users_is_not_overwritten_by_a_review(run, flag, capsys):
+    (page := run.parent / "mine.html").write_text("<!doctype html>\n<title>My review</title>")
+    for file in (run.parent / "data/chats.json", page):
+        before = file.read_bytes()
+        assert "did not write it" in refusal(capsys, "review", run, flag, file)
+        assert file.read_bytes() == before

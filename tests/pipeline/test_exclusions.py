@@ -1,6 +1,7 @@
 """An entry's `exclude`."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -47,6 +48,14 @@ def test_excluding_moves_no_other_sample_across_holdout_or_limit(photos, numbers
 def test_a_file_of_keys_reads_the_same_however_it_was_saved(photos, tmp_path, text, encoding):
     (file := tmp_path / "wrong").write_bytes(text.encode(encoding))
     assert keys(pipeline({**photos, "exclude": file})) == [str(n) for n in range(20) if n not in (3, 7)]
+
+
+def test_a_saved_list_serves_the_entries_of_its_own_dataset_and_no_other(photos, tmp_path):
+    saved = {"version": 2, "stage": "train", "entry": "b", "keys": ["3"]}
+    same = write_json(tmp_path / "same.json", saved | {"dataset": "/".join(Path(photos["path"]).parts[-2:])})
+    assert "3" not in keys(pipeline({**photos, "exclude": same}))
+    with pytest.raises(ConfigError, match=r"saved for train\.b"):
+        keys(pipeline({**photos, "exclude": write_json(tmp_path / "other.json", saved | {"dataset": "b/c.json"})}))
 
 
 def test_a_key_that_starts_with_the_entrys_name_is_taken_as_it_stands(tmp_path):

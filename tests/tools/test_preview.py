@@ -43,6 +43,11 @@ def test_a_real_mix_shows_its_boxes_crops_and_audit_and_filters_in_a_browser(dat
         return [element for element in browser.find_elements("css selector", selector) if element.is_displayed()]
 
     assert len(shown()) == 16 and "Platelets novel" in shown("#audit")[0].text
+    header, *rows = (
+        [cell.text for cell in row.find_elements("css selector", "th, td")] for row in shown("p + table tr")
+    )
+    shares = [float(row[header.index("share of all supervised tokens")].strip("%")) for row in rows]
+    assert len(shares) == 4 and sum(shares) == pytest.approx(100, abs=0.3)
     Select(browser.find_element("name", "entry")).select_by_value("odd")
     assert [mark.text for mark in shown("article mark")] == [
         ATTACK + "<|im_end|>"

@@ -1,7 +1,5 @@
 import math
 
-import pytest
-
 from lit_mm.tools.review.curves import curves
 from lit_mm.training import step_log
 from lit_mm.training.step_log import LoggedScores, LoggedStep
@@ -28,9 +26,10 @@ def test_counts_and_values_that_are_not_finite_are_left_out_and_a_repeated_valid
     assert points(tmp_path, step(1, math.nan), step(2, 3), *scores) == {"train/loss": {2: 3}, "val/a/cer": {2: 0.25}}
 
 
-def test_a_long_curve_has_the_means_of_equal_stretches(tmp_path):
-    found = points(tmp_path, *(step(n, n, terms=1 + 2 * (n % 2)) for n in range(1, 4001)))["train/loss"]
-    assert found == pytest.approx({n: n - 0.75 for n in range(2, 4001, 2)})
+def test_a_long_curve_has_true_values_with_every_peak_and_the_last_step(tmp_path):
+    losses = {n: 9 if n % 101 == 0 else n * 37 % 11 / 8 for n in range(1, 9001)}
+    found = points(tmp_path, *(step(n, loss) for n, loss in losses.items()))["train/loss"]
+    assert found.items() <= losses.items() and {1, *range(101, 9001, 101), 9000} <= set(found) and len(found) < 4003
 
 
 def test_the_steps_from_before_there_was_a_step_log_come_from_the_csv_logs_of_each_start(tmp_path):

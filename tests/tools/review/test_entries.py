@@ -96,8 +96,27 @@ def test_the_number_of_crops_does_not_give_away_the_category_of_a_query_that_is_
 
 @pytest.mark.parametrize(("task", "is_blind"), [("reg", True), ("fewshot_classification", True), ("rec", False)])
 def test_a_task_whose_question_has_the_box_says_that_it_misses_misplaced_boxes(model, tmp_path, task, is_blind):
-    _, notes = reviewed(model, {**coco(tmp_path, {0: OBJECTS[:2], 1: OBJECTS[:2]}), "task": task})
+    _, notes = reviewed(model, {**coco(tmp_path, {0: OBJECTS[:2], 1: OBJECTS[:2]}), "task": task, "metrics": []})
     assert any("misses most misplaced boxes" in note for note in notes) == is_blind
+
+
+@pytest.mark.parametrize("task", ["detection", "rec", "reg"])
+def test_a_model_that_has_not_learnt_the_boxes_says_that_it_cannot_judge(model, tmp_path, task):
+    entry, (note, *_) = reviewed(model, {**coco(tmp_path, {0: OBJECTS[:2]}), "task": task})
+    assert not entry.can_judge and "cannot judge" in note and "only 0.00" in note
+
+
+def test_a_tick_on_a_val_split_that_counts_its_ids_anew_excludes_no_train_sample(model, tmp_path):
+    for first, split in ((0, "train"), (10, "val")):
+        records = [
+            {"id": n, "image": picture(tmp_path / f"{first + n}.png", seed=first + n).name, "caption": "A."}
+            for n in range(3)
+        ]
+        write_json(tmp_path / f"{split}.jsonl", records)
+    entry, _ = review_entry(model, Pipeline(train={"a": {"path": tmp_path}}, processor="tiny"), "val", "a", 0)
+    mended = Pipeline(train={"a": {"path": tmp_path, "exclude": [f"{entry.key_prefix}1"]}}, processor="tiny")
+    assert (len(mended.datasets["train"]["a"]), len(mended.datasets["val"]["a"])) == (3, 2)
+    assert review_entry(model, mended, "val", "a", 0)[0].excluded == ("val.a/1",)
 
 
 def test_a_note_says_when_rare_categories_fill_the_top_of_the_ranking():

@@ -15,12 +15,15 @@ from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
+from lit_mm import Pipeline
 from lit_mm.batches.cards import Card, Figure
+from lit_mm.errors import ConfigError
 from lit_mm.results import Skipped
 from lit_mm.samples import ImageRef
-from lit_mm.tools.review.page import _encoded, write_page
+from lit_mm.tools.review.page import _encoded, review_page
 from lit_mm.tools.review.records import (
     Curve,
+    Exclusions,
     Review,
     ReviewedEntry,
     ReviewedSample,
@@ -30,7 +33,7 @@ from lit_mm.tools.review.records import (
     SpikeSample,
     Token,
 )
-from tests.support import batches, keys_of, module, picture, wait_for, write_json
+from tests.support import batches, captions, keys_of, module, picture, wait_for, write_json
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\">{{ 7*7 }}&amp;"
 ODD, ODD_AS_SHOWN = f"{MARKUP}\u202e\ud800\0é😀", f"{MARKUP}⟨U+202E⟩⟨U+D800⟩⟨U+0000⟩é😀"
@@ -42,8 +45,9 @@ class Page:
         browser.get_log("browser")
         self.load()
 
-    def load(self):
-        self.browser.get(self.path.as_uri())
+    def load(self, fragment=""):
+        self.browser.get("about:blank")
+        self.browser.get(self.path.as_uri() + fragment)
         wait_for(lambda: self.texts("#count") != [""], 20)
 
     def one(self, selector):
@@ -69,9 +73,17 @@ class Page:
     def search(self, text):
         self.one("[name=search]").send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.BACKSPACE, text)
 
+    def beyond_a_phone(self):
+        """The texts that stand beyond the edge of a narrow screen."""
+        size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        beyond = self.each("body *:not(svg *)", "element.getBoundingClientRect().right > 360 && element.textContent")
+        self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+        return list(filter(None, beyond))
+
     def saved_list(self, folder, name):
         self.browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)})
-        self.one("#lists .save").click()
+        self.browser.find_element("xpath", f"//*[@id='lists']/div[contains(., '{name}')]/button").click()
         wait_for(lambda: (folder / name).exists() and (folder / name).stat().st_size, 20)
         return json.loads((folder / name).read_text(encoding="utf-8"))
 
@@ -79,7 +91,7 @@ class Page:
 @pytest.fixture
 def show(browser, tmp_path):
     def opened(review):
-        write_page(review, tmp_path / "review.html")
+        (tmp_path / "review.html").write_text(review_page(review), encoding="utf-8")
         return Page(browser, tmp_path / "review.html")
 
     yield opened
@@ -89,13 +101,13 @@ def show(browser, tmp_path):
 
 
 def entry(name, samples, stage="train", **options):
-    return ReviewedEntry(
-        stage, name, "task", tuple(samples), "loss", exclude_setting=f"data.train.{name}.exclude", **options
-    )
+    options = {"exclude_setting": f"data.train.{name}.exclude", **options}
+    return ReviewedEntry(stage, name, "task", tuple(samples), "loss", **options)
 
 
 def review(*entries, **options):
-    return Review("run", "last.ckpt", 100, entries, **options)
+    exclusions = {entry.exclude_setting: Exclusions(already=entry.excluded) for entry in entries}
+    return Review("run", "last.ckpt", 100, entries, **{"exclusions": exclusions, **options})
 
 
 def scored(*tokens, role=""):
@@ -151,15 +163,97 @@ def test_the_saved_list_holds_the_choice_and_what_was_excluded_before(show, tmp_
     page.load()
     page.click("[name=chosen]")
     assert page.keys() == ["pets/0", "pets/held/out", "pets/2", "pets/30"]
-    assert page.texts("#lists code") == ["data.train.pets.exclude=pets-exclude.json"]
-    saved = page.saved_list(tmp_path, "pets-exclude.json")
-    assert saved == {"version": 2, "entry": "pets", "keys": ["old", "0", "held/out", "2", "30"]}
+    assert page.texts("#lists code") == ["data.train.pets.exclude=train.pets-exclude-5.json"]
+    saved = page.saved_list(tmp_path, name := "train.pets-exclude-5.json")
+    assert saved["keys"] == ["old", "0", "2", "30", "held/out"]
     ids = (*saved["keys"], "1", "3")
     records = [{"id": key, "image": f"{n}.png", "caption": "A pet."} for n, key in enumerate(ids)]
     for record in records:
         picture(tmp_path / record["image"])
-    mended = {"path": str(write_json(tmp_path / "pets.jsonl", records)), "exclude": str(tmp_path / "pets-exclude.json")}
+    mended = {"path": str(write_json(tmp_path / "pets.jsonl", records)), "exclude": str(tmp_path / name)}
     assert set(keys_of(batches(module(train={"pets": mended}), 8))) == {"pets/1", "pets/3"}
+
+
+def test_ticks_in_two_tabs_all_stay_and_show_in_both(show, browser):
+    page, first = show(review(entry("pets", pets(5)))), browser.current_window_handle
+    browser.switch_to.new_window("tab")
+    second = browser.current_window_handle
+    try:
+        page.load()
+        for ticks, (tab, card) in enumerate([(first, 1), (second, 2), (first, 3), (second, 1)]):
+            browser.switch_to.window(tab)
+            wait_for(lambda ticks=ticks: len(page.texts("main input:checked")) == ticks, 20)
+            page.click(f"main article:nth-child({card}) input")
+    finally:
+        browser.switch_to.window(second)
+        browser.close()
+        browser.switch_to.window(first)
+    wait_for(lambda: page.each("main input", "element.checked") == [False, True, True, False, False], 20)
+    page.load()
+    assert page.each("main input", "element.checked") == [False, True, True, False, False]
+
+
+def test_the_lists_of_train_val_and_test_have_their_own_files_and_serve_no_other_entry(show, tmp_path):
+    stages = ("train", "val", "test")
+    own = (
+        entry("vqa", [ReviewedSample("vqa/1", 1)], stage, exclude_setting=f"data.{stage}.vqa.exclude")
+        for stage in stages
+    )
+    page = show(review(*own))
+    page.each("main input", "element.click()")
+    for stage in stages:
+        page.saved_list(tmp_path, f"{stage}.vqa-exclude.json")
+    val = {"vqa": {**captions(tmp_path, 3), "exclude": tmp_path / "val.vqa-exclude.json"}}
+    assert len(Pipeline(val=val, processor="tiny").datasets["val"]["vqa"]) == 2
+    with pytest.raises(ConfigError, match=r"saved for val\.vqa.*data\.val\.vqa\.exclude"):
+        Pipeline(train=val, processor="tiny").datasets  # noqa: B018
+
+
+def test_the_scores_are_shown_and_the_filter_of_wrong_answers_lasts_over_a_reload(show):
+    samples = [replace(one, verdict=("right", "wrong", "wrong")[n % 3]) for n, one in enumerate(pets())]
+    page = show(review(entry("signs", []), entry("pets", samples, "test", scores={"accuracy": 0.34})))
+    assert page.one("#scores").text.split() == ["test.pets", "accuracy", "0.34"]
+    for name, text in (
+        ("entry", "test.pets (50)"),
+        ("verdict", "wrong (33)"),
+        ("category", "dog (20)"),
+        ("group", "b (25)"),
+    ):
+        page.pick(name, text)
+    page.search("r 1")
+    assert page.keys() == ["pets/1", "pets/11", "pets/17"]
+    page.load("#" + page.browser.current_url.partition("#")[2])
+    assert page.keys() == ["pets/1", "pets/11", "pets/17"] and page.one("[name=search]").get_property("value") == "r 1"
+    page.click("main input")
+    assert page.beyond_a_phone() == []
+    page.load("#entry=gone&verdict=right&boxes")
+    assert page.texts("#count") == ["17 samples, worst first"]
+
+
+def test_a_card_names_the_box_that_ranked_it_and_a_model_that_cannot_judge_marks_none(show, tmp_path):
+    boxes = tuple(ShownBox(name, (1, 1, 9, 9), suspicion=at, number=at) for at, name in enumerate(["cat", "dog"]))
+    shown = {"true_boxes": boxes, "images": (ImageRef(str(picture(tmp_path / "a.png"))),)}
+    samples = [ReviewedSample("c/end", 5, **shown), ReviewedSample("c/dog", 1, **shown)]
+    page = show(review(entry("c", samples)))
+    assert page.texts("main .facts bdi") == [
+        "no single box, but perhaps a missing one: suspicion",
+        "object 2 (dog): suspicion",
+    ]
+    assert page.texts(".named text") == ["object 2 (dog)"] and page.texts(".shape.suspect")
+    page = show(review(entry("c", samples, can_judge=False)))
+    assert page.texts(".shape.suspect, .named, main .facts b") == [] and len(page.texts(".shape.true")) == 4
+
+
+def test_any_step_opens_by_a_click_on_the_curve_or_by_its_number(show):
+    steps = tuple(Spike(n, n / 100, None, (SpikeSample(f"a/{n}", 9.0, 3),), more=2) for n in range(1, 102))
+    curve = Curve("train/loss", tuple(range(1, 102, 10)), tuple(n / 100 for n in range(1, 102, 10)))
+    page = show(review(curves=(curve,), steps=steps))
+    wait_for(lambda: page.texts("#curves circle"), 20)
+    ActionChains(page.browser).click(page.one("#curves circle:nth-of-type(4)")).perform()
+    wait_for(lambda: page.texts("#spike h3") == ["a/31"], 20)
+    page.one("#step").send_keys(Keys.CONTROL, "a", Keys.NULL, "10", Keys.ENTER)
+    wait_for(lambda: page.texts("#spike h3") == ["a/10"], 20)
+    assert "Step 10 had a loss of 0.1." in page.one("#spike").text and page.texts("#spike code") == ["--step 10"]
 
 
 def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path):
@@ -171,14 +265,16 @@ def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path)
     odd = replace(entry("odd", [sample], skipped=(Skipped(ODD, ODD),)), task=ODD, ranked_by=ODD)
     spike = Spike(1, 9.0, 1.0, (SpikeSample(ODD, 9.0, 1, Card(ODD, ODD, spans=[(ODD, True)])),))
     curves = (Curve(ODD, (0, 1), (1.0, 2.0)), Curve("__proto__", (0,), (1.0,)))
-    page = show(Review(MARKUP + "\ud800", MARKUP, 1, (odd,), curves, (spike,), (MARKUP,)))
+    page = show(
+        Review(MARKUP + "\ud800", MARKUP, 1, (odd,), curves, (spike,), (MARKUP,), {odd.exclude_setting: Exclusions()})
+    )
     page.click("#spikes button")
     for selector in (".prompt", ".truth .text", ".prediction .text", ".token", ".tag", ".shape text", "#spike mark"):
         assert set(page.texts(selector)) == {ODD_AS_SHOWN}, selector
     assert page.texts("[name=category] option")[1] == page.texts("[name=group] option")[1] == f"{ODD_AS_SHOWN} (1)"
     assert page.texts("h1") == [MARKUP + "\\ud800"] and page.texts("#notes li") == [MARKUP]
     page.click("main input")
-    assert page.saved_list(tmp_path, "odd-exclude.json")["keys"] == [f"{ODD}\n"]
+    assert page.saved_list(tmp_path, "train.odd-exclude.json")["keys"] == [f"{ODD}\n"]
     page.click("main .enlarge")
     assert page.texts("#enlarged bdi")[0].endswith(ODD_AS_SHOWN)
     assert page.texts("img") == [] and page.browser.title.startswith(MARKUP)
@@ -257,7 +353,7 @@ def test_a_spike_is_marked_on_the_loss_and_opens_its_samples(show):
     spike = Spike(3210, 9.0, 1.0, (SpikeSample("a/junk", 12.0, 3, card), SpikeSample("a/fine", 1.0, 3)))
     curves = [Curve("train/loss", tuple(range(5000)), tuple(losses))]
     curves += [Curve(f"val/{name}/{score}", (99,), (0.5,)) for name in "ab" for score in ("f1", "map", "loss")]
-    page = show(review(curves=tuple(curves), spikes=(spike,), exclusions={"data.train.a.exclude": ()}))
+    page = show(review(curves=tuple(curves), spikes=(spike,), exclusions={"data.train.a.exclude": Exclusions()}))
     wait_for(lambda: page.texts("circle.spike"), 20)
     mark, line = page.one("circle.spike").rect, page.one("#curves path").rect
     assert mark["x"] + mark["width"] / 2 == pytest.approx(line["x"] + line["width"] * 3210 / 4999, abs=2)

@@ -11,7 +11,7 @@ function chartsOf(curves) {
   for (const { name, steps, values } of curves) {
     const parts = name.split("/"), line = parts.slice(1, -1).join("/");
     const title = parts.length > 1 ? `${parts[0]} ${parts.at(-1)}${line && parts[0] === "train" ? " by entry" : ""}` : name;
-    if (!colours.has(line)) colours.set(line, COLOURS[colours.size % COLOURS.length]);
+    if (!colours.has(line)) colours.set(line, COLOURS[1 + ((colours.size - 1) % (COLOURS.length - 1))]);
     if (!charts.has(title)) charts.set(title, { title, lines: [], spikes: name === TRAIN_LOSS ? spikes.filter(isSpike) : [], main: name === TRAIN_LOSS });
     const points = steps.map((step, place) => [step, Number(values[place])]);
     charts.get(title).lines.push({ name: line, colour: colours.get(line), points });
@@ -128,7 +128,7 @@ function showCurves() {
     target.textContent = charts.at(-1).hidden ? `All ${charts.length} charts` : "Fewer charts";
   };
   const spikeButton = (spike) =>
-    html("button", { "data-step": spike.step, "aria-pressed": "false", onclick: () => showStep(spike.step === openStep ? null : spike.step) }, `step ${whole(spike.step)} · loss ${figures(spike.loss)}`);
+    html("button", { class: isSpike(spike) && "spike", "data-step": spike.step, "aria-pressed": "false", onclick: () => showStep(spike.step === openStep ? null : spike.step) }, `step ${whole(spike.step)} · loss ${figures(spike.loss)}`);
   const stepInput = { id: "step", type: "number", min: 1, onchange: ({ target }) => showStep(target.value ? Number(target.value) : null) };
   filled(byId("curves"), {}, charts);
   filled(byId("spikes"), {}, [

@@ -122,7 +122,8 @@ def test_a_wrong_earlier_round_is_the_one_that_is_shown_and_predicted(run):
 
 @pytest.mark.parametrize("name", ["boxes", "rec"])
 def test_a_moved_box_is_the_most_suspect_and_keeps_the_datasets_number_and_pixels(run, name):
-    found = review(run, "--entry", f"train.{name}")
+    coarse = f"data.train.{name}.metrics=[{{name: iou_accuracy, threshold: 0.3}}]"  # There are only 8 bins.
+    found = review(run, coarse, "--entry", f"train.{name}")
     first, worst = found["boxes"][0], found["samples"][0]
     assert len(found["boxes"]) == 24 and found["entries"][0]["can_judge"]
     assert (first["key"], first["number"], first["category"], first["box"]) == (f"{name}/{MOVED}", 1, "cat", ODD)

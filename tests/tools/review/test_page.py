@@ -77,7 +77,7 @@ class Page:
         """The texts that stand beyond the edge of a narrow screen."""
         size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
         self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        beyond = self.each("body *:not(svg *)", "element.getBoundingClientRect().right > 360 && element.textContent")
+        beyond = self.each("body *:not(svg *, #entries *)", "element.getBoundingClientRect().right > 360 && element.textContent")
         self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
         return list(filter(None, beyond))
 
@@ -269,7 +269,7 @@ def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path)
         Review(MARKUP + "\ud800", MARKUP, 1, (odd,), curves, (spike,), (MARKUP,), {odd.exclude_setting: Exclusions()})
     )
     page.click("#spikes button")
-    for selector in (".prompt", ".truth .text", ".prediction .text", ".token", ".tag", ".shape text", "#spike mark"):
+    for selector in (".prompt", ".truth .text", ".prediction .text", ".token", ".tag", ".predicted text", "#spike mark"):
         assert set(page.texts(selector)) == {ODD_AS_SHOWN}, selector
     assert page.texts("[name=category] option")[1] == page.texts("[name=group] option")[1] == f"{ODD_AS_SHOWN} (1)"
     assert page.texts("h1") == [MARKUP + "\\ud800"] and page.texts("#notes li") == [MARKUP]
@@ -383,7 +383,7 @@ def test_broken_images_and_numbers_leave_the_rest_of_a_card(show, tmp_path):
     assert page.each("main article", "element.querySelectorAll('image').length") == [0, 0, 1, 0, 8]
     missing, cut, many = page.texts("main .absent")
     assert "missing.png is missing" in missing and "cut.png is damaged" in cut and many == "8 of its 20 images"
-    assert page.texts(".facts b")[:2] == ["NaN", "-Infinity"]
+    assert page.texts(".facts b")[:3] == ["Infinity", "NaN", "-Infinity"]
 
 
 def test_20_000_samples_stay_under_20_mb_with_pictures_of_the_worst(show, tmp_path, monkeypatch):

@@ -19,7 +19,8 @@ from lit_mm.samples import Answer, ImageRef, Object
 from lit_mm.tools.compare.intervals import Draws, interval
 from lit_mm.tools.compare.lines import Line, paired, read_lines
 from lit_mm.tools.compare.scores import drawn_scores
-from lit_mm.training.evaluation.prediction_files import Outcome, write_predictions
+from lit_mm.training.evaluation.outcomes import Outcome
+from lit_mm.training.evaluation.prediction_files import write_predictions
 
 Rng = np.random.Generator
 Answered = tuple[Target, Prediction, Prediction]

@@ -19,7 +19,7 @@ def add_adapters(model: Any, targets: list[str], rank: int, alpha: int | None, d
     try:
         from peft import LoraConfig, LoraModel
     except ImportError:
-        raise ConfigError('LoRA needs peft: pip install ".[lora]", or pip install peft.') from None
+        raise ConfigError('LoRA needs peft 0.22 or later: pip install ".[lora]", or pip install -U peft.') from None
     modules = dict(model.named_modules())
     layers = [name for name in targets if isinstance(modules[name], torch.nn.Linear)]
     config = LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, lora_dropout=dropout, target_modules=layers)

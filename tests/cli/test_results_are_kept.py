@@ -110,8 +110,11 @@ def test_a_runs_own_checkpoints_add_results_and_what_they_would_replace_or_mix_w
     assert files(run / "earlier_runs/1/predictions") == answers
 
     photos = captions(tmp_path, 1, "photos")["path"]
-    train(run, f"ckpt={run}/checkpoints/best.ckpt", "mode=predict", f"data.predict.d={photos}", "data.max_new_tokens=1")
-    assert [len(jsonl(folder / "predictions/d.jsonl")) for folder in (run, run / "earlier_runs/2")] == [1, 2]
+    predict = f"ckpt={run}/checkpoints/best.ckpt", "mode=predict", "data.max_new_tokens=1"
+    (run / "predictions/e.jsonl").write_text("{}")
+    assert train(run, *predict, f"data.predict.e={photos}").items() >= now.items()
+    train(run, *predict, f"data.predict.d={photos}")
+    assert [len(jsonl(folder / "predictions/d.jsonl")) for folder in (run, run / "earlier_runs/3")] == [1, 2]
 
 
 def test_a_test_moves_an_earlier_one_aside_and_goes_on_in_its_own_unfinished_folder(options, unbroken, tmp_path):

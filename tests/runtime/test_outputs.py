@@ -17,9 +17,10 @@ def output(path):
 def test_an_output_replaces_its_own_file_or_an_empty_one_and_keeps_a_link(tmp_path):
     (file := tmp_path / "file").touch()
     (link := tmp_path / "link").symlink_to(file)
+    (tmp_path / ".file.4242.partial").write_text("of a killed command")
     output(file).write_text("mine 1")
     output(link).write_text("mine 2")
-    assert link.is_symlink() and file.read_text() == "mine 2"
+    assert link.is_symlink() and file.read_text() == "mine 2" and len(os.listdir(tmp_path)) == 2
 
 
 def test_an_output_that_cannot_be_a_file_is_refused_at_once(tmp_path):

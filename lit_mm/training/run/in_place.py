@@ -46,7 +46,10 @@ def begin(request: Request) -> Settings:
     if not is_config_of(config_file(settings), settings):
         names |= answered
     if names:
-        _move_aside(folder, answers, names, scores, ("val",) if stage == "val" else ("test", "predict"))
+        # Test and predict entries share one folder of answers.
+        is_of_tests = stage == "test" or any(key.startswith(f"test/{name}/") for key in scores for name in names)
+        stages = ["val"] if stage == "val" else ["test", "predict"] if is_of_tests else ["predict"]
+        _move_aside(folder, answers, names, scores, stages)
     return settings
 
 
@@ -60,7 +63,7 @@ def _step_of(answers: Path) -> int | None:
 def _move_aside(
     folder: Path, answers: Path, names: Collection[str], scores: dict[str, float], stages: Collection[str]
 ) -> None:
-    """The `stages` share the folder `answers`. Each step leaves a state that the next start takes up."""
+    """Move the named entries' scores and answers. Each step leaves a state that the next start takes up."""
     aside = next_earlier(folder)
     gone = [key for key in scores if key.split("/")[0] in stages and key.split("/")[1] in (*names, "loss")]
     write_text(aside / "metrics.json", _as_json({key: scores[key] for key in gone}))

@@ -89,6 +89,8 @@ def scoring_of(metrics: MetricCollection, target: Target) -> dict[str, Any]:
 
 
 def _alone(metric: MeanScore, prediction: Prediction, target: Target) -> float:
+    if type(metric).update is MeanScore.update and type(metric).compute is MeanScore.compute:
+        return float(metric.score(prediction, target)) / max(metric.weight(target), 1)  # Tensors would take longer.
     metric.distributed_available_fn = lambda: False
     metric.reset()
     metric.update([prediction], [target])

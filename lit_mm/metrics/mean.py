@@ -30,9 +30,9 @@ class MeanScore(Metric):
         return 1.0
 
     def update(self, predictions: Sequence[Prediction | str], targets: Sequence[Target]) -> None:
-        for prediction, target in zip(predictions, targets, strict=True):
-            self.total += self.score(Prediction(prediction) if isinstance(prediction, str) else prediction, target)
-            self.count += self.weight(target)
+        said = (Prediction(item) if isinstance(item, str) else item for item in predictions)
+        self.total += sum(float(self.score(*pair)) for pair in zip(said, targets, strict=True))
+        self.count += sum(map(self.weight, targets))
 
     def compute(self) -> torch.Tensor:
         return self.total / self.count.clamp(min=1)

@@ -8,14 +8,16 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rich import box
+from rich import box, get_console
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
+from rich.progress import BarColumn, Progress, TimeElapsedColumn, track
 from rich.table import Table
 
 T = TypeVar("T")
@@ -64,6 +66,29 @@ def with_progress(items: Iterable[T], what: str, total: int | None = None, shown
     """The items, with a bar while they are taken. It is drawn on a terminal only."""
     hidden = not (shown and sys.stderr.isatty())
     return track(items, escape(_harmless(what)), total, console=Console(stderr=True), transient=True, disable=hidden)
+
+
+@contextmanager
+def working(what: str) -> Iterator[None]:
+    """A moving bar and a clock, for work of unknown length. It is drawn on a terminal only, below Lightning's bars."""
+    console = get_console()  # Lightning's. The bars of two consoles would draw over each other.
+    if not console.is_interactive:
+        yield
+        return
+    columns, done = ("{task.description}", BarColumn(), TimeElapsedColumn()), threading.Event()
+
+    def draw() -> None:  # Lightning draws its console only after a batch.
+        while not done.wait(0.2):
+            bar.refresh()
+
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as bar:
+        bar.add_task(escape(_harmless(what)), total=None)
+        (drawing := threading.Thread(target=draw, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            drawing.join()
 
 
 def short_path(path: str | Path) -> str:

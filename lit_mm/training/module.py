@@ -23,6 +23,7 @@ from lit_mm.models.options import ADAMW, COSINE, Choice
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.models.tuning import Tuning, freeze_idle_weights
 from lit_mm.pipeline.worker_batches import Batching
+from lit_mm.runtime.console import working
 from lit_mm.training.callbacks.predictions import KeepPredictions
 from lit_mm.training.callbacks.progress import logging_interval
 from lit_mm.training.evaluation.batch_size import halving, sized_to_the_device
@@ -300,5 +301,6 @@ class VisionLanguageModule(LightningModule):
         own = self._outcomes.pop(name, [])
         if (journal := self.journals.get((stage, name))) is None:
             return self.evaluation(stage).gathered(name, own)
-        journal.gather()
-        return list(journal) if stage == "test" and self.trainer.is_global_zero else journal
+        with working(f"Reading the answers of {stage}.{name}") if self.trainer.is_global_zero else nullcontext():
+            journal.gather()
+            return list(journal) if stage == "test" and self.trainer.is_global_zero else journal

@@ -3,6 +3,7 @@ import pytest
 from torchmetrics import MeanMetric, MetricCollection
 
 from lit_mm.metrics import build_metrics, scores_of_each
+from lit_mm.metrics.reading import CharacterErrorRate
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Answer, Object
 
@@ -44,3 +45,15 @@ def test_each_image_has_its_own_map_unless_it_has_no_true_box():
 
 def test_a_metric_that_does_not_score_single_samples_is_left_out():
     assert scores_of_each(MetricCollection({"mine": MeanMetric()}), [Prediction("a")], [Target("a/1")]) == [{}]
+
+
+def test_a_plain_mean_scores_each_sample_without_tensors_and_one_with_its_own_compute_keeps_that(monkeypatch):
+    class Root(CharacterErrorRate):
+        def compute(self):
+            return super().compute().sqrt()
+
+    metrics = MetricCollection({"cer": CharacterErrorRate(), "root": Root()})
+    monkeypatch.setattr(metrics["cer"], "reset", lambda: pytest.fail("This takes longer than the score."))
+    targets = [Target("a/1", answers=(Answer(truth),)) for truth in ("card", "")]
+    found = scores_of_each(metrics, [Prediction("cart")] * 2, targets)
+    assert found == [{"cer": 0.25, "root": 0.5}, {"cer": 4, "root": 2}]

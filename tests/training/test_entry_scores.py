@@ -1,19 +1,23 @@
 """An entry's scores by group and by category, in the results and in the printed table."""
 
+import io
 import json
 
 import pytest
+import rich
 
 from lit_mm.cli.compose import compose
 from lit_mm.errors import ConfigError
+from lit_mm.metrics.answers import Accuracy
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction
 from lit_mm.training.evaluation.evaluator import Evaluation
 from lit_mm.training.evaluation.outcomes import Outcome
 from lit_mm.training.run.summary import show_summary
-from tests.support import coco, command, picture, write_json
+from tests.support import coco, command, picture, wait_for, write_json
 
 pytestmark = pytest.mark.filterwarnings("ignore::lit_mm.errors.LitMMWarning")
+RICH_BAR = "lightning.pytorch.callbacks.progress.rich_progress"
 
 
 def table(printed):
@@ -97,3 +101,21 @@ def test_extraction_reports_its_rate_of_valid_json(data, capsys):
     entry = {"path": data / "sroie", "task": "extract", "limit": 3}
     scores, rows = scored(entry, lambda target: Prediction(target.answers[0].text[:-1]), capsys)
     assert (scores["field_f1"], scores["valid_json"]) == (1, 0) and ["valid_json", "0.000"] in rows
+
+
+def test_a_bar_moves_below_lightnings_while_a_test_is_scored_and_written(questions, tmp_path, monkeypatch):
+    screen, waits = io.StringIO(), iter(["Scoring test.e", "Writing the answers of test.e"])
+
+    def score(self, prediction, target):
+        if target.prompt.startswith("0?"):
+            title = next(waits)
+            wait_for(lambda: screen.getvalue().count(title) > 2, 20)
+        return 1.0
+
+    monkeypatch.setattr(Accuracy, "score", score)
+    monkeypatch.setattr(rich, "_console", None)  # Lightning's bar changes rich's console for good.
+    on_screen = {"file": screen, "force_terminal": True, "_environ": {}}
+    monkeypatch.setattr(f"{RICH_BAR}.reconfigure", lambda: rich.reconfigure(**on_screen))
+    settings = "mode=test", "data.max_new_tokens=1", "data.num_workers=0", "trainer.accelerator=cpu"
+    command("train", "data=custom", f"data.test.e={questions}", f"run_dir={tmp_path / 'run'}", *settings)
+    assert list(waits) == [] and "Testing" in screen.getvalue()

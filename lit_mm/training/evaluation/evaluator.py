@@ -21,6 +21,7 @@ from lit_mm.metrics.boxes import MeanAveragePrecision
 from lit_mm.models.towers import one_tower_pass
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.results import Prediction, Target
+from lit_mm.runtime.console import working
 from lit_mm.runtime.ranks import from_each_rank, own_rank
 from lit_mm.text.loops import EndLoops
 from lit_mm.text.schemas import HeldToSchema
@@ -126,12 +127,13 @@ class Evaluation:
     def write(self, run_folder: Path, outcomes: Mapping[str, Iterable[Outcome]], step: int | None = None) -> None:
         """Each entry's predictions, by the weights of `step`. Outside val, COCO's files for those that `map` scores."""
         for name, found in outcomes.items():
-            scored = found if self.stage == "predict" else self.with_own_scores(name, list(found))
-            write_predictions(run_folder, self.stage, name, scored, step)
-            entry = self.pipeline.entry(name, self.stage)
-            has_map = any(isinstance(metric, MeanAveragePrecision) for metric in entry.new_metrics().values())
-            if has_map and self.stage != "val":
-                write_coco_results(run_folder / "predictions", entry.dataset, list(found))
+            with working(f"Writing the answers of {self.stage}.{name}"):
+                scored = found if self.stage == "predict" else self.with_own_scores(name, list(found))
+                write_predictions(run_folder, self.stage, name, scored, step)
+                entry = self.pipeline.entry(name, self.stage)
+                has_map = any(isinstance(metric, MeanAveragePrecision) for metric in entry.new_metrics().values())
+                if has_map and self.stage != "val":
+                    write_coco_results(run_folder / "predictions", entry.dataset, list(found))
 
     def scores(self, outcomes: Mapping[str, Iterable[Outcome]], prefix: str, separator: str) -> dict[str, float]:
         """Each entry's as `PREFIX/NAME/METRIC`, and the mean of their losses as `PREFIX/loss`.
@@ -143,7 +145,9 @@ class Evaluation:
         for name, found in outcomes.items() if own_rank() == 0 else ():
             fields = self.pipeline.entry(name, self.stage).dataset.config.reported_fields
             only_counts = self.stage == "predict" and not fields
-            own = _counts(found) if only_counts else _entry_scores(list(found), partial(self._metrics, name), fields)
+            new_metrics = partial(self._metrics, name)
+            with working(f"Scoring {self.stage}.{name}"):
+                own = _counts(found) if only_counts else _entry_scores(list(found), new_metrics, fields)
             scores |= {separator.join((prefix, name, metric)): value for metric, value in own.items()}
             losses += [own["loss"]] if "loss" in own else []
         if losses:

@@ -77,7 +77,9 @@ class Page:
         """The texts that stand beyond the edge of a narrow screen."""
         size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
         self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        beyond = self.each("body *:not(svg *, #entries *)", "element.getBoundingClientRect().right > 360 && element.textContent")
+        beyond = self.each(
+            "body *:not(svg *, #entries *)", "element.getBoundingClientRect().right > 360 && element.textContent"
+        )
         self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
         return list(filter(None, beyond))
 
@@ -269,7 +271,15 @@ def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path)
         Review(MARKUP + "\ud800", MARKUP, 1, (odd,), curves, (spike,), (MARKUP,), {odd.exclude_setting: Exclusions()})
     )
     page.click("#spikes button")
-    for selector in (".prompt", ".truth .text", ".prediction .text", ".token", ".tag", ".predicted text", "#spike mark"):
+    for selector in (
+        ".prompt",
+        ".truth .text",
+        ".prediction .text",
+        ".token",
+        ".tag",
+        ".predicted text",
+        "#spike mark",
+    ):
         assert set(page.texts(selector)) == {ODD_AS_SHOWN}, selector
     assert page.texts("[name=category] option")[1] == page.texts("[name=group] option")[1] == f"{ODD_AS_SHOWN} (1)"
     assert page.texts("h1") == [MARKUP + "\\ud800"] and page.texts("#notes li") == [MARKUP]

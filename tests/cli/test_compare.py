@@ -113,6 +113,8 @@ def test_the_page_shows_both_answers_and_fits_a_phone(runs, browser):
     page.pick("verdict", "worse (1)")
     assert page.texts(".prediction .text") == ["cat", MARKUP] and "exact_match 1 → 0" in page.texts("main .facts span")
     assert page.texts("img, .choice") == [] and page.beyond_a_phone() == []
+    with page.on_a_phone():  # Colour alone would not tell everyone.
+        assert page.one("#differences td:last-child").text == "unclear"
 
 
 def test_the_page_draws_each_runs_boxes_on_a_picture_of_its_own(runs, browser):

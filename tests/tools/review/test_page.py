@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -73,15 +74,20 @@ class Page:
     def search(self, text):
         self.one("[name=search]").send_keys(Keys.CONTROL, "a", Keys.NULL, Keys.BACKSPACE, text)
 
-    def beyond_a_phone(self):
-        """The texts that stand beyond the edge of a narrow screen."""
+    @contextmanager
+    def on_a_phone(self):
         size = {"width": 360, "height": 700, "deviceScaleFactor": 1, "mobile": False}
         self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        beyond = self.each(
-            "body *:not(svg *, #entries *)", "element.getBoundingClientRect().right > 360 && element.textContent"
-        )
-        self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
-        return list(filter(None, beyond))
+        try:
+            yield
+        finally:
+            self.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+    def beyond_a_phone(self):
+        """The texts that stand beyond the edge of a narrow screen."""
+        is_beyond = "element.getBoundingClientRect().right > 360 && element.textContent"
+        with self.on_a_phone():
+            return list(filter(None, self.each("body *:not(svg *, #entries *)", is_beyond)))
 
     def saved_list(self, folder, name):
         self.browser.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(folder)})
@@ -256,6 +262,20 @@ def test_any_step_opens_by_a_click_on_the_curve_or_by_its_number(show):
     page.one("#step").send_keys(Keys.CONTROL, "a", Keys.NULL, "10", Keys.ENTER)
     wait_for(lambda: page.texts("#spike h3") == ["a/10"], 20)
     assert "Step 10 had a loss of 0.1." in page.one("#spike").text and page.texts("#spike code") == ["--step 10"]
+
+
+def test_on_a_phone_an_opened_step_comes_into_view_and_the_lists_leave_room_for_the_cards(show):
+    curves = tuple(Curve(name, (1,), (1.0,)) for name in ("train/loss", "val/loss", "val/a/looped", "val/a/map"))
+    steps = (Spike(1, 1.0, None, (SpikeSample("a/1", 1.0, 3),)),)
+    page = show(review(*(entry(name, pets(1)) for name in "abc"), curves=curves, steps=steps))
+    assert page.texts("#curves figure:not([hidden]) h2") == ["train loss", "val loss", "val map"]
+    with page.on_a_phone():
+        page.each("main input", "element.click()")
+        wait_for(lambda: page.texts("#curves circle"), 20)
+        page.click("#curves svg")
+        wait_for(lambda: page.texts("#spike h3") == ["a/1"], 20)
+        step, lists = page.each("#spike h3, #lists", "element.getBoundingClientRect().top")
+        assert 0 < step < 350 and lists > 550
 
 
 def test_users_text_stays_text_everywhere_and_is_saved_unchanged(show, tmp_path):

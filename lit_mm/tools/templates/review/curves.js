@@ -1,7 +1,8 @@
 // The scores, the curves, the spikes on the training loss, and the samples of the step that is open.
 
 const COLOURS = ["#3b74dd", "#e8890c", "#17a05d", "#a45bd6", "#14a3b8", "#d6538f", "#8a7a2e", "#7a8594"];
-const TRAIN_LOSS = "train/loss", FIRST_CHARTS = 3, MOST_DOTS = 30;
+const TRAIN_LOSS = "train/loss", FIRST_CHARTS = 3, MOST_DOTS = 30, STEP_ROOM = 280;
+const TROUBLES = /^val (looped|reached_max_new_tokens|unparsed)$/;
 const MARGIN = { left: 40, right: 12, top: 10, bottom: 18 };
 const isSpike = ({ usual }) => usual != null;
 
@@ -16,7 +17,7 @@ function chartsOf(curves) {
     const points = steps.map((step, place) => [step, Number(values[place])]);
     charts.get(title).lines.push({ name: line, colour: colours.get(line), points });
   }
-  const order = ({ main, title }) => (main ? 0 : title === "val loss" ? 1 : title.startsWith("val ") ? 2 : 3);
+  const order = ({ main, title }) => (main ? 0 : title === "val loss" ? 1 : title.startsWith("val ") ? 2 + TROUBLES.test(title) : 4);
   return [...charts.values()].sort((one, other) => order(one) - order(other));
 }
 
@@ -113,6 +114,9 @@ async function showStep(step) {
     count > samples.length && absent(`The other ${whole(count - samples.length)} did not fit into this page.`),
     !samples.some((sample) => sample.card) && html("p", { class: "absent" }, "To see its pictures and texts, review the run with ", html("code", {}, `--step ${step}`), "."),
   ]);
+  // On a narrow screen, the other charts stand between the curve and the step.
+  const { top } = byId("spike").getBoundingClientRect();
+  if (top > innerHeight - STEP_ROOM) scrollBy(0, top - innerHeight / 4);
 }
 
 function showScores() {

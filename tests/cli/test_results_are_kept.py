@@ -9,7 +9,10 @@ import pytest
 import torch
 from lightning import Callback
 
+from lit_mm.training.evaluation.evaluator import Evaluation
+from lit_mm.training.evaluation.journal import Journal
 from lit_mm.training.run import folder as run_folder
+from lit_mm.training.run import process
 from tests.support import captions, command, jsonl, refusal, train
 
 pytestmark = pytest.mark.slow
@@ -130,6 +133,29 @@ def test_a_test_moves_an_earlier_one_aside_and_goes_on_in_its_own_unfinished_fol
     assert train(tmp_path, *second)["test/c/loss"] == scores(unbroken / "1")["test/c/loss"]
     assert files(tmp_path / "earlier_runs/1") | {".lock": b""} == before
     assert answers.exists() and not (tmp_path / "earlier_runs/2").exists()
+
+
+def test_a_test_that_is_killed_again_and_again_ends_as_an_unbroken_one(unbroken, tmp_path, monkeypatch):
+    words = "mode=test", f"ckpt={unbroken}/0/checkpoints/last.ckpt", "data.eval_batch_size=1"
+    whole, run, kept, extend = tmp_path / "whole", tmp_path / "run", [], Journal.extend
+    train(whole, *words)
+
+    def keep_two_and_die(journal, outcomes):
+        extend(journal, outcomes)
+        kept.extend(outcome.target.key for outcome in outcomes)
+        if len(kept) == 2:
+            kill()
+
+    monkeypatch.setattr(Journal, "extend", keep_two_and_die)
+    for moment in (None, (Evaluation, "scores"), (process, "_write_metrics"), (Journal, "remove")):
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            moment and patch.setattr(*moment, kill)
+            train(run, *words)
+    (run / "predictions/.c.jsonl.4242.partial").write_text("{")
+    train(run, *words)
+    assert sorted(kept) == [f"c/{number}" for number in range(4)] and scores(run) == scores(whole)
+    assert files(run / "predictions") == files(whole / "predictions")
+    assert sorted(path.name for path in run.iterdir()) == sorted(path.name for path in whole.iterdir())
 
 
 def test_a_users_own_predictions_are_not_replaced(options, tmp_path, capsys):

@@ -52,7 +52,7 @@ def prediction_files(run: Path) -> dict[str, Path]:
 
 def read_lines(path: Path) -> dict[str, Line]:
     """The lines that were scored, by their keys without the entry's name. Bad samples and predict entries have none."""
-    lines = {}
+    lines: dict[str, Line] = {}
     try:
         with open(path, "rb") as file:
             for number, text in enumerate(file, 1):

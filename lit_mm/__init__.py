@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lit_mm.pipeline.entry import Entry as Entry
     from lit_mm.pipeline.pipeline import Pipeline as Pipeline
     from lit_mm.tools.chat import ChatSession as ChatSession
+    from lit_mm.training.grpo.inputs import grpo_inputs as grpo_inputs
     from lit_mm.training.losses.token_weighting import TokenWeightedLoss as TokenWeightedLoss
     from lit_mm.training.transformers_trainer import PipelineTrainer as PipelineTrainer
 
@@ -44,6 +45,7 @@ _HOMES = {
     "Pipeline": "pipeline.pipeline",
     "PipelineTrainer": "training.transformers_trainer",
     "TokenWeightedLoss": "training.losses.token_weighting",
+    "grpo_inputs": "training.grpo.inputs",
     "register_family": "families.registry",
 }
 __all__ = list(_HOMES)

@@ -46,6 +46,7 @@ SECTIONS = {
     "Training and asking": {
         "TokenWeightedLoss": "",
         "PipelineTrainer": "__init__ train evaluate predict",
+        "grpo_inputs": "",
         "EpisodeAccuracy": "update compute",
         "ChatSession": "__init__ ask draw reset",
     },

@@ -83,8 +83,9 @@ def test_control_flow_never_reads_an_errors_message():
 def test_the_loaders_know_no_kind_of_batch_by_name():
     kinds = {"lit_mm.batches.conversation", "lit_mm.batches.episodes.producer", "lit_mm.batches.layout"}
     kinds.add("lit_mm.batches.pairs.producer")
-    # The review takes the answers of each kind apart, and no loader calls it.
-    others = [name for name in TREES if name not in kinds and not name.startswith("lit_mm.tools.review.")]
+    # The review takes the answers of each kind apart, and GRPO is for conversations alone. No loader calls either.
+    exempt = "lit_mm.tools.review.", "lit_mm.training.grpo."
+    others = [name for name in TREES if name not in kinds and not name.startswith(exempt)]
     assert [name for name in others if imports(name) & kinds] == ["lit_mm.batches.kinds"]
 
 

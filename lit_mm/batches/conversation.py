@@ -123,7 +123,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
             tiles=self.encoder.render(plan),
             tilings=[picture.tiling for picture in plan.pictures],
             truncated=plan.truncated,
-            target=None if self.training else self._target(planned),
+            target=None if self.training else self.target(planned),
             video=bool(planned.visit.sample.videos),
         )
 
@@ -138,7 +138,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         text_only = not any(sample.tiles for row in rows for sample in row)
         return stand_in(self.chat_format) if text_only and self.training and ranks > 1 else None
 
-    def _target(self, planned: PlannedConversation) -> Target:
+    def target(self, planned: PlannedConversation) -> Target:
         plan, conversation, sample = planned.plan, planned.conversation, planned.visit.sample
         answers = conversation.references or (Answer(self.true_answer(planned)),) * planned.answered
         if conversation.references and plan.pictures:
@@ -206,7 +206,7 @@ class ConversationProducer(Producer[PlannedConversation, Encoded, Batch]):
         for visit in probes:
             with suppress(BadSample):
                 planned = (plan or self.plan)(visit)
-                texts = [self.encoder.head(answer.text) for answer in self._target(planned).answers]
+                texts = [self.encoder.head(answer.text) for answer in self.target(planned).answers]
                 lengths += map(self.chat_format.vocabulary.count, texts)
                 if planned.plan.turns[-1].reasoning or planned.plan.turns[-1].calls:
                     lengths.append(len(self._answer_ids(planned)))

@@ -184,6 +184,17 @@ class Encoder:
 
     def write(self, conversation: Conversation, turns: Sequence[Turn], seen: list[PictureView]) -> Plan:
         """As `draft`, with the views of the turns' pictures given."""
+        written = self.said(turns, seen)
+        heads, tools = list(map(self._heads, written)), tuple(with_strings(t, self.head) for t in conversation.tools)
+        tokens = self.text(heads, conversation.supervise, tools, self.all_reasoning)
+        asked = next(turn for turn in reversed(written) if turn.role == "user")
+        question, answer = (
+            "".join(p.text for p in turn.content if isinstance(p, Text)).strip() for turn in (asked, written[-1])
+        )
+        return Plan(tokens, seen, turns, question, answer, is_head=heads != written or tools != conversation.tools)
+
+    def said(self, turns: Sequence[Turn], seen: list[PictureView]) -> list[Said[Piece]]:
+        """The turns as text, with their boxes written in the views of their pictures."""
         codec, written = self.chat_format.codec, list[Said[Piece]]()
         pictures, owner_of = iter(seen), iter(owners([part for turn in turns for part in turn.parts]))
         latest: PictureView | None = None
@@ -204,13 +215,26 @@ class Encoder:
             calls = tuple(replace(call, arguments=placed(call.arguments)) for call in turn.calls)
             reasoning = turn.reasoning and placed(turn.reasoning)
             written.append(Said(turn.role, pieces, turn.loss, reasoning, calls, turn.call_id, turn.tool_name))
-        heads, tools = list(map(self._heads, written)), tuple(with_strings(t, self.head) for t in conversation.tools)
-        tokens = self.text(heads, conversation.supervise, tools, self.all_reasoning)
-        asked = next(turn for turn in reversed(written) if turn.role == "user")
-        question, answer = (
-            "".join(p.text for p in turn.content if isinstance(p, Text)).strip() for turn in (asked, written[-1])
-        )
-        return Plan(tokens, seen, turns, question, answer, is_head=heads != written or tools != conversation.tools)
+        return written
+
+    def for_processor(self, seen: PictureView) -> Image.Image:
+        """The image of which the model's own processor makes this view's tiles. A lone tile needs no more work."""
+        if seen.tiling.count > 1:
+            pixels = rendering.render(self._decoded(replace(seen, view=seen.staged)), seen.staged, self._fill)
+        else:
+            pixels = cast(Pixels, replace(self, resize_on_device=False)._tiles(seen)[0])
+        return Image.fromarray(np.ascontiguousarray(pixels))
+
+    @property
+    def _fill(self) -> rendering.Colour:
+        red, green, blue = (int(255 * value) for value in self.chat_format.family.layout.mean)
+        return red, green, blue
+
+    def _decoded(self, seen: PictureView) -> Decoded:
+        picture = seen.picture
+        decoded = rendering.load(picture.image, seen.view, picture.hidden, picture.window, full_scale=self.exact_pixels)
+        paint(decoded, picture.pasted)
+        return decoded
 
     def render(self, plan: Plan) -> list[Tile]:
         if plan.tiles > MAX_TILES_PER_SAMPLE:
@@ -219,14 +243,12 @@ class Encoder:
 
     def _tiles(self, seen: PictureView) -> Sequence[Tile]:
         picture, view, tiling, family = seen.picture, seen.view, seen.tiling, self.chat_format.family
-        red, green, blue = (int(255 * value) for value in family.layout.mean)
-        fill, recolour = (red, green, blue), self.views.augmentation.recolour
+        fill, recolour = self._fill, self.views.augmentation.recolour
         if seen.frames:
             return self._frames(seen, fill)
         if picture.crop is not None and not picture.vary and tiling.count == 1:
             return [recolour(cached_crop(picture.image, view, picture.hidden, fill), seen.seed)]
-        decoded = rendering.load(picture.image, view, picture.hidden, picture.window, full_scale=self.exact_pixels)
-        paint(decoded, picture.pasted)
+        decoded = self._decoded(seen)
         if self.exact_pixels and picture.crop is None:
             staged = recolour(rendering.render(decoded, seen.staged, fill), seen.seed)
             tiles = family.exact_tiles(Image.fromarray(np.ascontiguousarray(staged)), tiling)

@@ -234,6 +234,9 @@ def request_of(config: DictConfig, state: HydraConf) -> Request:
     """A composed config with its interpolations filled in. `state` is its `hydra` section."""
     OmegaConf.register_new_resolver("demo", _demo_file, replace=True)
     try:
+        model, has_weights = config.get("model"), config.get("ckpt") or config.get("init_from")
+        if has_weights and isinstance(model, DictConfig) and OmegaConf.is_missing(model, "name"):
+            model.name = None  # `model=hf` asks for one, which the checkpoint has.
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         fix = _ESCAPE if isinstance(error, _BAD_REFERENCES) else "Set it on the command line."

@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 def _model_words(name: str) -> list[str]:
     of_a_run = (Path(name) / "checkpoints" / f"{kind}.ckpt" for kind in ("best", "last"))
     name = str(next(filter(os.path.isfile, of_a_run), name))
-    if name.endswith(".ckpt") or os.path.isfile(name):
+    if name.endswith(".ckpt") or os.path.isfile(name) or (Path(name) / "lit_mm.json").is_file():
         return [f"ckpt={quoted(name)}"]
     with heavy_imports():
         from lit_mm.models.detector import Detector

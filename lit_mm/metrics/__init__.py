@@ -6,7 +6,7 @@ from typing import Any
 from torchmetrics import Metric, MetricCollection
 
 from lit_mm.metrics.answers import Accuracy, Anls, ExactMatch, VqaAccuracy
-from lit_mm.metrics.boxes import IouAccuracy, MeanAveragePrecision
+from lit_mm.metrics.boxes import BoxF1, Iou, IouAccuracy, MeanAveragePrecision
 from lit_mm.metrics.captions import Bleu4, CiderD, RougeL
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
@@ -22,7 +22,9 @@ METRICS: dict[str, type[Metric]] = {
     "bleu4": Bleu4,
     "rouge_l": RougeL,
     "cider": CiderD,
+    "iou": Iou,
     "iou_accuracy": IouAccuracy,
+    "box_f1": BoxF1,
     "map": MeanAveragePrecision,
     "cer": CharacterErrorRate,
     "wer": WordErrorRate,
@@ -66,7 +68,7 @@ def scores_of_each(
     scores: list[dict[str, float]] = [{} for _ in predictions]
     for name, metric in metrics.items():
         if isinstance(metric, MeanScore):
-            found = [{name: _alone(metric, *pair)} for pair in zip(predictions, targets, strict=True)]
+            found = [{name: score_alone(name, metric, *pair)} for pair in zip(predictions, targets, strict=True)]
         elif isinstance(metric, Collected):
             found = metric.of_each([metric.record(*pair) for pair in zip(predictions, targets, strict=True)])
         else:
@@ -88,10 +90,13 @@ def scoring_of(metrics: MetricCollection, target: Target) -> dict[str, Any]:
     return scoring
 
 
-def _alone(metric: MeanScore, prediction: Prediction, target: Target) -> float:
-    if type(metric).update is MeanScore.update and type(metric).compute is MeanScore.compute:
+def score_alone(name: str, metric: Metric, prediction: Prediction, target: Target) -> float:
+    """The score of one sample. Of several scores it is the one with the metric's `name`, or else the first."""
+    own = type(metric)
+    if isinstance(metric, MeanScore) and own.update is MeanScore.update and own.compute is MeanScore.compute:
         return float(metric.score(prediction, target)) / max(metric.weight(target), 1)  # Tensors would take longer.
     metric.distributed_available_fn = lambda: False
     metric.reset()
     metric.update([prediction], [target])
-    return float(metric.compute())
+    scores = metric.compute()
+    return float(scores.get(name, next(iter(scores.values()))) if isinstance(scores, dict) else scores)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import linear_sum_assignment
 
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
@@ -47,10 +48,19 @@ def _scored_shape(item: Object, target: Target) -> Polygon | None:
     return item.shape if target.oriented else item.box
 
 
-class IouAccuracy(MeanScore):
-    """The answer's first box overlaps the true one by at least `threshold`."""
+class Iou(MeanScore):
+    """The intersection over union of the answer's first box and the true one."""
 
     higher_is_better = True
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        sides = prediction.objects[:1], target.objects
+        said, true = ([_scored_shape(item, target) for item in side if item.box] for side in sides)
+        return float(overlaps(np.array(said), np.array(true)).max()) if said and true else 0.0
+
+
+class IouAccuracy(Iou):
+    """The answer's first box overlaps the true one by at least `threshold`."""
 
     @checked
     def __init__(self, threshold: Share = 0.5, **options: Any) -> None:
@@ -63,9 +73,40 @@ class IouAccuracy(MeanScore):
         self.threshold = threshold
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        sides = prediction.objects[:1], target.objects
-        said, true = ([_scored_shape(item, target) for item in side if item.box] for side in sides)
-        return float(bool(said and true) and overlaps(np.array(said), np.array(true)).max() >= self.threshold)
+        return float(bool(prediction.objects) and super().score(prediction, target) >= self.threshold)
+
+
+class BoxF1(MeanScore):
+    """F1 of an answer's boxes, paired off with the true ones of their category. A pair counts as much as its IoU."""
+
+    higher_is_better = True
+
+    @checked
+    def __init__(self, threshold: Share = 0.5, **options: Any) -> None:
+        """Each box that pairs with none lowers it, unless it lies on a crowd or a difficult object.
+
+        Args:
+            threshold: The least intersection over union of a pair.
+        """
+        super().__init__(**options)
+        self.threshold = threshold
+
+    def score(self, prediction: Prediction, target: Target) -> float:
+        true = [item for item in true_objects(prediction, target) if item.box]
+        counts = np.array([not (item.crowd or item.difficult) for item in true], bool)
+        if not (true and prediction.objects):
+            return float(not (counts.any() or prediction.objects))
+        shapes = (np.array([_scored_shape(item, target) for item in side]) for side in (prediction.objects, true))
+        found = overlaps(next(shapes), next(shapes), [item.crowd for item in true])
+        names = np.array([name for name, _, _ in detections(prediction, target)])[:, None]
+        any_category = [item.crowd and not item.category for item in true]
+        found *= (found >= self.threshold) & ((names == [item.category.casefold() for item in true]) | any_category)
+        rows, columns = linear_sum_assignment(found[:, counts], maximize=True)
+        paired = found[:, counts][rows, columns]
+        excused = np.count_nonzero(found[:, ~counts], axis=1) > 0
+        excused[rows[paired > 0]] = False
+        boxes = counts.sum() + (~excused).sum()
+        return float(2 * paired.sum() / boxes) if boxes else 1.0
 
 
 def detections(prediction: Prediction, target: Target) -> list[tuple[str, Box | None, float]]:

@@ -54,7 +54,7 @@ class FieldF1(Collected):
     def record(self, prediction: Prediction, target: Target) -> Any:
         said, truth = (_loaded(text) for text in (prediction.text, target.answers[0].text))
         fields = ([field for field, _ in _pairs(value)] for value in (said, truth))
-        return _right_fields(said, truth), *fields, _whole_json(prediction.text) is not None
+        return _right_fields(said, truth), *fields, whole_json(prediction.text) is not None
 
     def summarise(self, records: list[Any]) -> dict[str, float]:
         hits, totals, fields = Counter[str](), Counter[str](), set[str]()
@@ -72,7 +72,7 @@ class FieldF1(Collected):
         return [{name: own[name] for name in ("field_f1", "valid_json")} for own in found]
 
 
-def _whole_json(text: str) -> Any:
+def whole_json(text: str) -> Any:
     """The object or list that the whole text is, bare or in Markdown's code fence. Else None."""
     try:
         value = json.loads(re.sub(r"(?is)^```(?:json)?(.*)```$", r"\1", text.strip()))
@@ -85,7 +85,7 @@ def _loaded(text: str) -> Any:
     """The JSON in the text; from broken JSON, the pairs of strings that are whole."""
     start = re.search(r"(\[\s*)?\{", text)
     try:
-        return _whole_json(text) or json.JSONDecoder(strict=False).raw_decode(text, start.start() if start else 0)[0]
+        return whole_json(text) or json.JSONDecoder(strict=False).raw_decode(text, start.start() if start else 0)[0]
     except (ValueError, RecursionError):
         return dict(re.findall(r'"([^"\\]+)"\s*:\s*"([^"\\]*)"', text))
 

@@ -122,7 +122,7 @@ class Pipeline:
         self._take(arguments)
 
     def _take(self, arguments: Arguments, state: State | None = None, strict: bool = True) -> None:
-        self._arguments, self.options = arguments, arguments.options
+        self.arguments, self.options = arguments, arguments.options
         self._strict = strict
         self._option_defaults: dict[str, Any] = {}
         if state:
@@ -154,22 +154,22 @@ class Pipeline:
 
     def _keep_options(self, state: State) -> bool:
         """Take the state's values for the options that the user has not named. False if there are none to take."""
-        kept = {name: value for name, value in state["option_defaults"].items() if name in self._arguments.unnamed}
+        kept = {name: value for name, value in state["option_defaults"].items() if name in self.arguments.unnamed}
         if kept := {name: value for name, value in kept.items() if value != getattr(self.options, name)}:
-            self._arguments, self._option_defaults = replace(self._arguments, **kept), kept
-            self.options = self._arguments.options
+            self.arguments, self._option_defaults = replace(self.arguments, **kept), kept
+            self.options = self.arguments.options
         return bool(kept)
 
     def _split(self, defaults: Mapping[str, Any]) -> None:
         """Open the entries and choose their samples. `defaults` are a state's values for keys of the train entries."""
-        self._defaults, entries = dict(defaults), self._arguments.entries
+        self._defaults, entries = dict(defaults), self.arguments.entries
         train = {
             name: replace(
                 entry, **{key: getattr(entry, key) or defaults[key] for key in defaults if hasattr(entry, key)}
             )
             for name, entry in entries["train"].items()
         }
-        open_stages = [stage for stage in ("val", "test") if not getattr(self._arguments, stage)]
+        open_stages = [stage for stage in ("val", "test") if not getattr(self.arguments, stage)]
         self._opened = open_datasets(
             entries | {"train": train}, open_stages, strict=self._strict, first_groups="first_groups" in defaults
         )
@@ -214,7 +214,7 @@ class Pipeline:
     @property
     def chat_format(self) -> ChatFormat:
         """Loaded with the first entry that has tokens."""
-        return self._arguments.chat_format(self._family)
+        return self.arguments.chat_format(self._family)
 
     @property
     def _has_tokens(self) -> bool:

@@ -71,6 +71,8 @@ class Conditions:
         """At their end, a field or a value that never occurred is reported."""
         yield from (s for s in samples if not self.wanted or self._were_applied or self._hold_for(record_of(s)))
         for name, wanted in self.wanted.items() if self._fields else ():
+            if name in self._fields and name not in self._seen:
+                raise ConfigError(f"where: the field {name!r} is empty in every record, or `ignore` hides it.")
             if not (seen := self._seen[name]):
                 raise ConfigError(f"where: {unknown('field', name, self._fields)}")
             if absent := sorted(wanted - {"", *seen}):

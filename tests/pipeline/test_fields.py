@@ -99,6 +99,8 @@ def test_a_mistake_names_what_there_is(tmp_path):
         kept(path, organ=["chest", "haed"])
     with pytest.raises(DataError, match="no samples that meet all of `where`"):
         kept(path, organ="chest", year=2)
+    with pytest.raises(ConfigError, match="`ignore` hides it"):
+        batches(module(train={"e": {"path": path, "where": {"organ": "chest"}, "ignore": ["organ"]}}), 1)
     with pytest.raises(ConfigError, match=r"balance_by: .*Did you mean 'organ'"):
         batches(module(train={"e": {"path": path, "balance_by": "orgen"}}), 1)
 

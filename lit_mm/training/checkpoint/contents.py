@@ -59,7 +59,7 @@ class RecordRun(Callback):
             return
         model, earlier = pl_module.model, self._settings.origin
         self._base = find_base(self._settings.model, earlier) if self._settings.trains else {}
-        if earlier and self._settings.ckpt:
+        if earlier and self._settings.lightning_ckpt:
             stored, tensors = StoredWeights(earlier), tensors_of(model)
             with located(earlier.path):
                 stored.check_fits(model)

@@ -1,5 +1,7 @@
 """A checkpoint as a typed record: opened once, in today's version, and never choosing what code runs."""
 
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +14,9 @@ from lit_mm.pipeline.options import Options
 from lit_mm.runtime import components
 
 VERSION = 3
+FOLDER_RECORD, FOLDER_VERSION = "lit_mm.json", 1
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OTHER_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern")
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Checkpoint:
 
     @staticmethod
     def open(path: str | Path) -> "Checkpoint":
+        if (Path(path) / FOLDER_RECORD).is_file():
+            return _of_folder(Path(path))
         content = migrations.checkpoint(read_checkpoint(path))
         record, state = content["lit_mm"], content["MultimodalDataModule"]
         model = components.plain({**asdict(TuningOptions()), "freeze": [], **record["model"]})
@@ -101,9 +108,57 @@ class Checkpoint:
     def data(self) -> Mapping[str, Any]:
         return self.settings["data"]
 
+    @property
+    def is_folder(self) -> bool:
+        """Whether TRL saved it. The folder is then the model's base, or holds an adapter for that."""
+        return Path(self.path).is_dir()
+
     def tensors(self) -> dict[str, Any]:
         """Map the weights. The record does not keep them, or a `last.ckpt` that was replaced would keep its room."""
-        return read_checkpoint(self.path)["state_dict"]
+        if not self.is_folder:
+            return read_checkpoint(self.path)["state_dict"]
+        from safetensors.torch import load_file
+
+        adapter = Path(self.path) / _ADAPTER_WEIGHTS
+        return {
+            re.sub(r"\.lora_[AB]", r"\g<0>.default", key.removeprefix("base_model.")): tensor
+            for key, tensor in (load_file(adapter) if adapter.is_file() else {}).items()
+        }
+
+
+def _of_folder(folder: Path) -> Checkpoint:
+    try:
+        record = json.loads((folder / FOLDER_RECORD).read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{folder / FOLDER_RECORD} is damaged: {error}") from None
+    if record["version"] != FOLDER_VERSION:
+        raise ConfigError(f"{folder} has the format version {record['version']}, not {FOLDER_VERSION}. Upgrade lit_mm.")
+    model = components.plain({**asdict(TuningOptions()), "freeze": [], **record["model"], **_weights_in(folder)})
+    return Checkpoint(
+        path=str(folder),
+        step=record["step"],
+        settings={"model": model, "data": _data_settings(record["data"], record["loader_state"])},
+        loader_state=record["loader_state"],
+        trained_categories=record["trained_categories"],
+        lessons={name: Lesson(**values) for name, values in record["lessons"].items()},
+        base={},
+        from_base=[],
+        adapted=[],
+        added_tokens=None,
+        classes=[],
+    )
+
+
+def _weights_in(folder: Path) -> dict[str, Any]:
+    """The `model` settings that lead to them."""
+    if not (folder / _ADAPTER_CONFIG).is_file():
+        if not any(folder.glob("*.safetensors")):
+            raise ConfigError(f"{folder} holds no weights. Call trainer.save_model(), or give a checkpoint-N in it.")
+        return {"name": str(folder.absolute())}
+    adapter = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
+    if adapter["peft_type"] != "LORA" or any(map(adapter.get, _OTHER_ADAPTERS)):
+        raise ConfigError(f"{folder} holds another adapter than plain LoRA. Save the model of merge_and_unload().")
+    return {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
 
 
 def _data_settings(stored: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,6 +176,8 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """The file's content. Nothing is unpickled, and the weights are mapped and not read."""
     import torch
 
+    if (Path(path) / "config.json").is_file():
+        raise ConfigError(f"{path} is a model without {FOLDER_RECORD}. Give it as model=hf model.name={path}.")
     if not Path(path).is_file():
         raise ConfigError(f"{path} is not a file. Give the path of a checkpoint, such as RUN/checkpoints/last.ckpt.")
     try:

@@ -89,7 +89,8 @@ class StoredWeights:
     def check_fits(self, model: Any) -> None:
         """Each of the model's tensors is either here or was left to the base, and each one here has a place."""
         needed = set(tensors_of(model))
-        if lacking := needed - self.names - set(self._checkpoint.from_base):
+        from_base = needed if self._checkpoint.is_folder else set(self._checkpoint.from_base)
+        if lacking := needed - self.names - from_base:
             raise _incomplete(sorted(lacking))
         for layer in self._checkpoint.adapted:
             self.adapter(layer)

@@ -136,7 +136,7 @@ class Inheritance:
         is_chosen = self.request.is_typed("model", "kind") or "model" in self.request.groups
         # A new run's rates and frozen parts come from its config, which must not be another model's.
         if not self._is_same_kind and (is_chosen or self._start == Start.NEW_RUN):
-            group = {"pretrained": "smolvlm or model=llava"}.get(kind, kind)
+            group = {"pretrained": "hf, or the preset that it was trained with"}.get(kind, kind)
             raise ConfigError(
                 f"{self.checkpoint.path} holds a {kind} model, and this run is set up for a {given['kind']} one. "
                 f"Pass model={group}."

@@ -74,6 +74,8 @@ def _inherited(request: Request) -> Settings:
     if not (path := given.ckpt or given.init_from):
         return request.settings
     origin = Checkpoint.open(path)
+    if origin.is_folder and given.ckpt and given.trains:
+        raise ConfigError(f"TRL saved {path}, so only TRL can resume it. Use init_from, or add mode=test.")
     settings = Inheritance(request, origin).settings()
     data = copy.deepcopy(settings.data)  # The record of the checkpoint stays as it is.
     if settings.ckpt or not settings.trains:

@@ -126,6 +126,11 @@ class Settings:
         return self.mode == "fit"
 
     @property
+    def lightning_ckpt(self) -> str | None:
+        """`ckpt`, unless it is a folder of TRL's, whose weights are loaded as those of `init_from` are."""
+        return None if self.origin and self.origin.is_folder else self.ckpt
+
+    @property
     def is_sharded(self) -> bool:
         strategy = self.trainer.get("strategy")
         return isinstance(strategy, Mapping) and "data_parallel_size" in strategy

@@ -54,7 +54,7 @@ def save_export(restored: Restored, folder: Path, adapter: Adapter | None = None
         for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
             part.dtype = restored.model.dtype  # transformers records the type in the outer config only.
         restored.model.save_pretrained(folder)
-    inputs.save_processor(folder)
+    inputs.processor().save_pretrained(folder)
     has_box_tokens = bool(restored.chat_format.codec.tokens()) and any(
         one.has_boxes for one in restored.lessons.values()
     )

@@ -169,7 +169,7 @@ class ServedInputs:
         if _source(self._format.encoder(lesson.template)) != _source(self._format.encoder(self._template)):
             yield "the processor has the run's chat template, not this entry's own."
 
-    def save_processor(self, folder: Path) -> None:
+    def processor(self) -> Any:
         processor, family = copy.deepcopy(self._processor), self._family  # The family goes on reading its own.
         processor.chat_template = _source(self._format.encoder(self._template))
         if self._pads:
@@ -179,7 +179,7 @@ class ServedInputs:
         vars(processor.image_processor).update(self._settings or {})
         if family.video:
             vars(processor.video_processor).update(family.video.serving(self._budget.tokens))
-        processor.save_pretrained(folder)
+        return processor
 
     def generation_config(self, model: Any) -> Any:
         """Greedy, whatever the base asks for. It says so, as a caller fills what is left out with its own defaults."""
@@ -195,6 +195,6 @@ def save_processor(pipeline: Pipeline, folder: Path) -> None:
     """The processor that an export of a model trained on this pipeline would have."""
     lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
     inputs = ServedInputs(pipeline.chat_format, lessons, vars(pipeline.options))
-    inputs.save_processor(folder)
+    inputs.processor().save_pretrained(folder)
     for gap in inputs.gaps:
         warn(f"the saved processor differs from training on {gap} `PipelineTrainer.predict` uses training's own code.")

@@ -148,7 +148,7 @@ def build_module(
     torch.manual_seed(settings.seed)
 
     def start(placed: torch.nn.Module) -> None:
-        if settings.init_from and settings.origin:
+        if settings.origin and not settings.lightning_ckpt:
             with located(settings.origin.path):
                 load_weights(placed, settings.origin, None if isinstance(recipe, Detector) else data.tokenizer)
 

@@ -131,7 +131,7 @@ def _fit_and_score(
     trainer: Trainer, module: VisionLanguageModule, data: MultimodalDataModule, settings: Settings
 ) -> str | None:
     """All that the mode asks for. Returns the checkpoint that was scored."""
-    weights = settings.ckpt
+    weights = settings.lightning_ckpt
     if settings.trains:
         if settings.validate_first and data.names("val") and not weights:
             trainer.validate(module, data, verbose=False)
@@ -143,7 +143,7 @@ def _fit_and_score(
         trainer.validate(module, data, ckpt_path=weights, verbose=False)
     elif data.names("test"):
         if trainer.is_global_zero:
-            tested = weights or settings.init_from
+            tested = weights or settings.ckpt or settings.init_from
             show(f"Testing {short_path(tested) if tested else 'the model as it was built'}")
         trainer.test(module, data, ckpt_path=weights, verbose=False)
     return weights

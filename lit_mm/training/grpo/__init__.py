@@ -1,0 +1,1 @@
+"""What TRL's `GRPOTrainer` needs of a `Pipeline`: prompts, rewards and a processor. The algorithm is TRL's."""

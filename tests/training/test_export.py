@@ -173,6 +173,25 @@ def test_an_entrys_own_template_and_an_opening_that_differs_from_training_are_in
         assert_same_inputs(data, model, tmp_path / str(number))
 
 
+def test_an_image_that_llama_cpp_hands_over_as_text_opens_a_turn_as_in_training(tmp_path):
+    like_smolvlm = (
+        "{% for m in messages %}{{ m.role | capitalize }}{{ ':' if m.content[0].type == 'image' else ': ' }}"
+        "{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}<end_of_utterance>\n{% endfor %}"
+        "{% if add_generation_prompt %}Assistant:{% endif %}"
+    )
+    model, options = from_zoo("idefics3")
+    given = {"caption": entries(tmp_path)["caption"] | {"template": like_smolvlm}}
+    data, _ = exported(tmp_path / "out", model, given, **options)
+    assert_same_inputs(data, model, tmp_path / "out")
+    turns = [("user", "<__media_x__>What?"), ("assistant", "A cat."), ("user", "And: <__media_x__>")]
+    chat = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+    assert AutoProcessor.from_pretrained(tmp_path / "out").apply_chat_template(chat).splitlines() == [
+        "User:<__media_x__>What?<end_of_utterance>",
+        "Assistant: A cat.<end_of_utterance>",
+        "User: And: <__media_x__><end_of_utterance>",
+    ]
+
+
 def test_what_no_processor_reproduces_is_said_by_export_and_in_the_card(tmp_path):
     given = entries(tmp_path)
     given["detection"]["template"] = "vicuna_v1.1"

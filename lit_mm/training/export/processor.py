@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from lit_mm.tasks.detection import Detection
 from lit_mm.tasks.pretrain import Pretrain
 from lit_mm.tasks.traits import traits_of
 from lit_mm.text.masking import TextEncoder
-from lit_mm.text.templates import ANSWER, QUESTION, Said, template_source
+from lit_mm.text.templates import ANSWER, QUESTION, ChatTemplate, Said, template_source
 from lit_mm.training.checkpoint.record import Lesson
 
 Value = TypeVar("Value")
@@ -38,11 +39,13 @@ _AS_TEXT = (
     "{% endfor %}{% set all.turns = all.turns + [dict(m, content=own.text)] %}{% endfor %}"
     "{% set messages = all.turns %}"
 )
-# Follows a template whose text was captured, and ends its generation prompt in the words that training had there.
+# Ends a template's generation prompt in the words that training had there.
 _OPENED = (
-    "{% endset %}{{ whole[: whole | length - WRITTEN | length] + TRAINED"
-    " if add_generation_prompt and whole.endswith(WRITTEN) else whole }}"
+    "whole[: whole | length - WRITTEN | length] + TRAINED"
+    " if add_generation_prompt and whole.endswith(WRITTEN) else whole"
 )
+_LLAMA_CPP_IMAGE = "<__media_"
+"""llama.cpp hands a template an image as text that starts so."""
 
 
 def lesson_of(entry: OpenEntry) -> Lesson:
@@ -87,15 +90,26 @@ def _source(encoder: TextEncoder) -> str:
     """The template for a processor, which is to write what the encoder does."""
     template = encoder.template
     source = ("" if template.typed else _AS_TEXT.replace("MARKER", json.dumps(template.image_token))) + template.source
-    if (opening := _opening(encoder)) is None:
-        return source
-    written, trained = (json.dumps(text, ensure_ascii=False) for text in opening)
+    if opening := _opening(encoder):
+        written, trained = (json.dumps(text, ensure_ascii=False) for text in opening)
+        source = _rewritten(source, _OPENED.replace("WRITTEN", written).replace("TRAINED", trained))
+    if role := _role_without_space(template):
+        spaced, joined = (json.dumps(role + gap + _LLAMA_CPP_IMAGE, ensure_ascii=False) for gap in (" ", ""))
+        source = _rewritten(source, f"whole.replace({spaced}, {joined})")
+    return source
+
+
+def _rewritten(source: str, expression: str) -> str:
+    """A template that writes `expression`, in which `whole` is the text of `source`."""
     # Jinja drops a template's last newline, and under transformers also the first after a tag.
-    return (
-        "{% set whole %}\n"
-        + source.removesuffix("\n")
-        + _OPENED.replace("WRITTEN", written).replace("TRAINED", trained)
-    )
+    return "{% set whole %}\n" + source.removesuffix("\n") + "{% endset %}{{ " + expression + " }}"
+
+
+def _role_without_space(template: ChatTemplate) -> str | None:
+    """What opens a question, if a space follows it before text but not before an image, as SmolVLM's `User:`."""
+    before_image = template.probe([Said("user", [None, QUESTION])]).partition(template.image_token)[0]
+    before_text = template.probe([Said("user", [_LLAMA_CPP_IMAGE])]).partition(_LLAMA_CPP_IMAGE)[0]
+    return re.split(r"[>\n]", before_image)[-1] if before_text == before_image + " " else None
 
 
 def _opening(encoder: TextEncoder) -> tuple[str, str] | None:

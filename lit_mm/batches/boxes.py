@@ -15,6 +15,7 @@ from lit_mm.families.chat_format import ChatFormat
 from lit_mm.results import Prediction, Skipped, Target
 from lit_mm.runtime.seeding import generator
 from lit_mm.samples import Box, Object, corners, hull
+from lit_mm.sources.images import check_one_page
 from lit_mm.tasks.boxes import Boxes
 from lit_mm.tasks.detection import truth_of
 from lit_mm.vision import rendering
@@ -155,6 +156,7 @@ class BoxProducer(Producer[PlannedImage, BoxedImage, BoxBatch]):
             raise ConfigError("boxes entries share batches, so their `classes` must be equal.")
 
     def plan(self, visit: Visit) -> PlannedImage:
+        check_one_page(visit.sample)
         visit = self.setup.with_pasted(visit)
         size, window = visit.sample.image.size, visit.sample.window
         start = View.of(size, size, self._may_flip, window.box if window else None)

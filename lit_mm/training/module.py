@@ -232,8 +232,9 @@ class VisionLanguageModule(LightningModule):
         if (stage, name) not in self._batchings:
             self._batchings[stage, name] = self._batching(stage, name)
             if stage != "val" and self.scoring_settings:
-                dataset, folder = self.data.pipeline.entry(name, stage).dataset, Path(self.trainer.default_root_dir)
-                journal = Journal(folder, name_for(self.scoring_settings, dataset, self.model), dataset)
+                entry, folder = self.data.pipeline.entry(name, stage), Path(self.trainer.default_root_dir)
+                settings = self.scoring_settings + (entry.grammar or "")  # A schema's file may have been edited.
+                journal = Journal(folder, name_for(settings, entry.dataset, self.model), entry.dataset)
                 self.journals[stage, name] = journal
                 self._batchings[stage, name] = self._batchings[stage, name]._replace(done=journal.done)
         return self._batchings[stage, name]

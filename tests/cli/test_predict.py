@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import openpyxl
@@ -109,9 +110,37 @@ def test_answers_are_held_to_a_schema_that_the_model_has_not_learnt(reader, phot
     assert {one["unit"] for one in answers} <= {"kg", "m"}
 
 
+def test_answers_that_were_held_to_another_schema_are_not_kept(reader, photos, tmp_path, seen, monkeypatch):
+    def schema_of(unit):
+        fields = {"properties": {"unit": {"const": unit}}, "required": ["unit"], "additionalProperties": False}
+        return "--schema", write_json(tmp_path / "schema.json", {"type": "object", **fields})
+
+    words = reader, photos, tmp_path / "held.jsonl", FATE, "data.limit=3", "data.eval_batch_size=1"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("STOP_AT", "2")
+        patch.setenv("STOP_BY", str(int(signal.SIGINT)))
+        predict(*words, *schema_of("kg"))
+    assert len(seen()) == 2
+    predict(*words, *schema_of("m"))
+    assert [json.loads(line["prediction"]) for line in jsonl(tmp_path / "held.jsonl")] == 3 * [{"unit": "m"}]
+
+
+def test_a_partly_labelled_folder_says_how_to_ask_about_its_other_images(reader, tmp_path):
+    bills = shutil.copytree(reader.parent / "bills", tmp_path / "bills")
+    picture(bills / "img/new.png", seed=9)
+    with pytest.warns(LitMMWarning) as warnings:
+        predict(reader, bills, tmp_path / "some.jsonl", "data.max_new_tokens=1")
+    (hint,) = (str(one.message) for one in warnings if "leave out 1 of its images" in str(one.message))
+    with pytest.warns(LitMMWarning):
+        predict(reader, bills, tmp_path / "all.jsonl", "data.max_new_tokens=1", hint.split()[-1].rstrip("."))
+    assert [len(jsonl(tmp_path / name)) for name in ("some.jsonl", "all.jsonl")] == [2, 3]
+
+
 def test_no_file_is_replaced_and_a_refusal_leaves_nothing(reader, photos, tmp_path, capsys):
     (mine := tmp_path / "mine.csv").write_text("corrected by hand")
     assert "never replaced" in refusal(capsys, "predict", reader, photos, "--out", mine)
+    assert "never replaced" in refusal(capsys, "predict", reader, photos, "--out", tmp_path.anchor, "--format=yolo")
+    assert "cannot write" in refusal(capsys, "predict", reader, photos, "--out", tmp_path / f"{'x' * 250}.csv")
     labels = "--out", tmp_path / "labels.json"
     assert "add --format" in refusal(capsys, "predict", reader, photos, *labels)
     assert "the task extract gives none" in refusal(capsys, "predict", reader, photos, *labels, "--format=coco", *QUIET)
@@ -199,8 +228,25 @@ def test_labels_read_back_as_the_same_boxes_with_the_least_sure_image_first(dete
     assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == {0: "cat", 1: "red dog"}
 
 
-def test_a_published_detector_is_known_by_its_name_and_keeps_its_numbers(detector, photos, tmp_path):
-    words = "--format=coco", "--min-confidence=0", "data.categories=[dog]", "data.limit=1"
+def test_a_detector_does_not_pass_off_a_first_page_as_the_document(detector, tmp_path):
+    page = Image.open(picture(tmp_path / "new/a.png"))
+    page.save(tmp_path / "new/b.tif", save_all=True, append_images=[page.rotate(180)])
+    with pytest.warns(LitMMWarning, match="1 more could not be read"):
+        predict(detector / "run", tmp_path / "new", tmp_path / "boxes.jsonl")
+    image, document = jsonl(tmp_path / "boxes.jsonl")
+    assert "error" not in image and "has several" in document["error"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems refuse such a name.")
+def test_label_studio_tasks_find_an_image_whose_name_is_not_utf_8(detector, tmp_path):
+    image = picture(tmp_path / "new" / os.fsdecode(b"caf\xe9.jpg"))
+    predict(detector / "run", image.parent, tmp_path / "tasks.json", "--format=label_studio")
+    assert dump(tmp_path / "tasks.json")[0]["images"][0]["path"] == str(image)
+
+
+@pytest.mark.parametrize("name", ["dog", "Dog"])
+def test_a_published_detector_is_known_by_its_name_and_keeps_its_numbers(detector, photos, tmp_path, name):
+    words = "--format=coco", "--min-confidence=0", f"data.categories=[{name}]", "data.limit=1"
     predict(detector / "base", photos, tmp_path / "dogs.json", *words)
     assert {item["category_id"] for item in COCO(tmp_path / "dogs.json").anns.values()} == {CLASSES.index("dog") + 1}
 

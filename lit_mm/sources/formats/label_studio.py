@@ -252,7 +252,8 @@ def _image(source: Source, file: str, data: Record) -> ImageRef:
     served, roots = _SERVED.match(written), source.roots(file)
     if not served and not (source.images and storage.is_remote(written)):
         return source.image(written, file)
-    path = "/" + unquote(served[1] if served else written.partition("://")[2].partition("?")[0]).replace("\\", "/")
+    escaped = served[1] if served else written.partition("://")[2].partition("?")[0]
+    path = "/" + unquote(escaped, errors="surrogateescape").replace("\\", "/")
     original = re.sub(r"^[0-9a-f]{8}-", "", posixpath.basename(path))
     return source.image(next((name for name in (path, original) if source.finder.look(name, roots)), path), file)
 

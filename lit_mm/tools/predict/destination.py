@@ -22,7 +22,7 @@ class Destination:
 
     @property
     def run_folder(self) -> Path:
-        return self.path.with_name(f".{self.path.name}.partial")
+        return self.path.parent / f".{self.path.name}.partial"
 
     @property
     def _draft(self) -> Path:
@@ -31,12 +31,19 @@ class Destination:
     @property
     def is_written(self) -> bool:
         """By this command, which was killed before it had cleared up."""
-        return (self.run_folder / _HANDED_OVER).exists() and not self._draft.exists() and self.path.exists()
+        return os.path.exists(self.run_folder / _HANDED_OVER) and not self._draft.exists() and self.path.exists()
 
     def check(self) -> None:
+        try:
+            self._check()
+        except OSError as error:
+            raise ConfigError(f"cannot write {self.path}: {error.strerror}. Give another --out.") from None
+
+    def _check(self) -> None:
         path = self.path
-        with suppress(OSError):
-            self.run_folder.rmdir()
+        if self.run_folder.exists():
+            with suppress(OSError):
+                self.run_folder.rmdir()
         if path.exists():
             is_empty = not any(path.iterdir()) if path.is_dir() else path.is_file() and not path.stat().st_size
             if not is_empty or path.is_dir() != self.is_folder:

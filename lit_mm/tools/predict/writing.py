@@ -1,8 +1,9 @@
 """Write a prediction's answers in the format that the user has chosen."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import compress, groupby
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from lightning.pytorch import Callback, Trainer
 
 from lit_mm.batches.boxes import SURE
 from lit_mm.errors import ConfigError, DataError, warn
-from lit_mm.models.detector import classes_of
+from lit_mm.models.detector import classes_of, numbers_in
 from lit_mm.pipeline.datasets import Dataset
 from lit_mm.results import Prediction
 from lit_mm.runtime.console import short_path, show
 from lit_mm.samples import Size
+from lit_mm.sources.images import is_image_or_pdf
 from lit_mm.tools.predict import labels, tables
 from lit_mm.tools.predict.destination import Destination
 from lit_mm.training.detector_module import DetectorModule
@@ -33,6 +35,16 @@ def confidence_in(said: Prediction) -> float:
     return 1 - sum(min(sure, 1 - sure) for sure in said.confidences) / max(1, sum(said.confidences))
 
 
+def _warn_of_unlisted_images(dataset: Dataset) -> None:
+    """In a folder that is partly labelled, those are the ones for which the user wants answers."""
+    unlisted = sum(count for name, count in dataset.index.summary.unused_files.items() if is_image_or_pdf(name))
+    if unlisted and dataset.format != "imagefolder":
+        warn(
+            f"{dataset.label}: it is read as {dataset.format}, whose records leave out {unlisted:,} of its images. "
+            "Those get no answer. To ask about every image, add data.format=imagefolder."
+        )
+
+
 class WriteAnswers(Callback):
     """For a run in `mode=predict`, whose journal it reads before the run removes that."""
 
@@ -44,6 +56,8 @@ class WriteAnswers(Callback):
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._module, self._entries = pl_module, pl_module.data.pipeline.entries["predict"]
         self._is_detector = isinstance(pl_module, DetectorModule)
+        for entry in self._entries.values():
+            _warn_of_unlisted_images(entry.dataset)
         for entry in self._entries.values() if self._format in _LABELS else ():
             if not entry.producer.setup.traits.finds_objects:
                 task = entry.producer.setup.task_name
@@ -82,7 +96,8 @@ class WriteAnswers(Callback):
         asked = [name for entry in self._entries.values() for name in entry.producer.setup.task.categories]
         if self._is_detector and not self._module.recipe.reads_names:
             return classes_of(self._module.model)
-        return list(dict.fromkeys([*self._learnt, *sorted(asked)]))
+        new = {name for name, number in zip(asked, numbers_in(self._learnt, asked), strict=True) if number < 0}
+        return [*self._learnt, *sorted(new)]
 
     def _kept(self, outcome: Outcome) -> Outcome:
         """With its confidence, and without the boxes that are too unsure. A language model writes no mere guesses."""
@@ -98,15 +113,16 @@ class WriteAnswers(Callback):
         return (line_of(self._kept(outcome)) for found in self._module.outcomes.values() for outcome in found)
 
     def _labelled(self) -> Iterator[labels.Labelled]:
-        numbers, invented = {name: at for at, name in enumerate(self._classes())}, Counter[str]()
+        classes, invented = self._classes(), Counter[str]()
+        number_of = cache(lambda category: numbers_in(classes, [category])[0])
         for name, entry in self._entries.items():
             for order, answers in self._answers_by_image(name, entry.dataset):
                 labels.check_is_a_file(image := entry.dataset[order].image)
                 invented.update(item.category for said in answers for item in said.objects)
-                found = [label for said in answers for label in _labels_of(said, numbers, image.size)]
+                found = [label for said in answers for label in _labels_of(said, number_of, image.size)]
                 confidence = plain_number(min(map(confidence_in, answers))) or 0.0
                 yield labels.Labelled(image.path, image.name or Path(image.path).name, image.size, confidence, found)
-        if dropped := {name: count for name, count in invented.items() if name not in numbers}:
+        if dropped := {name: count for name, count in invented.items() if number_of(name) < 0}:
             example = max(dropped, key=dropped.__getitem__)
             warn(f"{sum(dropped.values()):,} boxes are left out, as their label is no category, such as {example!r}.")
 
@@ -118,13 +134,13 @@ class WriteAnswers(Callback):
                 yield outcomes[0].order, answers
 
 
-def _labels_of(said: Prediction, numbers: dict[str, int], size: Size) -> Iterator[labels.Label]:
+def _labels_of(said: Prediction, number_of: Callable[[str], int], size: Size) -> Iterator[labels.Label]:
     """Within the image, as labelling tools refuse others."""
     for item, confidence in zip(said.objects, said.confidences or [1.0] * len(said.objects), strict=True):
         x0, y0, x1, y1 = _within(item.box or (0, 0, 0, 0), size)
-        if item.category in numbers and x0 < x1 and y0 < y1:
+        if (number := number_of(item.category)) >= 0 and x0 < x1 and y0 < y1:
             quad = item.quad and _within(item.quad, size)
-            yield labels.Label(numbers[item.category], (x0, y0, x1, y1), quad, plain_number(confidence) or 0.0)
+            yield labels.Label(number, (x0, y0, x1, y1), quad, plain_number(confidence) or 0.0)
 
 
 def _within(coordinates: Sequence[float], size: Size) -> list[float]:

@@ -47,6 +47,8 @@ def _model_words(name: str) -> list[str]:
     name = str(next(filter(os.path.isfile, of_a_run), name))
     if name.endswith(".ckpt") or os.path.isfile(name) or (Path(name) / "lit_mm.json").is_file():
         return [f"ckpt={quoted(name)}"]
+    if os.path.isfile(Path(name, "config.yaml")) and not os.path.isfile(Path(name, "config.json")):
+        raise ConfigError(f"the run in {name} has no checkpoints/last.ckpt. Give a run that has trained and saved one.")
     with heavy_imports():
         from lit_mm.models.detector import Detector
 

@@ -147,6 +147,11 @@ def test_no_file_is_replaced_and_a_refusal_leaves_nothing(reader, photos, tmp_pa
     assert os.listdir(tmp_path) == ["mine.csv"] and mine.read_text() == "corrected by hand"
 
 
+def test_a_run_without_a_checkpoint_is_not_taken_for_a_pretrained_model(reader, photos, tmp_path, capsys):
+    shutil.copy(reader / "config.yaml", tmp_path)
+    assert "has no checkpoints/last.ckpt" in refusal(capsys, "predict", tmp_path, photos, "--out", tmp_path / "a.csv")
+
+
 def test_a_prediction_that_is_stopped_and_killed_ends_as_an_unbroken_one(reader, photos, tmp_path, seen):
     words = FATE, "data.eval_batch_size=2", "data.max_new_tokens=6", "data.generation={do_sample:true,temperature:3}"
     predict(reader, photos, tmp_path / "unbroken.jsonl", *words)

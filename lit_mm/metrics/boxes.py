@@ -83,7 +83,7 @@ class BoxF1(MeanScore):
 
     @checked
     def __init__(self, threshold: Share = 0.5, **options: Any) -> None:
-        """Each box that pairs with none lowers it, unless it lies on a crowd or a difficult object.
+        """Each box that pairs with none lowers it, unless it lies only on a crowd or a difficult object.
 
         Args:
             threshold: The least intersection over union of a pair.
@@ -95,7 +95,7 @@ class BoxF1(MeanScore):
         true = [item for item in true_objects(prediction, target) if item.box]
         counts = np.array([not (item.crowd or item.difficult) for item in true], bool)
         if not (true and prediction.objects):
-            return float(not (counts.any() or prediction.objects))
+            return float(not (counts.any() or prediction.objects or prediction.points))
         shapes = (np.array([_scored_shape(item, target) for item in side]) for side in (prediction.objects, true))
         found = overlaps(next(shapes), next(shapes), [item.crowd for item in true])
         names = np.array([name for name, _, _ in detections(prediction, target)])[:, None]
@@ -103,8 +103,8 @@ class BoxF1(MeanScore):
         found *= (found >= self.threshold) & ((names == [item.category.casefold() for item in true]) | any_category)
         rows, columns = linear_sum_assignment(found[:, counts], maximize=True)
         paired = found[:, counts][rows, columns]
-        excused = np.count_nonzero(found[:, ~counts], axis=1) > 0
-        excused[rows[paired > 0]] = False
+        # A second guess at a true box is never excused, or guessing many times would gain.
+        excused = found[:, ~counts].any(axis=1) & ~found[:, counts].any(axis=1)
         boxes = counts.sum() + (~excused).sum()
         return float(2 * paired.sum() / boxes) if boxes else 1.0
 

@@ -16,7 +16,9 @@ from lit_mm.runtime import components
 VERSION = 3
 FOLDER_RECORD, FOLDER_VERSION = "lit_mm.json", 1
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_OTHER_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern")
+_OTHER_ADAPTERS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_MERGE = "Save the model of merge_and_unload() in its place."
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ def _of_folder(folder: Path) -> Checkpoint:
     if record["version"] != FOLDER_VERSION:
         raise ConfigError(f"{folder} has the format version {record['version']}, not {FOLDER_VERSION}. Upgrade lit_mm.")
     model = components.plain({**asdict(TuningOptions()), "freeze": [], **record["model"], **_weights_in(folder)})
+    if not model["name"]:
+        raise ConfigError(f"{folder} holds an adapter for a model that was never saved. {_MERGE}")
     return Checkpoint(
         path=str(folder),
         step=record["step"],
@@ -151,13 +155,17 @@ def _of_folder(folder: Path) -> Checkpoint:
 
 def _weights_in(folder: Path) -> dict[str, Any]:
     """The `model` settings that lead to them."""
+    has_model = any(folder.glob("model*.safetensors"))
     if not (folder / _ADAPTER_CONFIG).is_file():
-        if not any(folder.glob("*.safetensors")):
+        if not has_model:
             raise ConfigError(f"{folder} holds no weights. Call trainer.save_model(), or give a checkpoint-N in it.")
         return {"name": str(folder.absolute())}
+    if has_model:
+        raise ConfigError(f"{folder} holds both a model and an adapter. Move the files of the older one away.")
     adapter = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
-    if adapter["peft_type"] != "LORA" or any(map(adapter.get, _OTHER_ADAPTERS)):
-        raise ConfigError(f"{folder} holds another adapter than plain LoRA. Save the model of merge_and_unload().")
+    keeps_base = adapter.get("init_lora_weights", True) in _STARTS_THAT_KEEP_THE_BASE
+    if adapter["peft_type"] != "LORA" or not keeps_base or any(map(adapter.get, _OTHER_ADAPTERS)):
+        raise ConfigError(f"{folder} holds another adapter than plain LoRA. {_MERGE}")
     return {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
 
 

@@ -75,7 +75,17 @@ class _RecordData(TrainerCallback):
     def __init__(self, pipeline: Pipeline, entries: list[OpenEntry]) -> None:
         self._pipeline, self._entries = pipeline, entries
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # To log images TRL gathers them, which a rank with only text skips. The others would wait for it for ever.
+        args.log_multimodal &= args.world_size == 1
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        tokenizer, known = self._pipeline.tokenizer, model.config.get_text_config().vocab_size
+        if max(tokenizer.convert_tokens_to_ids(list(self._pipeline.chat_format.codec.tokens())), default=0) >= known:
+            raise ConfigError(
+                "the model lacks the tokens in which the codec writes boxes, so no answer could earn a reward. "
+                "Start from an export of a run with this codec, or leave out `codec`."
+            )
         self._pipeline.write_manifest(Process(args.process_index, args.world_size, Path(args.output_dir)))
         for entry in self._entries:
             longest = entry.producer.longest_answer(entry.dataset.probes())

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 
 from lit_mm.batches.producer import AnyBatch
 from lit_mm.errors import BadSample
@@ -17,8 +18,8 @@ from lit_mm.text.masking import Text
 _MOST_EPOCHS = 100
 _OTHER_TOKENS = (
     "the model's processor makes other tokens of its prompt than evaluation does. That comes of text that spells a "
-    "special token, of tools, of crops or several images unless max_tiles=1, and of entries that differ in "
-    "`max_tiles` or `template`."
+    "special token, of tools, of turns that its chat template refuses or writes otherwise, of crops or several images "
+    "unless max_tiles=1, of a `max_tiles` that it cannot keep to, and of entries that differ in that or in `template`."
 )
 
 
@@ -88,7 +89,7 @@ class Prompts:
             made = self.processor.apply_chat_template(
                 [chat], add_generation_prompt=True, tokenize=True, return_dict=True
             )
-        except (ValueError, IndexError, StopIteration):
+        except (ValueError, IndexError, StopIteration, TemplateError):
             return []
         return list(made["input_ids"][0])
 

@@ -8,8 +8,10 @@ import transformers
 from trl import GRPOConfig, GRPOTrainer
 
 from lit_mm import Pipeline, grpo_inputs
+from lit_mm.demo.model import tiny_model
 from lit_mm.errors import ConfigError, DataError, LitMMWarning
 from lit_mm.families.registry import WithConfig
+from lit_mm.training.checkpoint.record import Checkpoint
 from tests.families.real_sizes import at_real_size
 from tests.families.zoo import built
 from tests.support import SMOLVLM, captions, coco, command, from_hub, jsonl, picture, refusal, train, write_json
@@ -125,6 +127,13 @@ def test_a_sample_that_trl_would_tokenise_otherwise_or_cannot_see_is_replaced_wi
         keys(Pipeline(**options))
 
 
+def test_a_turn_that_the_processors_template_refuses_makes_a_bad_sample(tmp_path):
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
+    entry = {"path": write_json(tmp_path / "c.jsonl", [{"messages": turns}]), "metrics": ["exact_match"]}
+    with pytest.raises(DataError, match="turns that its chat template refuses"):
+        keys(Pipeline(train={"c": entry}, processor=saved_base(tmp_path / "base", "paligemma")))
+
+
 def test_a_limit_that_cuts_true_answers_is_refused(tmp_path):
     base = saved_base(tmp_path / "base", dtype=torch.float32)
     pipeline = Pipeline(train={"c": captions(tmp_path, 3)}, processor=base, max_tiles=1)
@@ -132,12 +141,46 @@ def test_a_limit_that_cuts_true_answers_is_refused(tmp_path):
         trainer_of(str(base), pipeline, tmp_path / "run", max_completion_length=4).train()
 
 
+def test_a_codec_whose_tokens_the_model_lacks_is_refused(tmp_path):
+    base, entry = str(saved_base(tmp_path / "base", dtype=torch.float32)), coco(tmp_path, {0: [("cat", [2, 2, 9, 9])]})
+    with pytest.warns(LitMMWarning, match="the codec added"):
+        pipeline = Pipeline(train={"e": entry}, processor=base, max_tiles=1, codec="bins")
+        trainer = trainer_of(base, pipeline, tmp_path / "run")
+    with pytest.raises(ConfigError, match="lacks the tokens in which the codec writes boxes"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_several_ranks_gather_no_images_as_one_with_only_text_would_not_join(tmp_path, monkeypatch, ranks):
+    monkeypatch.setattr(GRPOConfig, "world_size", ranks)
+    pipeline = Pipeline(train={"c": captions(tmp_path, 2)}, processor="tiny", max_tiles=1)
+    assert trainer_of(tiny_model(), pipeline, tmp_path / "run").log_multimodal == (ranks == 1)
+
+
+@pytest.mark.parametrize(
+    ("start", "complaint"),
+    [("pissa", "another adapter than plain LoRA"), ("unsaved", "never saved"), ("reused", "a model and an adapter")],
+)
+def test_a_folder_that_would_give_other_weights_than_were_trained_is_refused(tmp_path, start, complaint):
+    from peft import LoraConfig
+
+    base, run = str(saved_base(tmp_path / "base", dtype=torch.float32)), tmp_path / "run"
+    model, processor = (tiny_model(), "tiny") if start == "unsaved" else (base, base)
+    pipeline = Pipeline(train={"c": captions(tmp_path, 2)}, processor=processor, max_tiles=1)
+    adapter = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa" if start == "pissa" else True)
+    for one in (adapter, None) if start == "reused" else (adapter,):
+        trainer = trainer_of(model, pipeline, run, one)
+        trainer.train()
+        trainer.save_model()
+    with pytest.raises(ConfigError, match=complaint):
+        Checkpoint.open(run)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_commands_take_the_folder_that_trl_saves(tmp_path, capsys, lora):
     from peft import LoraConfig
 
     from lit_mm import PipelineTrainer
-    from lit_mm.demo.model import tiny_model
 
     entries = {"train": {"e": coco(tmp_path, {0: [("cat", [2, 2, 20, 20])]})}}
     entries["test"] = {"t": coco(tmp_path, {1: [("cat", [4, 4, 30, 20])]}, "other") | {"max_new_tokens": 6}}

@@ -148,6 +148,18 @@ def test_a_box_on_a_crowd_or_of_an_unchecked_category_neither_gains_nor_costs():
     assert [BoxF1().score(Prediction("", said), empty) for said in ((), (cat,))] == [1, 0]
 
 
+def test_more_guesses_at_a_box_do_not_gain_where_its_category_is_unchecked():
+    cat = Object("cat", (0, 0, 10, 10))
+    target = Target("e/0", objects=(cat,), categories=("cat",), checked=())
+    guesses = tuple(Object("cat", (x, 0, x + 10, 10)) for x in (2, 1, 0))
+    assert BoxF1().score(Prediction("", guesses[:1]), target) == pytest.approx(2 / 3)
+    assert BoxF1().score(Prediction("", guesses), target) == pytest.approx(1 / 2)
+
+
+def test_a_point_is_not_the_answer_that_there_is_no_object():
+    assert BoxF1().score(Prediction("", points=((5, 5),)), Target("e/0", categories=("cat",))) == 0
+
+
 def test_a_users_metrics_are_rewards_and_what_they_cannot_read_gets_the_lowest(tmp_path):
     path = questions(tmp_path, {"question": "How many?", "answer": "7"})
     scored = Scored({"path": path, "metrics": [Distance(), PlainMetric()]})

@@ -125,6 +125,19 @@ def test_answers_that_were_held_to_another_schema_are_not_kept(reader, photos, t
     assert [json.loads(line["prediction"]) for line in jsonl(tmp_path / "held.jsonl")] == 3 * [{"unit": "m"}]
 
 
+def test_an_image_that_was_replaced_between_two_starts_is_asked_again(reader, tmp_path, seen, monkeypatch):
+    images = [picture(tmp_path / f"in/{number}.png", seed=number) for number in range(3)]
+    words = reader, tmp_path / "in", tmp_path / "out.jsonl", FATE, "data.eval_batch_size=1", "data.max_new_tokens=1"
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setenv("STOP_AT", "2")
+        patch.setenv("STOP_BY", str(int(signal.SIGINT)))
+        predict(*words)
+    first, second = seen()
+    picture(images[0], seed=9)
+    predict(*words)
+    assert seen().count(first) == 2 and seen().count(second) == 1 and len(jsonl(tmp_path / "out.jsonl")) == 3
+
+
 def test_a_partly_labelled_folder_says_how_to_ask_about_its_other_images(reader, tmp_path):
     bills = shutil.copytree(reader.parent / "bills", tmp_path / "bills")
     picture(bills / "img/new.png", seed=9)

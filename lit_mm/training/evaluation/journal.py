@@ -1,6 +1,7 @@
 """The answers of a test or a prediction, written as they come, so that one that was stopped can go on."""
 
 import json
+import os
 import shutil
 import uuid
 import zlib
@@ -38,13 +39,15 @@ def name_for(settings: str, dataset: Dataset, model: torch.nn.Module) -> str:
 
 
 class Journal:
-    """One entry's outcomes, in a file for each rank and start. A line is `CHECKSUM NUMBER IS_GOOD JSON`."""
+    """One entry's outcomes, in a file for each rank and start. A line is `CHECKSUM NUMBER IS_GOOD STAMP JSON`."""
 
     def __init__(self, run_folder: Path, name: str, dataset: Dataset) -> None:
         """All ranks must call this together. The first rank's `name` and files count."""
         self._folder, self._dataset = run_folder / FOLDER / from_each_rank(name, by_host=False)[0], dataset
         self._own = self._folder / f"{uuid.uuid4().hex}.txt"
-        self._look()
+        self._outdated: set[tuple[Path, int]] = set()
+        """The lines, by file and offset, whose images had changed when this start began."""
+        self._look(check_images=True)
         self.done: NDArray[np.bool_] = from_each_rank(self._places["is_good"], by_host=False)[0]
         """Of each sample: whether an earlier start has answered it. A bad one is tried again."""
         if self.done.any() and own_rank() == 0:
@@ -54,7 +57,7 @@ class Journal:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with open(self._own, "ab") as file:
-                file.write(b"".join(map(_line, outcomes)))
+                file.write(b"".join(_line(outcome, self._stamp(outcome.order)) for outcome in outcomes))
         except OSError as error:
             raise StorageError(f"cannot write to {self._folder}: {error.strerror}. Earlier answers are kept.") from None
 
@@ -78,7 +81,16 @@ class Journal:
         with suppress(OSError):  # It may hold those of other settings.
             self._folder.parent.rmdir()
 
-    def _look(self) -> None:
+    def _stamp(self, number: int) -> int:
+        """Of the sizes and times of the sample's local files."""
+        sample, found = self._dataset.index[int(self._dataset.rows[number])], []
+        for image in (*sample.images, *(clip.file for clip in sample.videos)):
+            with suppress(OSError, ValueError):
+                status = os.stat(image.path)
+                found.append((status.st_size, status.st_mtime_ns))
+        return zlib.crc32(repr(found).encode())
+
+    def _look(self, check_images: bool = False) -> None:
         self._files = sorted(self._folder.glob("*.txt"))
         self._places = places = np.zeros(len(self._dataset), _PLACE)
         for at, path in enumerate(self._files):
@@ -87,8 +99,10 @@ class Journal:
                 for line in file:
                     checksum, _, rest = line.partition(b" ")
                     if rest and checksum == b"%x" % zlib.crc32(rest):  # A kill may have cut it short.
-                        number, is_good = map(int, rest.split(b" ", 2)[:2])
-                        if not places[number]["is_good"]:
+                        number, is_good, stamp = map(int, rest.split(b" ", 3)[:3])
+                        if check_images and stamp != self._stamp(number):
+                            self._outdated.add((path, offset))
+                        if not places[number]["is_good"] and (path, offset) not in self._outdated:
                             places[number] = at, offset, True, is_good
                     offset += len(line)
 
@@ -99,11 +113,11 @@ class Journal:
                 at, offset, is_found, _ = self._places[number].item()
                 if is_found:
                     files[at].seek(offset)
-                    yield _OUTCOME.validate_python(json.loads(files[at].readline().split(b" ", 3)[3]))
+                    yield _OUTCOME.validate_python(json.loads(files[at].readline().split(b" ", 4)[4]))
 
 
-def _line(outcome: Outcome) -> bytes:
+def _line(outcome: Outcome, stamp: int) -> bytes:
     values = _OUTCOME.dump_python(outcome, exclude_defaults=True, warnings=False)
     text = json.dumps(values, default=lambda value: np.asarray(value).tolist())
-    rest = f"{outcome.order} {int(outcome.error is None)} {text}\n".encode()
+    rest = f"{outcome.order} {int(outcome.error is None)} {stamp} {text}\n".encode()
     return b"%x %b" % (zlib.crc32(rest), rest)

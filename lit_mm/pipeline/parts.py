@@ -1,7 +1,7 @@
 """A dataset that visits a sample once for each of its parts: its questions, or the windows of its image."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 
 import numpy as np
@@ -23,6 +23,8 @@ class PartsDataset(Dataset):
     """For each of `rows`, the number of its part from 1, or 0 for a sample that is visited as it is."""
     sizes: Rows | None = None
     """How long each part's answer is, in any unit. By default it counts as long as its sample's."""
+    _latest: dict[int, Sample] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """By its row. A sample with a thousand boxes takes longer to read than one of its parts takes to load."""
 
     @classmethod
     def of(
@@ -41,7 +43,10 @@ class PartsDataset(Dataset):
         return super().key(number) + (f"#{self.mark}{place}" if place else "")
 
     def __getitem__(self, number: int) -> Sample:
-        sample, place = super().__getitem__(number), int(self.places[number])
+        row, place = int(self.rows[number]), int(self.places[number])
+        if (sample := self._latest.get(row)) is None:
+            self._latest.clear()
+            sample = self._latest[row] = super().__getitem__(number)
         return replace(self.part(sample, place), key=f"{sample.key}#{self.mark}{place}") if place else sample
 
 

@@ -40,6 +40,7 @@ nav:
           - how-to/video.md
           - how-to/few-shot.md
           - how-to/preferences.md
+          - how-to/rewards.md
       - Training:
           - how-to/resume.md
           - how-to/two-stage.md

@@ -31,3 +31,14 @@ def test_two_encoders_learn_to_match_images_and_captions(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     assert main(100) > 0.6  # Of 32 captions, only one or two fit an image.
+
+
+@pytest.mark.slow
+def test_the_grpo_example_starts_from_a_partly_trained_model_and_saves_its_result(tmp_path, monkeypatch, capsys):
+    """Its gain takes over a minute, and docs/how-to/rewards.md has it."""
+    from examples.grpo import main
+
+    monkeypatch.chdir(tmp_path)
+    main(steps=2)
+    before = re.search(r"(\d\.\d\d) -> \d\.\d\d$", capsys.readouterr().out.splitlines()[-1])[1]
+    assert 0.4 < float(before) < 0.9 and (tmp_path / "runs/grpo/lit_mm.json").is_file()

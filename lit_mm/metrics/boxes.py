@@ -20,6 +20,9 @@ from lit_mm.runtime.validation import Count, Flag, Share, checked
 from lit_mm.samples import Box, Object, Polygon, hull
 from lit_mm.vision.geometry import clip, signed_area
 
+_NEAR = 0.1
+"""From this IoU on, a box is a guess at a true one. If a crowd excused those, a blind grid would score well."""
+
 
 def overlaps(said: NDArray[np.float64], true: NDArray[np.float64], crowd: Sequence[bool] = ()) -> NDArray[np.float64]:
     """The IoU of each pair, or for a crowd the share of the said box in it. A row has 4 numbers, or 8 if oriented."""
@@ -83,7 +86,7 @@ class BoxF1(MeanScore):
 
     @checked
     def __init__(self, threshold: Share = 0.5, **options: Any) -> None:
-        """Each box that pairs with none lowers it, unless it lies only on a crowd or a difficult object.
+        """Each box that pairs with none lowers it, unless it lies on a crowd or difficult object and near no other.
 
         Args:
             threshold: The least intersection over union of a pair.
@@ -100,11 +103,13 @@ class BoxF1(MeanScore):
         found = overlaps(next(shapes), next(shapes), [item.crowd for item in true])
         names = np.array([name for name, _, _ in detections(prediction, target)])[:, None]
         any_category = [item.crowd and not item.category for item in true]
-        found *= (found >= self.threshold) & ((names == [item.category.casefold() for item in true]) | any_category)
+        found *= (names == [item.category.casefold() for item in true]) | any_category
+        is_guess = (found[:, counts] >= _NEAR).any(axis=1)
+        found *= found >= self.threshold
         rows, columns = linear_sum_assignment(found[:, counts], maximize=True)
         paired = found[:, counts][rows, columns]
-        # A second guess at a true box is never excused, or guessing many times would gain.
-        excused = found[:, ~counts].any(axis=1) & ~found[:, counts].any(axis=1)
+        excused = found[:, ~counts].any(axis=1) & ~is_guess
+        excused[rows[paired > 0]] = False
         boxes = counts.sum() + (~excused).sum()
         return float(2 * paired.sum() / boxes) if boxes else 1.0
 

@@ -154,6 +154,9 @@ def test_more_guesses_at_a_box_do_not_gain_where_its_category_is_unchecked():
     guesses = tuple(Object("cat", (x, 0, x + 10, 10)) for x in (2, 1, 0))
     assert BoxF1().score(Prediction("", guesses[:1]), target) == pytest.approx(2 / 3)
     assert BoxF1().score(Prediction("", guesses), target) == pytest.approx(1 / 2)
+    grid = tuple(Object("cat", (x, y, x + 10, y + 10)) for x in range(-21, 20, 5) for y in range(-21, 20, 5))
+    assert BoxF1().score(Prediction("", grid), target) < 0.2
+    assert BoxF1().score(Prediction("", (cat, Object("cat", (9, 0, 19, 10)))), target) == 1
 
 
 def test_a_point_is_not_the_answer_that_there_is_no_object():

@@ -37,7 +37,7 @@ def excluded(index, earlier, folder, version, keys):
         write_json(folder.parent / f"{folder.name}-{n}.json", {"version": version, "keys": [key]})
         for n, key in enumerate(keys)
     ]
-    return [excluded_rows(file, "entry", [earlier])[0].item() for file in files]
+    return [excluded_rows(file, "entry", {"train": earlier}, "data")[0].item() for file in files]
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -74,7 +74,7 @@ def test_a_stored_key_of_a_deleted_record_is_refused_though_its_image_is_still_u
     format, _, index = open_source(Source(tmp_path))
     earlier = EarlierKeys(index, lambda: Source(tmp_path), format)
     with pytest.raises(ConfigError, match="has no sample"):
-        excluded_rows(STORED["grounded chats"][1:], "entry", [earlier])
+        excluded_rows(STORED["grounded chats"][1:], "entry", {"train": earlier}, "data")
 
 
 def test_a_stored_shot_is_found_by_its_earlier_key(tmp_path):

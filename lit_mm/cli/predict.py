@@ -21,10 +21,12 @@ def _parser() -> argparse.ArgumentParser:
         "predict",
         __doc__,
         "runs/mine/checkpoints/best.ckpt invoices --out invoices.xlsx",
-        "runs/cells/checkpoints/best.ckpt photos --out labels.json --format coco",
-        "HuggingFaceTB/SmolVLM-256M-Instruct photos --prompt 'Is it raining?' --out rain.csv",
+        "runs/cells photos --out labels.json --format coco",
+        "MODEL photos --prompt 'Is it raining?' --out rain.csv",
     )
-    parser.add_argument("model", help="a .ckpt file, a run's folder, or the name or folder of a pretrained model")
+    parser.add_argument(
+        "model", help="a .ckpt file, a run's or TRL's folder, or the name or folder of a pretrained model"
+    )
     parser.add_argument("path", help="a folder of images or PDFs, one such file, or any dataset")
     parser.add_argument("words", nargs="*", metavar="KEY=VALUE", help="settings, as in data.limit=100")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE", help="a new file, or for yolo a new folder")

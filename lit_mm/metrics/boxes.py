@@ -108,8 +108,8 @@ class BoxF1(MeanScore):
         found *= found >= self.threshold
         rows, columns = linear_sum_assignment(found[:, counts], maximize=True)
         paired = found[:, counts][rows, columns]
-        excused = found[:, ~counts].any(axis=1) & ~is_guess
-        excused[rows[paired > 0]] = False
+        is_paired = np.isin(np.arange(len(found)), rows[paired > 0])
+        excused = found[:, ~counts].any(axis=1) & ~is_guess & ~is_paired
         boxes = counts.sum() + (~excused).sum()
         return float(2 * paired.sum() / boxes) if boxes else 1.0
 

@@ -46,7 +46,7 @@ def test_tiles_resized_in_floats_are_near_smolvlms_processors(tmp_path, smol_pro
     """Within the bound that the worker's tiles have."""
     monkeypatch.setattr(device_tiles, "BYTE_KERNELS", ())
     batch, theirs, _ = ours_and_theirs(
-        tmp_path, smol_processor, CHATS["single turn"], (640, 480), resize_on_device=True
+        tmp_path, smol_processor, CHATS["single turn"], (640, 480), resize_on_device=True, exact_pixels=False
     )
     assert batch.sources.numel() == 640 * 480 * 3
     assert (batch.model_inputs()["pixel_values"] - theirs["pixel_values"]).abs().mean(dim=(2, 3, 4)).max() < 0.01

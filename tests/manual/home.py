@@ -24,6 +24,11 @@ def write_home(folder, demo):
     data = folder / "data"
     _write_shapes(data, demo)
     shutil.copytree(demo / "signs/val", data / "sroie")
+    first = data / "sroie/img/sign_val_0000.png"  # The pages name SROIE's first receipt.
+    Image.open(first).save(first.with_name("000.jpg"))
+    first.unlink()
+    for file in data.glob(f"sroie/*/{first.stem}.*"):
+        file.rename(file.with_stem("000"))
     _write_bccd(data / "bccd")
     for part in ("Annotations", "JPEGImages"):
         shutil.copytree(data / "bccd" / part, data / "labelled" / part, ignore=shutil.ignore_patterns("*_000[1-9]?.*"))

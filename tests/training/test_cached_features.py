@@ -36,11 +36,11 @@ class Tiles(Callback):
 
 @pytest.fixture
 def common(tmp_path, monkeypatch):
-    """Two epochs on four images. Validation and the test have those, and two more."""
+    """Two epochs on four images. Validation and the test have those, with the same pixels, and two more."""
     monkeypatch.setenv("LIT_MM_CACHE", str(tmp_path / "cache"))
     few, more = captions(tmp_path / "few", 4)["path"], captions(tmp_path / "more", 6)["path"]
     entries = f"+data.train.c.path={few}", f"+data.val.c.path={more}", f"+data.test.c.path={more}"
-    entries += ("+data.train.c.overlap=keep",)
+    entries += "+data.train.c.overlap=keep", "data.exact_pixels=false"
     lengths = "+data.test.c.max_new_tokens=2", "+data.val.c.metrics=[]", "trainer.max_steps=4"
     return "data=custom", *entries, *lengths, "data.batch_size=2", "data.max_tiles=1", "optimizer=sgd", "model.lr=0.1"
 

@@ -191,7 +191,7 @@ def test_an_export_holds_the_tuned_weights_and_the_prompts(alone, tmp_path):
     command("export", last(alone / "stored"), tmp_path / "out")
     head = AutoModelForImageTextToText.from_pretrained(tmp_path / "out").lm_head.weight
     assert torch.equal(head, torch.load(last(alone / "stored"))["state_dict"]["model.lm_head.weight"])
-    assert "'task': 'preference'" in (tmp_path / "out/README.md").read_text()
+    assert "PROMPTS = {\n    'p': [" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_run_without_pairs_names_dpos_settings_as_unused_and_cannot_go_on_as_dpo(tmp_path, capsys):

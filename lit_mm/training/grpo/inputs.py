@@ -80,8 +80,8 @@ class _RecordData(TrainerCallback):
         args.log_multimodal &= args.world_size == 1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        tokenizer, known = self._pipeline.tokenizer, model.config.get_text_config().vocab_size
-        if max(tokenizer.convert_tokens_to_ids(list(self._pipeline.chat_format.codec.tokens())), default=0) >= known:
+        chat_format, known = self._pipeline.chat_format, model.config.get_text_config().vocab_size
+        if any(chat_format.vocabulary.controls[token] >= known for token in chat_format.codec.tokens()):
             raise ConfigError(
                 "the model lacks the tokens in which the codec writes boxes, so no answer could earn a reward. "
                 "Start from an export of a run with this codec, or leave out `codec`."

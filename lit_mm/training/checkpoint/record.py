@@ -137,7 +137,7 @@ def _of_folder(folder: Path) -> Checkpoint:
         raise ConfigError(f"{folder} has the format version {record['version']}, not {FOLDER_VERSION}. Upgrade lit_mm.")
     model = components.plain({**asdict(TuningOptions()), "freeze": [], **record["model"], **_weights_in(folder)})
     if not model["name"]:
-        raise ConfigError(f"{folder} holds an adapter for a model that was never saved. {_MERGE}")
+        raise ConfigError(f"{folder} holds an adapter for a model that was never saved as it then was. {_MERGE}")
     return Checkpoint(
         path=str(folder),
         step=record["step"],

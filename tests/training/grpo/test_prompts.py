@@ -159,13 +159,21 @@ def test_several_ranks_gather_no_images_as_one_with_only_text_would_not_join(tmp
 
 @pytest.mark.parametrize(
     ("start", "complaint"),
-    [("pissa", "another adapter than plain LoRA"), ("unsaved", "never saved"), ("reused", "a model and an adapter")],
+    [
+        ("pissa", "another adapter than plain LoRA"),
+        ("unsaved", "never saved"),
+        ("changed", "never saved"),
+        ("reused", "a model and an adapter"),
+    ],
 )
 def test_a_folder_that_would_give_other_weights_than_were_trained_is_refused(tmp_path, start, complaint):
     from peft import LoraConfig
 
     base, run = str(saved_base(tmp_path / "base", dtype=torch.float32)), tmp_path / "run"
     model, processor = (tiny_model(), "tiny") if start == "unsaved" else (base, base)
+    if start == "changed":
+        model = transformers.AutoModelForImageTextToText.from_pretrained(base)
+        model.lm_head.weight.data += 0.1
     pipeline = Pipeline(train={"c": captions(tmp_path, 2)}, processor=processor, max_tiles=1)
     adapter = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa" if start == "pissa" else True)
     for one in (adapter, None) if start == "reused" else (adapter,):

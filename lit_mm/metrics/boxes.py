@@ -51,15 +51,20 @@ def _scored_shape(item: Object, target: Target) -> Polygon | None:
     return item.shape if target.oriented else item.box
 
 
+def _first_iou(prediction: Prediction, target: Target) -> float | None:
+    """None where either side has no box."""
+    sides = prediction.objects[:1], target.objects
+    said, true = ([_scored_shape(item, target) for item in side if item.box] for side in sides)
+    return float(overlaps(np.array(said), np.array(true)).max()) if said and true else None
+
+
 class Iou(MeanScore):
     """The intersection over union of the answer's first box and the true one."""
 
     higher_is_better = True
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        sides = prediction.objects[:1], target.objects
-        said, true = ([_scored_shape(item, target) for item in side if item.box] for side in sides)
-        return float(overlaps(np.array(said), np.array(true)).max()) if said and true else 0.0
+        return _first_iou(prediction, target) or 0.0
 
 
 class IouAccuracy(Iou):
@@ -76,7 +81,8 @@ class IouAccuracy(Iou):
         self.threshold = threshold
 
     def score(self, prediction: Prediction, target: Target) -> float:
-        return float(bool(prediction.objects) and super().score(prediction, target) >= self.threshold)
+        iou = _first_iou(prediction, target)
+        return float(iou is not None and iou >= self.threshold)
 
 
 class BoxF1(MeanScore):

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 from lit_mm import Pipeline, grpo_inputs
 from lit_mm.errors import ConfigError, LitMMWarning
 from lit_mm.metrics import build_metrics
-from lit_mm.metrics.boxes import BoxF1
+from lit_mm.metrics.boxes import BoxF1, IouAccuracy
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.results import Prediction, Target
 from lit_mm.samples import Object
@@ -161,6 +161,11 @@ def test_more_guesses_at_a_box_do_not_gain_where_its_category_is_unchecked():
 
 def test_a_point_is_not_the_answer_that_there_is_no_object():
     assert BoxF1().score(Prediction("", points=((5, 5),)), Target("e/0", categories=("cat",))) == 0
+
+
+def test_without_a_true_box_no_threshold_makes_a_box_right():
+    said = Prediction("", (Object("cat", (0, 0, 10, 10)),))
+    assert IouAccuracy(threshold=0).score(said, Target("e/0")) == 0
 
 
 def test_a_users_metrics_are_rewards_and_what_they_cannot_read_gets_the_lowest(tmp_path):

@@ -8,6 +8,8 @@ from lit_mm.samples import Answer, ImageRef, Object, Size, Window
 
 Matrix = tuple[tuple[float, ...], ...]
 """3×3, as Python floats so that no precision plugin can cast it."""
+TROUBLES = ("bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
+"""What an entry reports beside its samples, its loss and its metrics."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from lit_mm.metrics.captions import Bleu4, CiderD, RougeL
 from lit_mm.metrics.collected import Collected
 from lit_mm.metrics.mean import MeanScore
 from lit_mm.metrics.reading import CharacterErrorRate, FieldF1, WordErrorRate
-from lit_mm.results import Prediction, Target
+from lit_mm.results import TROUBLES, Prediction, Target
 from lit_mm.runtime import components
 
 METRICS: dict[str, type[Metric]] = {
@@ -30,8 +30,6 @@ METRICS: dict[str, type[Metric]] = {
     "wer": WordErrorRate,
     "field_f1": FieldF1,
 }
-_COSTS = ("loss", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
-"""What an entry reports beside its metrics, and is better off with less of."""
 
 
 def build_metrics(specs: Sequence[components.Spec], novel: Sequence[str] = ()) -> MetricCollection:
@@ -47,7 +45,7 @@ def build_metrics(specs: Sequence[components.Spec], novel: Sequence[str] = ()) -
 def higher_is_better(score: str, metrics: MetricCollection) -> bool | None:
     """Of one of an entry's scores, such as `loss/novel` or `map_50`. None where none of its `metrics` says."""
     name = score.partition("/")[0]
-    if name in _COSTS:
+    if name in ("loss", *TROUBLES):
         return False
     if name == "valid_json":
         return True

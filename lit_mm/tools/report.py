@@ -19,6 +19,7 @@ import yaml
 from scipy.special import stdtrit
 
 from lit_mm.errors import ConfigError, DataError
+from lit_mm.results import TROUBLES
 from lit_mm.runtime.console import show, show_table
 from lit_mm.runtime.outputs import Output, inert, starts_like
 from lit_mm.training.config.settings import CONFIG_KEYS, rule_of
@@ -28,7 +29,7 @@ _UNFINISHED = ".unfinished.json"
 _NO_SETTING = re.compile(r"(^|\.)seed$|^init_from$|^mode$|^data\.(train|val|test|predict)(\.|$)")
 """These are no columns. The seeds of a few-shot sweep may each start from their own base run."""
 _ENTRY = re.compile(r"data\.(train|val|test)\.")
-_NO_SCORE = ("samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
+_NO_SCORE = ("samples", *TROUBLES)
 _MAIN_PARTS = ("all", "base", "novel")
 _MOST_PARTS = 8
 """Of more categories or groups than this, a panel draws only the main parts."""

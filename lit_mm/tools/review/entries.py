@@ -1,7 +1,6 @@
 """Review one entry: score every sample, rank them, generate answers for the worst, and say what to beware of."""
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,8 +9,6 @@ from itertools import groupby, islice
 from typing import Any, TypeVar
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from lit_mm.errors import BadSample
 from lit_mm.models.detector import Detector
@@ -19,6 +16,7 @@ from lit_mm.pipeline.datasets import Dataset
 from lit_mm.pipeline.pipeline import Pipeline
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.results import Skipped
+from lit_mm.runtime.console import with_progress
 from lit_mm.tasks.fewshot_classification import FewshotClassification
 from lit_mm.tasks.ocr import Reading
 from lit_mm.tasks.referring import Reg
@@ -118,7 +116,7 @@ def _scored(
     """Batches are full, though a sample may have any number of rows. Bad samples go into `skipped`."""
 
     def rows() -> Iterator[tuple[int, object]]:
-        for number in _with_progress(range(len(dataset)), f"{dataset.label}: losses"):
+        for number in with_progress(range(len(dataset)), f"{dataset.label}: losses"):
             try:
                 yield from [(number, row) for row in judge.rows(number)]
             except BadSample as error:
@@ -136,7 +134,7 @@ def _scored(
 def _generated(
     judge: Judge[Any, Any], model: Any, evaluation: Evaluation, dataset: Dataset, chosen: Sequence[_Ranked], size: int
 ) -> Iterator[Outcome]:
-    for items in _in_batches(_with_progress(chosen, f"{dataset.label}: predictions"), size):
+    for items in _in_batches(with_progress(chosen, f"{dataset.label}: predictions"), size):
         batch = judge.to_generate_from((item.number, item.place) for item in items).to(model.device)
         for at, said in enumerate(evaluation.predictions(model, dataset.name, batch)):
             yield Outcome(items[at].number, batch.targets[at], prediction=said)
@@ -170,11 +168,6 @@ def _in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch
-
-
-def _with_progress(items: Sequence[T], what: str) -> Iterable[T]:
-    """A bar, on a terminal only."""
-    return track(items, what, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 
 def caveats(entry: ReviewedEntry, task: object) -> Iterator[str]:

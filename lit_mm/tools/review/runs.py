@@ -21,6 +21,7 @@ from lit_mm.pipeline.arguments import Arguments
 from lit_mm.pipeline.exclusions import dataset_name
 from lit_mm.pipeline.hyperparameters import foreign_classes
 from lit_mm.pipeline.pipeline import Pipeline
+from lit_mm.results import TROUBLES
 from lit_mm.tools.review.curves import curves
 from lit_mm.tools.review.entries import exclude_setting, excluded_keys, review_entry
 from lit_mm.tools.review.records import Exclusions, Review
@@ -29,7 +30,7 @@ from lit_mm.training.checkpoint.record import Checkpoint, check_named_class
 from lit_mm.training.checkpoint.restoring import restore, restore_detector
 from lit_mm.training.run import unfinished
 
-_NO_SCORES = ("loss", "samples", "bad_samples", "truncated", "reached_max_new_tokens", "unparsed", "looped")
+_NO_SCORES = ("loss", "samples", *TROUBLES)
 
 
 @dataclass(frozen=True)

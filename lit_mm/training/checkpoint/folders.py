@@ -28,19 +28,21 @@ def _base_of(model: Any) -> str:
     return str(name)
 
 
-def write_record(folder: Path, pipeline: Pipeline, model: Any, step: int) -> None:
+def record_of(pipeline: Pipeline, model: Any) -> dict[str, Any]:
     """The folder has the processor. The codec and the image budget are named, as its family may choose others."""
     family = pipeline.chat_format.family
     data = storable(pipeline.arguments.given | {"processor": None, "model_config": None})
     data |= {"codec": data["codec"] or family.codec, "image_tokens": budget_of(family, (), data).tokens}
     start = {"kind": "pretrained", "name": _base_of(model), "dtype": str(model.dtype).removeprefix("torch.")}
-    record = {
-        "version": FOLDER_VERSION,
-        "step": step,
+    return {
         "model": with_absolute_names(start) if start["name"] else start,
         "data": data,
         "loader_state": {**pipeline.state_dict(), "stream": None},
         "trained_categories": pipeline.trained_categories(),
         "lessons": {name: asdict(lesson_of(entry)) for name, entry in pipeline.entries["train"].items()},
     }
-    write_text(folder / FOLDER_RECORD, json.dumps(record, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_record(folder: Path, record: dict[str, Any], step: int) -> None:
+    content = {"version": FOLDER_VERSION, "step": step, **record}
+    write_text(folder / FOLDER_RECORD, json.dumps(content, indent=1, ensure_ascii=False) + "\n")

@@ -166,6 +166,11 @@ class ServedInputs:
         self._pads = self._crops and bool(lessons) and all(map(is_shown_whole, lessons.values()))
         self.gaps = [f"{name}: {gap}" for name, lesson in lessons.items() for gap in self._gaps(lesson)]
 
+    @classmethod
+    def of(cls, pipeline: Pipeline) -> "ServedInputs":
+        lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
+        return cls(pipeline.chat_format, lessons, vars(pipeline.options))
+
     def _gaps(self, lesson: Lesson) -> Iterator[str]:
         cap = replace(self._budget, max_tiles=lesson.max_tiles).cap()
         if lesson.task is None:
@@ -207,8 +212,7 @@ class ServedInputs:
 
 def save_processor(pipeline: Pipeline, folder: Path) -> None:
     """The processor that an export of a model trained on this pipeline would have."""
-    lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
-    inputs = ServedInputs(pipeline.chat_format, lessons, vars(pipeline.options))
+    inputs = ServedInputs.of(pipeline)
     inputs.processor().save_pretrained(folder)
     for gap in inputs.gaps:
         warn(f"the saved processor differs from training on {gap} `PipelineTrainer.predict` uses training's own code.")

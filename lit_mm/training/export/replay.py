@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_mm.batches.boxes import SURE
 from lit_mm.conversation import Picture
 from lit_mm.errors import BadSample, ConfigError
 from lit_mm.models.detector_pass import detections
@@ -27,7 +28,6 @@ from lit_mm.vision.drawing import upright
 
 _LOOKED_AT = 100
 """The samples of an entry among which those are sought that a `pipeline` can be asked."""
-_SURE = 0.5
 _CONFIDENCE_GAP, _CORNER_GAP = 0.02, 0.01
 """By how much boxes that agree may differ; the corners as a share of the longer side, beyond a pixel of rounding."""
 _PLAIN_FILES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
@@ -100,7 +100,7 @@ def _boxes_agree(ours: Prediction, found: list[dict[str, Any]], size: tuple[int,
         return any(np.abs(np.subtract(box, other)).max() <= 1 + _CORNER_GAP * max(size) for other in near)
 
     for boxes, others in ((own, theirs), (theirs, own)):
-        least = min(_SURE, max([_CONFIDENCE_GAP, *(score for _, score, _ in boxes)]))
+        least = min(SURE, max([_CONFIDENCE_GAP, *(score for _, score, _ in boxes)]))
         if not all(is_among(label, score, box, others) for label, score, box in boxes if score >= least):
             return False
     return True

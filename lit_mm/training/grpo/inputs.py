@@ -17,8 +17,8 @@ from lit_mm.pipeline.parts import with_every_question
 from lit_mm.pipeline.pipeline import Pipeline, Process
 from lit_mm.pipeline.producers import OpenEntry
 from lit_mm.pipeline.worker_batches import TrainingStream
-from lit_mm.training.checkpoint.folders import write_record
-from lit_mm.training.export.processor import ServedInputs, lesson_of
+from lit_mm.training.checkpoint.folders import record_of, write_record
+from lit_mm.training.export.processor import ServedInputs
 from lit_mm.training.grpo.prompts import Prompts
 from lit_mm.training.grpo.rewards import rewards_of
 
@@ -41,11 +41,13 @@ def grpo_inputs(pipeline: Pipeline) -> dict[str, Any]:
     entries = {name: _as_evaluated(pipeline, name) for name in pipeline.names("train")}
     options, sizes = pipeline.options, {name: len(entry.dataset) for name, entry in entries.items()}
     counts = SampleCounts("train", sizes, options.on_error, options.error_budget)
-    prompts = Prompts(TrainingStream.of(entries, options), _processor(pipeline), counts)
+    processor = ServedInputs.of(pipeline).processor()  # It has the pipeline's template, added tokens and image budget.
+    processor.tokenizer.padding_side = "left"
+    prompts = Prompts(TrainingStream.of(entries, options), processor, counts)
     return {
         "train_dataset": Dataset.from_dict({"position": np.arange(len(prompts))}).with_transform(prompts),
         "reward_funcs": rewards_of(list(entries.values()), pipeline.chat_format),
-        "processing_class": prompts.processor,
+        "processing_class": processor,
         "callbacks": [_RecordData(pipeline, list(entries.values()))],
     }
 
@@ -61,19 +63,12 @@ def _as_evaluated(pipeline: Pipeline, name: str) -> OpenEntry:
     return replace(entry, dataset=with_every_question(entry.dataset, setup.task))
 
 
-def _processor(pipeline: Pipeline) -> Any:
-    """An export's: it has the pipeline's template, added tokens and image budget."""
-    lessons = {name: lesson_of(entry) for name, entry in pipeline.entries["train"].items()}
-    processor = ServedInputs(pipeline.chat_format, lessons, vars(pipeline.options)).processor()
-    processor.tokenizer.padding_side = "left"
-    return processor
-
-
 class _RecordData(TrainerCallback):
     """Puts the pipeline's settings beside each saved model, so that it is scored as it was trained."""
 
     def __init__(self, pipeline: Pipeline, entries: list[OpenEntry]) -> None:
         self._pipeline, self._entries = pipeline, entries
+        self._record: dict[str, Any] = {}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # To log images TRL gathers them, which a rank with only text skips. The others would wait for it for ever.
@@ -94,13 +89,15 @@ class _RecordData(TrainerCallback):
                     f"train.{entry.dataset.name} has an answer of {longest} tokens, which would be cut off and get the "
                     f"lowest reward. Raise max_completion_length from {args.max_completion_length} to over {longest}."
                 )
-
-    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._write(args, state, model, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-
-    def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._write(args, state, model, "")
-
-    def _write(self, args: Any, state: Any, model: Any, folder: str) -> None:
         if args.should_save:
-            write_record(Path(args.output_dir) / folder, self._pipeline, model, state.global_step)
+            self._record = record_of(self._pipeline, model)
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._write(args, state, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._write(args, state, "")
+
+    def _write(self, args: Any, state: Any, folder: str) -> None:
+        if args.should_save:
+            write_record(Path(args.output_dir) / folder, self._record, state.global_step)

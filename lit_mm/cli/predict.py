@@ -67,7 +67,7 @@ def _words(arguments: argparse.Namespace, destination: Destination) -> list[str]
     devices = ["trainer=ddp"] if torch.cuda.device_count() > 1 and not chooses_devices else []
     return [
         *_model_words(arguments.model),
-        *(arguments.path, *flags, *devices, *arguments.words),
+        *(arguments.path, "data.unlabelled=empty", *flags, *devices, *arguments.words),
         *("mode=predict", "data.metrics=[]", "logger=[]", f"run_dir={quoted(str(destination.run_folder))}"),
     ]
 

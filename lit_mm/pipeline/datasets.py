@@ -179,7 +179,11 @@ def open_dataset(
 
     Without `strict`, records that cannot be read are left for the caller to find in the index's summary.
     """
+    every_image = stage == "predict" and config.unlabelled == "empty" and not config.where
+    if stage == "predict":
+        config = replace(config, unlabelled=config.unlabelled or "empty")
     source = source_of(config)
+    source.wants_every_image = every_image and source.is_folder and source.split is None
     format, reader, index = open_source(
         source, config.format, needs_of(config.task), stage == "predict", one_split=config.split is None
     )

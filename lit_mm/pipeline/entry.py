@@ -76,7 +76,7 @@ class Entry:
     """Keep the records whose fields have these values, or one of a list of them, as in `{organ: chest}`."""
     unlabelled: Literal["empty", "skip"] | None = None
     """Whether images without a label file show none of the categories, or are left out. Default: they are left out, and
-    more than a few stop the run."""
+    more than a few stop the run. In a predict entry, `empty` also adds the images that the records leave out."""
     levels: Sequence[Number] | None = None
     """The two values that become black and white in images of over 8 bits. Default: found in the training images."""
     balance_by: Text | None = None

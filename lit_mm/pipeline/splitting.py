@@ -50,8 +50,6 @@ def _open_splits(name: str, stage: str, config: Entry, open_stages: Collection[s
     """The entry itself, and the entries that its other splits become."""
     if stage == "predict" and config.split is None and not isinstance(config.path, Mapping):
         config = replace(config, split=ALL)
-    if stage == "predict":
-        config = replace(config, unlabelled=config.unlabelled or "empty")
     try:
         return [open_dataset(name, stage, config, strict=strict)]
     except SeveralSplits as several:

@@ -64,6 +64,8 @@ class Source:
     """The entry's `where`."""
     wants_pairs: bool = False
     """Whether the task trains on preference pairs, so that each pair is to be a sample of its own."""
+    wants_every_image: bool = False
+    """Whether an image that no record names is a sample too, as it is for `lit-mm predict`."""
 
     def __post_init__(self) -> None:
         storage.look_again()

@@ -15,6 +15,7 @@ from pycocotools.coco import COCO
 
 from lit_mm.errors import LitMMWarning
 from tests.support import coco, command, dump, jsonl, picture, refusal, train, warm_python, write_json
+from tests.tasks.test_absence import partly_labelled
 from tests.training.detectors import CLASSES, save_detector
 from tests.warm import warm_starts
 
@@ -138,15 +139,16 @@ def test_an_image_that_was_replaced_between_two_starts_is_asked_again(reader, tm
     assert seen().count(first) == 2 and seen().count(second) == 1 and len(jsonl(tmp_path / "out.jsonl")) == 3
 
 
-def test_a_partly_labelled_folder_says_how_to_ask_about_its_other_images(reader, tmp_path):
+def test_a_partly_labelled_folder_is_answered_whole_and_says_how_to_reach_other_folders(reader, tmp_path):
     bills = shutil.copytree(reader.parent / "bills", tmp_path / "bills")
     picture(bills / "img/new.png", seed=9)
+    picture(bills / "later/newer.png", seed=10)
     with pytest.warns(LitMMWarning) as warnings:
         predict(reader, bills, tmp_path / "some.jsonl", "data.max_new_tokens=1")
     (hint,) = (str(one.message) for one in warnings if "leave out 1 of its images" in str(one.message))
     with pytest.warns(LitMMWarning):
         predict(reader, bills, tmp_path / "all.jsonl", "data.max_new_tokens=1", hint.split()[-1].rstrip("."))
-    assert [len(jsonl(tmp_path / name)) for name in ("some.jsonl", "all.jsonl")] == [2, 3]
+    assert [len(jsonl(tmp_path / name)) for name in ("some.jsonl", "all.jsonl")] == [3, 4]
 
 
 def test_no_file_is_replaced_and_a_refusal_leaves_nothing(reader, photos, tmp_path, capsys):
@@ -244,6 +246,23 @@ def test_labels_read_back_as_the_same_boxes_with_the_least_sure_image_first(dete
     assert [value for x, y, w, h in boxes for value in (x, y, x + w, y + h)] == pytest.approx(corners)
     assert {number: one["name"] for number, one in theirs.cats.items()} == {1: "cat", 2: "red dog"}
     assert yaml.safe_load((tmp_path / "yolo/data.yaml").read_text())["names"] == {0: "cat", 1: "red dog"}
+
+
+def test_a_detector_labels_the_images_that_an_export_leaves_out(detector, tmp_path):
+    cells = shutil.copytree(detector / "cells", tmp_path / "cells")
+    new = picture(cells / "0.png", seed=9)  # Its name is the id of another image.
+    predict(detector / "run", cells, tmp_path / "all.jsonl")
+    listed = [f"cells/{key}" for key in SCENES]
+    assert [line["key"] for line in jsonl(tmp_path / "all.jsonl")] == [*listed, "cells/0.png"]
+    assert jsonl(tmp_path / "all.jsonl")[-1]["image"] == str(new)
+    with pytest.warns(LitMMWarning):
+        predict(detector / "run", cells, tmp_path / "listed.jsonl", "data.unlabelled=skip")
+    assert [line["key"] for line in jsonl(tmp_path / "listed.jsonl")] == listed
+
+
+def test_a_language_model_answers_for_images_without_a_label_file(reader, tmp_path):
+    predict(reader, partly_labelled(tmp_path / "in", "voc", 1, 5), tmp_path / "out.jsonl", "data.max_new_tokens=1")
+    assert len(jsonl(tmp_path / "out.jsonl")) == 5
 
 
 def test_a_detector_does_not_pass_off_a_first_page_as_the_document(detector, tmp_path):

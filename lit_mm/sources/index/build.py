@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from functools import cache
 from hashlib import blake2b
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,8 +40,8 @@ from lit_mm.samples import ImageRef, Sample, after_last_question, chat_features
 from lit_mm.sources import storage
 from lit_mm.sources.class_lists import NO_CLASS
 from lit_mm.sources.diagnostics.doubts import look_at
-from lit_mm.sources.diagnostics.unused_files import unused_files
-from lit_mm.sources.images import original_of
+from lit_mm.sources.diagnostics.unused_files import seeming_masks, unused_files
+from lit_mm.sources.images import original_of, pictures_in
 from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import advice_on_tables
@@ -214,11 +214,22 @@ class _Rows:
         self._count = 0
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[pa.RecordBatch]:
-        rows = map(self._row, filter(self._admit, samples))
+        rows = map(self._row, filter(self._admit, chain(samples, self._unlisted_images())))
         while columns := list(zip(*islice(rows, ROWS_PER_BATCH), strict=True)):
             batch = pa.record_batch(columns, schema=SCHEMA)
             self.key_hashes.append(batch["key_hash"].to_numpy().copy())
             yield batch
+
+    def _unlisted_images(self) -> Iterator[Sample]:
+        """After the records: the other images in the folders of theirs, unless the records bring questions."""
+        source = self.source
+        if not (source.wants_every_image and {"turns", "question"} <= self.absent):
+            return
+        folders = set(map(storage.parent, self.media))
+        beside = [file for file in pictures_in(source.files) if storage.parent(file) in folders]
+        unlisted = set(beside) - self.media
+        for file in sorted(unlisted and unlisted.difference(seeming_masks(source))):
+            yield Sample(source.relative(file), (source.paired_image(file),))
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
         content, locations = pack(sample)

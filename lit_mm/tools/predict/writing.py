@@ -36,7 +36,7 @@ def confidence_in(said: Prediction) -> float:
 
 
 def _warn_of_unlisted_images(dataset: Dataset) -> None:
-    """In a folder that is partly labelled, those are the ones for which the user wants answers."""
+    """Those in folders of their own, or beside records that bring questions."""
     unlisted = sum(count for name, count in dataset.index.summary.unused_files.items() if is_image_or_pdf(name))
     if unlisted and dataset.format != "imagefolder":
         warn(

@@ -1,5 +1,5 @@
 # @package _global_
-# Teach DETR to find all three kinds of BCCD's cells from k images of each:
+# Teach DETR to find all three kinds of BCCD's cells from k images of each. docs/few-shot.md has the scores.
 #   python train.py -m experiment=fewshot_detector root=FOLDER data.fewshot.k_shot=1,5,10
 defaults:
   - override /model: detector
@@ -12,4 +12,5 @@ data:
     cells:
       path: ${root}/bccd
       augment:
+        paste: 12
         geometry: [{name: crop, scale: [0.5, 1.0]}, flip, {name: flip, vertical: true}]

@@ -244,8 +244,10 @@ def show_entries(datasets: Datasets, shares: Mapping[str, float], samples_in_run
     rows = []
     for stage, entries in datasets.items():
         for name, dataset in entries.items():
-            share = shares.get(name) if stage == "train" else None
-            mixing = ["", ""] if share is None else [f"{share:.1%}", f"{share * samples_in_run / len(dataset):.3g}"]
+            mixing = ["", ""]
+            if stage == "train" and name in shares:
+                passes = shares[name] * samples_in_run / len(dataset)
+                mixing = [f"{shares[name]:.1%}", f"{passes:.3g}" if passes < 100 else f"{passes:,.0f}"]
             rows.append([dataset.label, dataset.format, components.name_of(dataset.task), f"{len(dataset):,}", *mixing])
     show_table("Data", ["entry", "format", "task", "samples", "share", f"passes per {span}"], rows, text_columns=3)
 

@@ -251,13 +251,26 @@ def test_labels_read_back_as_the_same_boxes_with_the_least_sure_image_first(dete
 def test_a_detector_labels_the_images_that_an_export_leaves_out(detector, tmp_path):
     cells = shutil.copytree(detector / "cells", tmp_path / "cells")
     new = picture(cells / "0.png", seed=9)  # Its name is the id of another image.
-    predict(detector / "run", cells, tmp_path / "all.jsonl")
+    Image.open(new).save(cells / "guide.pdf")
+    picture(cells / "instances0_mask.png")
+    with pytest.warns(LitMMWarning, match="guide.pdf|leave out 2"):
+        predict(detector / "run", cells, tmp_path / "all.jsonl")
     listed = [f"cells/{key}" for key in SCENES]
     assert [line["key"] for line in jsonl(tmp_path / "all.jsonl")] == [*listed, "cells/0.png"]
     assert jsonl(tmp_path / "all.jsonl")[-1]["image"] == str(new)
     with pytest.warns(LitMMWarning):
         predict(detector / "run", cells, tmp_path / "listed.jsonl", "data.unlabelled=skip")
     assert [line["key"] for line in jsonl(tmp_path / "listed.jsonl")] == listed
+
+
+def test_pdfs_are_added_where_the_records_name_some(reader, tmp_path):
+    page = Image.open(picture(tmp_path / "page.png"))
+    write_json(tmp_path / "in/bills.jsonl", [{"image": "a.pdf", "caption": "A bill."}])
+    for name in "ab":
+        page.save(tmp_path / f"in/{name}.pdf")
+    predict(reader, tmp_path / "in", tmp_path / "out.jsonl", "data.max_new_tokens=1")
+    lines = jsonl(tmp_path / "out.jsonl")
+    assert len(lines) == 2 and lines[1]["key"] == "in/b.pdf"
 
 
 def test_a_language_model_answers_for_images_without_a_label_file(reader, tmp_path):

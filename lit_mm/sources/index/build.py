@@ -41,7 +41,7 @@ from lit_mm.sources import storage
 from lit_mm.sources.class_lists import NO_CLASS
 from lit_mm.sources.diagnostics.doubts import look_at
 from lit_mm.sources.diagnostics.unused_files import seeming_masks, unused_files
-from lit_mm.sources.images import original_of, pictures_in
+from lit_mm.sources.images import is_image, original_of, pictures_in
 from lit_mm.sources.index.serialise import content_tag, first_file, has_tag, name_of, pack
 from lit_mm.sources.index.table import ROWS_PER_BATCH, SCHEMA, Index, Summary, box_hash, place_hash, unpack
 from lit_mm.sources.parsing.tables import advice_on_tables
@@ -226,8 +226,9 @@ class _Rows:
         if not (source.wants_every_image and {"turns", "question"} <= self.absent):
             return
         folders = set(map(storage.parent, self.media))
-        beside = [file for file in pictures_in(source.files) if storage.parent(file) in folders]
-        unlisted = set(beside) - self.media
+        names_pdfs = not all(map(is_image, self.media))
+        pictures = pictures_in(source.files) if names_pdfs else filter(is_image, source.files)
+        unlisted = {file for file in pictures if storage.parent(file) in folders} - self.media
         for file in sorted(unlisted and unlisted.difference(seeming_masks(source))):
             yield Sample(source.relative(file), (source.paired_image(file),))
 

@@ -228,8 +228,9 @@ class _Rows:
         folders = set(map(storage.parent, self.media))
         names_pdfs = not all(map(is_image, self.media))
         pictures = pictures_in(source.files) if names_pdfs else filter(is_image, source.files)
-        unlisted = {file for file in pictures if storage.parent(file) in folders} - self.media
-        for file in sorted(unlisted and unlisted.difference(seeming_masks(source))):
+        if not (unlisted := {file for file in pictures if storage.parent(file) in folders} - self.media):
+            return
+        for file in sorted(unlisted.difference(seeming_masks(source))):
             yield Sample(source.relative(file), (source.paired_image(file),))
 
     def _row(self, sample: Sample) -> tuple[Any, ...]:
